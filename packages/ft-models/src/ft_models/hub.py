@@ -1,0 +1,67 @@
+"""From a hub id or a path to a local folder in Hugging Face layout."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from ft_models.errors import ModelError
+
+_DESCRIPTION_FILES = ["*.json", "*.jinja", "tokenizer.model"]
+# Not *.safetensors: some repositories also hold the same weights under other names.
+_WEIGHT_FILES = ["model.safetensors", "model-*.safetensors"]
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+
+
+def model_folder(model: str | Path, *, weights: bool = True) -> Path:
+    """Return the folder of `model`, downloading it if it is a hub id.
+
+    With `weights=False` only the config and the tokenizer are fetched.
+    """
+    path = Path(model).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists():
+        raise ModelError(f"{model} is a file. Name the folder that holds config.json and the weights.")
+    if not _HUB_ID.fullmatch(str(model)):
+        raise ModelError(f"The model folder {model} does not exist. Name a folder, or a hub id (owner/name).")
+    return _download(str(model), _DESCRIPTION_FILES + (_WEIGHT_FILES if weights else []))
+
+
+def _download(repository: str, patterns: list[str]) -> Path:
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(snapshot_download(repository, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except errors.GatedRepoError as error:
+        raise ModelError(
+            f"{repository} is gated. Accept its terms at https://huggingface.co/{repository}, "
+            "then run `hf auth login` or set HF_TOKEN."
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise ModelError(
+            f"{repository} is neither a folder nor a model on huggingface.co. "
+            "Check the spelling; for a private model, run `hf auth login` or set HF_TOKEN."
+        ) from error
+    # The hub's client lets its HTTP library's errors through, and has changed that library twice.
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0].partition(". ")[0] or type(error).__name__
+        raise ModelError(
+            f"{repository} is not a folder and could not be downloaded ({cause}). "
+            "Check the name and the connection, or name a local folder."
+        ) from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Read one of a model folder's JSON objects."""
+    try:
+        value = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise ModelError(
+            f"{path.parent} has no {path.name}. Name a model in Hugging Face layout, as `save_pretrained` writes it."
+        ) from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise ModelError(f"{path} cannot be read ({error}). Mend it or download the model again.") from error
+    if not isinstance(value, dict):
+        raise ModelError(f"{path} is not a JSON object. Mend it or download the model again.")
+    return value
