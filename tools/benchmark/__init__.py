@@ -1,0 +1,1 @@
+"""Benchmarks, each run as `uv run python -m tools.benchmark.NAME`."""

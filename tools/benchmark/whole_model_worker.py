@@ -1,0 +1,25 @@
+"""ft's command line with the decoder compiled as one unit: the alternative to compiling each block."""
+
+from unittest.mock import patch
+
+import torch
+
+import ft_memory
+from ft_cli.main import main as run_command_line
+from ft_models.llama import Decoder
+
+
+def main() -> None:
+    compiled = torch.compile(Decoder.forward, dynamic=True)
+    with patch.object(Decoder, "forward", compiled), patch.object(ft_memory, "compile_blocks") as per_block:
+        try:
+            run_command_line()
+        except SystemExit as stop:
+            if stop.code:
+                raise
+    if not per_block.called:
+        raise SystemExit("ft did not call ft_memory.compile_blocks, so it may have compiled the blocks too.")
+
+
+if __name__ == "__main__":
+    main()
