@@ -1,0 +1,84 @@
+"""The files beside tokenizer.json: token names, stop tokens and chat templates."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ft_models.errors import ModelError
+from ft_models.hub import read_json
+
+_TOOL_TEMPLATE = Path("additional_chat_templates", "tool_use.jinja")
+
+
+def read_settings(folder: Path) -> dict[str, Any]:
+    """tokenizer_config.json, completed from the older special_tokens_map.json."""
+    settings = _optional_json(folder / "tokenizer_config.json")
+    for name, token in _optional_json(folder / "special_tokens_map.json").items():
+        if settings.get(name) is None and name.endswith("_token"):
+            settings[name] = token
+    return settings
+
+
+def token_names(settings: Mapping[str, Any]) -> dict[str, str]:
+    """`bos_token`, `eos_token` and the like, as templates refer to them."""
+    tokens = {
+        name: value.get("content") if isinstance(value, dict) else value
+        for name, value in settings.items()
+        if name.endswith("_token")
+    }
+    return {name: token for name, token in tokens.items() if isinstance(token, str) and token}
+
+
+def declared_ids(folder: Path, key: str) -> list[int]:
+    """The ids that the model's configs give for `key`, such as `eos_token_id`."""
+    ids = []
+    for name in ("generation_config.json", "config.json"):
+        value = _optional_json(folder / name).get(key)
+        ids += value if isinstance(value, list) else [value]
+    return [index for index in ids if type(index) is int]
+
+
+def read_templates(folder: Path, settings: Mapping[str, Any]) -> dict[str, str]:
+    """The `default` template and perhaps `tool_use`; empty for a model without any."""
+    if (folder / "chat_template.jinja").is_file():
+        paths = {"default": folder / "chat_template.jinja", "tool_use": folder / _TOOL_TEMPLATE}
+        return {name: _read_text(path) for name, path in paths.items() if path.is_file()}
+    found = _optional_json(folder / "chat_template.json").get("chat_template") or settings.get(
+        "chat_template"
+    )
+    if not found:
+        return {}
+    if isinstance(found, str):
+        return {"default": found}
+    if isinstance(found, list):
+        found = {str(entry.get("name")): entry.get("template") for entry in found if isinstance(entry, dict)}
+    if not isinstance(found, dict) or not isinstance(found.get("default"), str):
+        raise ModelError(
+            f"The chat_template of {folder} is neither a text nor a list with one named default. "
+            "Put the template to use in chat_template.jinja there."
+        )
+    return {name: found[name] for name in ("default", "tool_use") if isinstance(found.get(name), str)}
+
+
+def write_settings(folder: Path, settings: Mapping[str, Any], templates: Mapping[str, str]) -> None:
+    # A model's own tokenizer class may rebuild the pipeline and give other ids than were trained on.
+    # The generic class reads tokenizer.json as it is.
+    saved = {key: value for key, value in settings.items() if key not in ("auto_map", "chat_template")}
+    saved["tokenizer_class"] = "PreTrainedTokenizerFast"
+    (folder / "tokenizer_config.json").write_text(json.dumps(saved, indent=2) + "\n", encoding="utf-8")
+    (folder / "chat_template.jinja").write_bytes(templates["default"].encode())
+    if "tool_use" in templates:
+        (folder / _TOOL_TEMPLATE).parent.mkdir(exist_ok=True)
+        (folder / _TOOL_TEMPLATE).write_bytes(templates["tool_use"].encode())
+
+
+def _optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
+def _read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise ModelError(f"{path} cannot be read ({error}). Save it as UTF-8 text.") from error

@@ -1,0 +1,87 @@
+"""Chat templates, rendered in a sandbox with the helpers that published templates expect."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import ext, nodes, parser, sandbox
+
+from ft_models.errors import ModelError
+
+Message = Mapping[str, Any]
+
+# With the real date, a run resumed tomorrow would train on other tokens. Llama 3 falls back on this one.
+_TODAY = datetime(2024, 7, 26)
+
+_PLAIN_TEMPLATE = (
+    "{% for message in messages %}"
+    "{{ '### ' + message.role | capitalize + ':\\n' + message.content }}"
+    "{{ eos_token if message.role == 'assistant' }}{{ '\\n\\n' }}"
+    "{% endfor %}"
+    "{{ '### Assistant:\\n' if add_generation_prompt }}"
+)
+
+
+class ChatError(ValueError):
+    """The chat template cannot render a conversation faithfully. The message names the cause and the fix."""
+
+
+def default_template(start_of_text: str) -> str:
+    """A template for base models. Its headers are ordinary words, since their chat tokens are untrained."""
+    return start_of_text + _PLAIN_TEMPLATE
+
+
+class ChatTemplate:
+    """A model's template, or its pair of templates for conversations without and with tools."""
+
+    def __init__(self, sources: Mapping[str, str], token_names: Mapping[str, str]) -> None:
+        environment = sandbox.ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, ext.loopcontrols]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.filters["from_json"] = json.loads
+        environment.globals.update(token_names, raise_exception=_refuse, strftime_now=_TODAY.strftime)
+        try:
+            self._templates = {name: environment.from_string(source) for name, source in sources.items()}
+        except (jinja2.TemplateSyntaxError, RecursionError, SyntaxError) as error:
+            raise ModelError(
+                f"The model's chat template is not valid Jinja ({error}). "
+                "Mend it, or put another in chat_template.jinja in the model's folder."
+            ) from error
+
+    def render(
+        self, messages: Sequence[Message], tools: Sequence[Message] = (), *, prompt: bool = False
+    ) -> str:
+        """With `prompt`, the text ends where the assistant is to start writing."""
+        template = self._templates["tool_use" if tools and "tool_use" in self._templates else "default"]
+        try:
+            return template.render(
+                messages=list(messages), tools=list(tools) or None, add_generation_prompt=prompt
+            )
+        # A template is a program, and may fail in any way.
+        except Exception as error:
+            raise ChatError(
+                f"the model's chat template refuses this conversation ({error}). "
+                "Change the conversation, or use a model whose template accepts it."
+            ) from error
+
+
+class _GenerationTag(ext.Extension):
+    """Lets `{% generation %}` blocks through. Masks do not rely on them."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: parser.Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise jinja2.TemplateError(reason)

@@ -1,0 +1,132 @@
+"""A model's tokenizer together with its chat template."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import tokenizers
+from numpy.typing import NDArray
+
+from ft_models.errors import ModelError
+from ft_models.text import files
+from ft_models.text.masks import Masker
+from ft_models.text.template import ChatTemplate, Message, default_template
+from ft_models.text.turns import Rendered, TurnFinder
+from ft_models.text.vocabulary import Vocabulary
+
+
+class Encoded(NamedTuple):
+    """Token ids, and for each whether it is a target. The first never is."""
+
+    ids: NDArray[np.int32]
+    targets: NDArray[np.bool_]
+
+
+class Tokenizer:
+    """Made by `load_tokenizer`.
+
+    Messages have a `role` and a string `content`. An assistant's may also have `tool_calls`, each
+    `{"type": "function", "function": {"name": ..., "arguments": {...}}}`, and `weight: 0` to be no target.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._file = folder / "tokenizer.json"
+        if not self._file.is_file():
+            raise ModelError(
+                f"{folder} has no tokenizer.json. Load its tokenizer in transformers and call "
+                "`save_pretrained` on that folder, or name a model that has one."
+            )
+        self._vocabulary = vocabulary = Vocabulary(self._file)
+        self._settings = files.read_settings(folder)
+        self._names = files.token_names(self._settings)
+        for name in ("bos_token", "eos_token"):
+            declared = filter(None, map(vocabulary.token_of, files.declared_ids(folder, f"{name}_id")))
+            if name not in self._settings and (token := next(declared, None)):
+                self._names[name] = self._settings[name] = token
+        stops = [self._names.get("eos_token")]
+        stops += map(vocabulary.token_of, files.declared_ids(folder, "eos_token_id"))
+        self._stop_tokens = [token for token in stops if token and vocabulary.id_of(token) is not None]
+        if not self._stop_tokens:
+            raise ModelError(
+                f"{folder} names no end-of-text token that its tokenizer has, so the model could not learn "
+                "to stop. Set eos_token in its tokenizer_config.json."
+            )
+        self._names.setdefault("eos_token", self._stop_tokens[0])
+        self._start_of_text = vocabulary.start_of_text()
+        own_templates = files.read_templates(folder, self._settings)
+        self._templates = own_templates or {"default": default_template(self._start_of_text)}
+        self._turns = TurnFinder(ChatTemplate(self._templates, self._names), vocabulary, self._stop_tokens)
+        self._masker = Masker(vocabulary)
+        self.has_chat_template = bool(own_templates)
+        """False for a base model, whose conversations get a plain default template."""
+
+    @property
+    def vocab_size(self) -> int:
+        """The highest id plus one."""
+        return self._vocabulary.size
+
+    @property
+    def stop_ids(self) -> frozenset[int]:
+        """The tokens that end a text or an assistant's turn."""
+        ids = map(self._vocabulary.id_of, self._turns.terminators)
+        return frozenset(index for index in ids if index is not None)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes with anything that could change ids or masks, this code included."""
+        digest = hashlib.sha256(self._file.read_bytes())
+        settings = [self._templates, self._names, self._stop_tokens, tokenizers.__version__]
+        digest.update(json.dumps(settings).encode())
+        for source in sorted(Path(__file__).parent.glob("*.py")):
+            digest.update(source.read_bytes())
+        return digest.hexdigest()
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of `text`, with nothing added."""
+        return self._vocabulary.encode(text)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of `ids`, special tokens included."""
+        return self._vocabulary.decode(ids)
+
+    def encode_prompt(self, messages: Sequence[Message], tools: Sequence[Message] = ()) -> list[int]:
+        """The ids from which the assistant's next turn is generated. Raises ChatError."""
+        return self.encode(self._turns.prompt(messages, tools))
+
+    def render_chat(
+        self, messages: Sequence[Message], tools: Sequence[Message] = (), *, train_on_input: bool = False
+    ) -> Rendered:
+        """Apply the chat template. Raises ChatError where it refuses, or leaves out, part of the chat."""
+        return self._turns.render(messages, tools, train_on_input)
+
+    def render_text(self, text: str) -> Rendered:
+        """Put a document between its start and end tokens, unless it has them. All of it is a target."""
+        if not text.startswith(self._start_of_text):
+            text = self._start_of_text + text
+        if not text.rstrip().endswith(tuple(self._stop_tokens)):
+            text += self._stop_tokens[0]
+        return Rendered(text, [(0, len(text))])
+
+    def encode_rendered(self, batch: Sequence[Rendered]) -> list[Encoded]:
+        """Tokenise a batch on all cores."""
+        encoded = []
+        all_ids = self._vocabulary.encode_batch([rendered.text for rendered in batch])
+        for rendered, id_list in zip(batch, all_ids, strict=True):
+            ids = np.array(id_list, dtype=np.int32)
+            encoded.append(Encoded(ids, self._masker.mask(rendered, ids)))
+        return encoded
+
+    def save(self, folder: Path) -> None:
+        """Write the tokenizer and the chat template in use, for transformers and vLLM to load."""
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "tokenizer.json").write_bytes(self._file.read_bytes())
+        files.write_settings(folder, self._settings, self._templates)
+
+
+def load_tokenizer(folder: Path) -> Tokenizer:
+    """Load tokenizer.json and the chat template from a model's folder. Raises ModelError."""
+    return Tokenizer(Path(folder))

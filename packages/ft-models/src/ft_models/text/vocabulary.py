@@ -1,0 +1,69 @@
+"""tokenizer.json behind one interface, for the tokenizers library before and after 1.0."""
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import tokenizers
+
+from ft_models.errors import ModelError
+
+
+def any_of(strings: Iterable[str]) -> re.Pattern[str]:
+    """A pattern for the longest of `strings` at a position. With no strings it never matches."""
+    return re.compile("|".join(map(re.escape, sorted(strings, key=len, reverse=True))) or "(?!)")
+
+
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """The length of what both start with."""
+    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))
+
+
+class Vocabulary:
+    """Encodes and decodes as the file says, but never pads or truncates."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            backend = tokenizers.Tokenizer.from_file(str(path))
+            if hasattr(backend, "compile"):
+                backend.padding = backend.truncation = None
+                backend = backend.compile()
+                added = backend.added_tokens
+                self._encode_batch = backend.encode_batch
+            else:
+                backend.no_padding()
+                backend.no_truncation()
+                added = backend.get_added_tokens_decoder()
+                self._encode_batch = backend.encode_batch_fast
+        # Before 1.0 the library raises bare Exception.
+        except Exception as error:
+            raise ModelError(
+                f"{path} cannot be read ({error}). Mend it or download the model again."
+            ) from error
+        self._backend = backend
+        self.size: int = max(backend.get_vocab().values(), default=-1) + 1
+        self.added = {token.content: index for index, token in added.items()}
+        self.special = {token.content: index for index, token in added.items() if token.special}
+        self.special_pattern = any_of(self.special)
+
+    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        return self._backend.encode(text, add_special_tokens=add_special_tokens).ids
+
+    def encode_batch(self, texts: list[str]) -> list[list[int]]:
+        return [encoding.ids for encoding in self._encode_batch(texts, add_special_tokens=False)]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._backend.decode(list(ids), skip_special_tokens=False)
+
+    def id_of(self, token: str) -> int | None:
+        return self._backend.token_to_id(token)
+
+    def token_of(self, index: int) -> str | None:
+        return self._backend.id_to_token(index) if 0 <= index < self.size else None
+
+    def start_of_text(self) -> str:
+        """What the published post-processor puts before a text: a BOS token, or nothing."""
+        bare, wrapped = self.encode("a"), self.encode("a", add_special_tokens=True)
+        before = wrapped[: wrapped.index(bare[0])] if bare else []
+        return "".join(self.token_of(index) or "" for index in before)
