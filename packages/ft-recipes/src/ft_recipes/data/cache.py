@@ -1,0 +1,68 @@
+"""Keeps tokenised datasets between runs, under a key of everything that their tokens depend on."""
+
+import json
+import os
+import shutil
+from collections.abc import Callable
+from contextlib import closing, suppress
+from pathlib import Path
+
+from filelock import FileLock
+from platformdirs import user_cache_path
+from xxhash import xxh3_128
+
+from ft_models.text import Tokenizer
+from ft_recipes.data.config import DatasetConfig
+from ft_recipes.data.sources import Source
+from ft_recipes.data.store import Store, StoreWriter
+from ft_recipes.errors import RunError
+
+# These apply after tokenising. Any other setting, a future one too, is part of the key.
+_NOT_IN_KEY = {"path", "packed", "weight"}
+
+
+def cache_key(sources: list[Source], config: DatasetConfig, tokenizer: Tokenizer) -> str:
+    settings = config.model_dump(exclude=_NOT_IN_KEY)
+    contents = [source.fingerprint() for source in sources]
+    digest = xxh3_128(json.dumps([contents, settings, tokenizer.fingerprint], sort_keys=True).encode())
+    # A new version of this code may read the same file differently.
+    for module in sorted(Path(__file__).parent.rglob("*.py")):
+        digest.update(module.read_bytes())
+    return digest.hexdigest()
+
+
+def cached_store(key: str, fill: Callable[[StoreWriter], None]) -> Store:
+    """Open the store for `key`. If there is none, one process fills it while the others wait."""
+    root = Path(os.environ.get("FT_CACHE_DIR") or user_cache_path("ft", appauthor=False)).expanduser()
+    folder = root / "tokens" / key
+    if store := _open(folder):
+        return store
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            return _open(folder) or _build(folder, fill)
+    except OSError as error:
+        raise RunError(
+            f"The tokenised data cannot be written to {root} ({error.strerror or error}). "
+            "Make room there, or set FT_CACHE_DIR to another folder."
+        ) from error
+
+
+def _open(folder: Path) -> Store | None:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return Store(folder)
+    return None
+
+
+def _build(folder: Path, fill: Callable[[StoreWriter], None]) -> Store:
+    partial = folder.with_suffix(".partial")
+    for leftover in (folder, partial):
+        shutil.rmtree(leftover, ignore_errors=True)
+    partial.mkdir()
+    try:
+        with closing(StoreWriter(partial)) as writer:
+            fill(writer)
+        partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    return Store(folder)

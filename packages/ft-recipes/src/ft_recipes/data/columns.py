@@ -1,0 +1,157 @@
+"""Tells a row's format from its columns."""
+
+import re
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from ft_recipes.data.config import DatasetConfig, Format
+from ft_recipes.data.records import BadRow, listed, quoted
+
+_NAMES = {
+    "messages": ("messages", "conversations", "conversation"),
+    "instruction": ("instruction",),
+    "input": ("input", "prompt", "question", "query", "problem", "user"),
+    "output": ("output", "response", "completion", "answer", "solution", "assistant"),
+    "system": ("system", "system_prompt"),
+    "history": ("history",),
+    "tools": ("tools", "functions"),
+    "text": ("text",),
+    "chosen": ("chosen",),
+    "rejected": ("rejected",),
+}
+# Beside an instruction, `prompt` is that instruction in some other model's template, not more input.
+_CONTEXT_NAMES = ("input", "context")
+_KNOWN = {name for names in _NAMES.values() for name in names}
+_ROLES = {
+    "chat": ("messages", "system", "tools"),
+    "instruct": ("instruction", "input", "output", "system", "history", "tools"),
+    "preference": ("messages", "instruction", "input", "chosen", "rejected", "system", "history", "tools"),
+    "text": ("text",),
+}
+_EXAMPLES = {
+    "chat": "{messages: COLUMN}",
+    "instruct": "{input: COLUMN, output: COLUMN}",
+    "preference": "{input: COLUMN, chosen: COLUMN, rejected: COLUMN}",
+    "text": "{text: COLUMN}",
+}
+
+
+class Layout(NamedTuple):
+    format: Format
+    columns: dict[str, str]
+    """The column for each part of a row, spelt as in the file."""
+    unused: tuple[str, ...]
+    """Columns that look as if they mattered, and are not read."""
+
+
+def plain_name(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", name.strip(" \t\r\n\ufeff\xa0").casefold())
+
+
+def wanted_names(config: DatasetConfig) -> set[str]:
+    """The plain names by which a table's header can be told from a title or from data."""
+    return _KNOWN | {plain_name(column) for column in (config.column_map or {}).values()}
+
+
+def find_layout(columns: Collection[str], config: DatasetConfig) -> Layout:
+    """Raises BadRow where the columns fit no format, or several."""
+    mapped = {
+        "messages" if role == "conversations" else role: _mapped_column(column, role, columns)
+        for role, column in (config.column_map or {}).items()
+    }
+    free = [column for column in columns if column not in mapped.values()]
+
+    def named(names: Iterable[str]) -> list[str]:
+        return [column for column in free if plain_name(column) in names]
+
+    found = {role: [mapped[role]] if role in mapped else named(names) for role, names in _NAMES.items()}
+    if "input" in mapped and "instruction" not in mapped:
+        found["instruction"] = []
+    elif found["instruction"] and "input" not in mapped:
+        found["input"] = named(_CONTEXT_NAMES)
+
+    kind = _choose_format(found, mapped, columns, config)
+    roles = _ROLES[kind]
+    if kind == "preference" and found["messages"]:
+        roles = tuple(role for role in roles if role not in ("instruction", "input") or role in mapped)
+    if ignored := [role for role in mapped if role not in roles]:
+        raise BadRow(
+            f"column_map sets {ignored[0]}, which {kind} rows do not have. "
+            f"Remove it, or set format; {kind} rows take {', '.join(roles)}."
+        )
+    for role in roles:
+        if len(found[role]) > 1:
+            raise BadRow(
+                f"the columns are {listed(columns)}, and {listed(found[role])} could each be the {role}. "
+                f"Choose with column_map: {{{role}: {quoted(found[role][0])}}}."
+            )
+    chosen = {role: found[role][0] for role in roles if found[role]}
+    telling = named(("instruction", "context", "passage", "choices", "options", "system", "history", "tools"))
+    unused = tuple(column for column in telling if column not in chosen.values())
+    return Layout(kind, chosen, unused)
+
+
+def _mapped_column(column: str, role: str, columns: Collection[str]) -> str:
+    matches = [column] if column in columns else [c for c in columns if plain_name(c) == plain_name(column)]
+    if len(matches) != 1:
+        raise BadRow(
+            f"column_map takes the {role} from this column, but the columns are {listed(columns)}. "
+            "Name one of them.",
+            column,
+        )
+    return matches[0]
+
+
+def _choose_format(
+    found: dict[str, list[str]], mapped: Collection[str], columns: Collection[str], config: DatasetConfig
+) -> Format:
+    fits: dict[Format, bool] = {
+        "preference": bool(found["chosen"] and found["rejected"]),
+        "chat": bool(found["messages"]),
+        "instruct": bool(found["output"] and (found["instruction"] or found["input"])),
+        "text": bool(found["text"]),
+    }
+    if config.format != "auto":
+        kind: Format = "chat" if config.format == "sharegpt" else config.format
+        if not fits[kind]:
+            raise BadRow(
+                f"format is {config.format}, but the columns are {listed(columns)}. "
+                f"Say which to use with column_map: {_EXAMPLES[kind]}."
+            )
+        return kind
+
+    fitting = [kind for kind in fits if fits[kind]]
+    fitting = [kind for kind in fitting if set(mapped) <= set(_ROLES[kind])] or fitting
+    if "preference" in fitting:
+        return "preference"
+    if "chat" in fitting and "instruct" in fitting:
+        raise BadRow(
+            f"the columns are {listed(columns)}, which fit both chat and instruct rows. Choose with "
+            f"column_map: {{messages: {quoted(found['messages'][0])}}} or "
+            f"column_map: {{output: {quoted(found['output'][0])}}}."
+        )
+    # A text beside a lone prompt or answer is as likely to be its other half as a document.
+    half_a_pair = found["output"] or found["instruction"] or found["input"]
+    if fitting and not (fitting == ["text"] and half_a_pair and "text" not in mapped):
+        return fitting[0]
+    raise BadRow(
+        f"the columns are {listed(columns)}, and their format cannot be told from these names. "
+        f"Say which is which with column_map: {_suggestion(list(columns), found)}."
+    )
+
+
+def _suggestion(columns: list[str], found: dict[str, list[str]]) -> str:
+    if len(columns) < 2:
+        return f"{{text: {_spelt(columns[0]) if columns else 'COLUMN'}}}"
+    prompts, answers = found["instruction"] + found["input"], found["output"]
+    others = [column for column in columns if column not in prompts + answers]
+    prompt = (prompts or others or columns)[0]
+    answer = next(column for column in answers + others + columns if column != prompt)
+    return (
+        f"{{input: {_spelt(prompt)}, output: {_spelt(answer)}}} for prompts and answers, "
+        f"{_EXAMPLES['chat']} for conversations or {_EXAMPLES['text']} for plain text"
+    )
+
+
+def _spelt(column: str) -> str:
+    return column if column.isidentifier() else quoted(column)

@@ -1,0 +1,68 @@
+"""The `dataset:` section."""
+
+import codecs
+import os
+from typing import Any, Literal
+
+from pydantic import Field, field_validator
+
+from ft_recipes.section import Section
+
+Format = Literal["chat", "sharegpt", "instruct", "text", "preference"]
+ColumnRole = Literal[
+    "instruction",
+    "input",
+    "output",
+    "system",
+    "history",
+    "messages",
+    "conversations",
+    "tools",
+    "text",
+    "chosen",
+    "rejected",
+]
+
+
+class DatasetConfig(Section):
+    """One source of rows, and how to read it."""
+
+    path: str = Field(min_length=1, description="A file, a folder, a glob or a hub dataset.")
+    format: Literal["auto", Format] = Field("auto", description="auto goes by the columns.")
+    column_map: dict[ColumnRole, str] | None = Field(
+        None, description="Which column plays which part, as in {input: question, output: answer}."
+    )
+    train_on_input: bool = Field(False, description="Train on every token, not only the assistant's.")
+    packed: bool = Field(False, description="Fill each batch row with whole, isolated examples.")
+    weight: float | None = Field(None, gt=0, description="This dataset's share of the rows in a mix.")
+    skip_bad_rows: bool = Field(False, description="Count and skip unusable rows, instead of stopping.")
+    split: str | None = Field(None, description="The split of a hub dataset.")
+    subset: str | None = Field(None, description="The subset of a hub dataset.")
+    sheet: str | None = Field(None, description="The sheet of a workbook that has several.")
+    encoding: str | None = Field(None, description="The encoding of text files, where it cannot be told.")
+    delimiter: str | None = Field(None, description="The separator of a CSV file, where it cannot be told.")
+
+    @field_validator("path", mode="before")
+    @classmethod
+    def _accept_path_objects(cls, path: Any) -> Any:
+        return os.fspath(path) if isinstance(path, os.PathLike) else path
+
+    @field_validator("encoding")
+    @classmethod
+    def _check_encoding(cls, encoding: str | None) -> str | None:
+        if encoding is None:
+            return None
+        try:
+            "a".encode(encoding)
+        except (LookupError, ValueError):
+            raise ValueError("not a known encoding; try utf-8, cp1252, cp1251, shift_jis or gbk") from None
+        return codecs.lookup(encoding).name
+
+    @field_validator("delimiter")
+    @classmethod
+    def _check_delimiter(cls, delimiter: str | None) -> str | None:
+        if delimiter in ("tab", r"\t"):
+            return "\t"
+        if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
+            raise ValueError("must be one character other than a quote or a line end, or the word tab")
+        return delimiter

@@ -1,0 +1,81 @@
+"""The rows of an epoch."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_128
+
+from ft_recipes.data.store import TARGET_BIT, Store
+
+IGNORE = -100
+
+
+class Example(NamedTuple):
+    """One document. `labels` is aligned with `ids`, and -100 where a token is not a target."""
+
+    ids: NDArray[np.int64]
+    labels: NDArray[np.int64]
+
+
+class Part(NamedTuple):
+    """What one entry of the config adds to a Dataset."""
+
+    path: str
+    store: Store
+    examples: NDArray[np.void]
+    """Ranges of the store, in the order of the rows."""
+    row_sizes: NDArray[np.int64]
+    """The number of examples in each row."""
+    documents: NDArray[np.void]
+    """The file's rows that they came from, uncut and each once."""
+    dropped: int
+    truncated: int
+    skipped: int
+
+
+class Dataset(Sequence[list[Example]]):
+    """Batch rows in file order. A row is one Example, or the documents of a pack."""
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self._parts = parts
+        self._examples = np.concatenate([part.examples for part in parts])
+        self._part_ends = np.cumsum([len(part.examples) for part in parts])
+        self._row_starts = np.cumsum(np.concatenate([[0], *(part.row_sizes for part in parts)]))
+        self.tokens = int(self._examples["length"].sum(dtype=np.int64))
+        self.target_tokens = int(self._examples["targets"].sum(dtype=np.int64))
+        self.longest = int(self._examples["length"].max())
+        self.dropped = sum(part.dropped for part in parts)
+        self.truncated = sum(part.truncated for part in parts)
+        self.skipped = sum(part.skipped for part in parts)
+        self.chat_token_ids: frozenset[int] = frozenset(
+            index for part in parts for index in part.store.report["chat_token_ids"]
+        )
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes with the rows' ids, labels or order, and with nothing else."""
+        return xxh3_128(
+            self._examples["hash"].tobytes() + self._row_starts.astype("<i8").tobytes()
+        ).hexdigest()
+
+    def __len__(self) -> int:
+        return len(self._row_starts) - 1
+
+    def __getitem__(self, row: int) -> list[Example]:  # type: ignore[override]
+        row = range(len(self))[row]
+        return [self._example(index) for index in range(*self._row_starts[row : row + 2])]
+
+    def _example(self, index: int) -> Example:
+        store = self._parts[int(np.searchsorted(self._part_ends, index, side="right"))].store
+        tokens = store.read(int(self._examples["start"][index]), int(self._examples["length"][index]))
+        ids = (tokens & ~TARGET_BIT).astype(np.int64)
+        labels = np.where(tokens >= TARGET_BIT, ids, IGNORE)
+        labels[0] = IGNORE
+        return Example(ids, labels)
+
+
+def parts_of(dataset: Dataset) -> Sequence[Part]:
+    return dataset._parts

@@ -1,0 +1,92 @@
+"""What a run will train on, as plain data."""
+
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ft_models.text import Tokenizer
+from ft_recipes.data.dataset import IGNORE, Dataset, Example, parts_of
+
+_EXAMPLES = 20
+_BINS = 10
+
+
+def describe_data(train: Dataset, val: Dataset | None, tokenizer: Tokenizer) -> dict[str, Any]:
+    """Counts, a histogram of lengths and the first rows, ready for `json.dumps`."""
+    return {
+        **_counts(train),
+        "lengths": _histogram(np.concatenate([part.examples["length"] for part in parts_of(train)])),
+        "datasets": [
+            {
+                "path": part.path,
+                "formats": part.store.report["formats"],
+                "rows_used": len(part.documents),
+                "rows": len(part.row_sizes),
+                "tokens": int(part.examples["length"].sum(dtype=np.int64)),
+            }
+            for part in parts_of(train)
+        ],
+        "validation": None if val is None else {**_counts(val), "overlap": validation_overlap(train, val)},
+        "examples": [_row(train[index], tokenizer) for index in range(min(_EXAMPLES, len(train)))],
+    }
+
+
+def validation_overlap(train: Dataset, val: Dataset) -> int:
+    """The number of validation rows that have an exact copy in the training rows."""
+    return int(np.isin(_hashes(val), _hashes(train)).sum())
+
+
+def _hashes(dataset: Dataset) -> NDArray[np.uint64]:
+    return np.concatenate([part.documents["hash"] for part in parts_of(dataset)])
+
+
+def _counts(dataset: Dataset) -> dict[str, int]:
+    hashes = _hashes(dataset)
+    return {
+        "rows": len(dataset),
+        "tokens": dataset.tokens,
+        "target_tokens": dataset.target_tokens,
+        "longest": dataset.longest,
+        "dropped": dataset.dropped,
+        "truncated": dataset.truncated,
+        "skipped": dataset.skipped,
+        "duplicates": len(hashes) - len(np.unique(hashes)),
+    }
+
+
+def _histogram(lengths: NDArray[np.int32]) -> list[dict[str, int]]:
+    shortest, longest = int(lengths.min()), int(lengths.max())
+    width = (longest - shortest) // _BINS + 1
+    counts = np.bincount((lengths - shortest) // width).tolist()
+    return [
+        {"from": low, "to": min(low + width - 1, longest), "count": count}
+        for low, count in zip(range(shortest, longest + 1, width), counts, strict=True)
+    ]
+
+
+def _row(examples: list[Example], tokenizer: Tokenizer) -> dict[str, Any]:
+    return {
+        "ids": [index for example in examples for index in example.ids.tolist()],
+        "labels": [label for example in examples for label in example.labels.tolist()],
+        "documents": [
+            {"tokens": len(example.ids), "segments": _segments(example, tokenizer)} for example in examples
+        ],
+    }
+
+
+def _segments(example: Example, tokenizer: Tokenizer) -> list[dict[str, Any]]:
+    """The text in runs of targets and of context."""
+    ids = example.ids.tolist()
+    segments, start = [], 0
+    for is_target, run in groupby((example.labels != IGNORE).tolist()):
+        end = start + len(list(run))
+        # SentencePiece drops the space that a text starts with, so a run is decoded after the token before.
+        context = max(start - 1, 0)
+        before = tokenizer.decode(ids[context:start])
+        text = tokenizer.decode(ids[context:end])
+        text = text[len(before) :] if text.startswith(before) else tokenizer.decode(ids[start:end])
+        segments.append({"text": text, "target": is_target})
+        start = end
+    return segments

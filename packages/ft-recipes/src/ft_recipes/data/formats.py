@@ -1,0 +1,98 @@
+"""A row of any format as a conversation or a text."""
+
+from typing import Any, NamedTuple
+
+from ft_recipes.data.columns import Layout
+from ft_recipes.data.messages import Message, as_text, from_json, read_message, read_messages, read_tools
+from ft_recipes.data.records import MAX_MESSAGES, BadRow, check_limits
+
+
+class Conversation(NamedTuple):
+    messages: list[Message]
+    tools: list[Message]
+
+
+class _Cell(NamedTuple):
+    value: Any
+    field: str
+
+
+def read_row(values: dict[str, Any], layout: Layout) -> Conversation | str:
+    """Raises BadRow."""
+    cells = {role: _Cell(values[column], column) for role, column in layout.columns.items()}
+    for cell in cells.values():
+        if isinstance(cell.value, BadRow):
+            raise BadRow(str(cell.value), cell.field)
+        check_limits(*cell)
+    if layout.format == "text":
+        return as_text(*cells["text"])
+
+    messages = read_messages(*cells["messages"]) if "messages" in cells else _prompt(cells)
+    answer = cells.get("chosen") or cells.get("output")
+    if answer:
+        messages = _with_answer(messages, answer)
+    if _is_filled(cells.get("history")):
+        messages = _history(cells["history"]) + messages
+    if _is_filled(cells.get("system")):
+        messages = _with_system(messages, cells["system"])
+
+    if not any(message["role"] == "assistant" and message.get("weight") != 0 for message in messages):
+        raise BadRow(
+            "there is no assistant turn to train on. Add one, or remove the row.",
+            (answer or cells["messages"]).field,
+        )
+    return Conversation(messages, read_tools(*cells["tools"]) if _is_filled(cells.get("tools")) else [])
+
+
+def _is_filled(cell: _Cell | None) -> bool:
+    return cell is not None and cell.value not in (None, "", []) and cell.value == cell.value
+
+
+def _prompt(cells: dict[str, _Cell]) -> list[Message]:
+    given = [cells[role] for role in ("instruction", "input") if role in cells]
+    if not given:
+        return []
+    if len(given) == 1 and isinstance(given[0].value, list):
+        return read_messages(*given[0])
+    filled = [cell for cell in given if _is_filled(cell)] or given[:1]
+    return [{"role": "user", "content": "\n\n".join(as_text(*cell) for cell in filled)}]
+
+
+def _with_answer(prompt: list[Message], answer: _Cell) -> list[Message]:
+    if isinstance(answer.value, list):
+        turns = read_messages(*answer)
+    elif isinstance(answer.value, dict):
+        turns = [read_message(*answer)]
+    elif prompt:
+        turns = [{"role": "assistant", "content": as_text(*answer)}]
+    else:
+        raise BadRow(
+            "there is no prompt for it. Name its column with column_map: {input: COLUMN}.", answer.field
+        )
+    # Some preference sets give each answer as the whole conversation, prompt included.
+    if turns and turns[0]["role"] in ("system", "user"):
+        return turns
+    # The earlier answers of a prompt are context: the row singles out this one.
+    return [{**turn, "weight": 0} if turn["role"] == "assistant" else turn for turn in prompt] + turns
+
+
+def _history(cell: _Cell) -> list[Message]:
+    pairs = from_json(*cell)
+    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise BadRow("it is not a list of [prompt, answer] pairs. Write it as one.", cell.field)
+    if 2 * len(pairs) > MAX_MESSAGES:
+        raise BadRow(f"it has more than the limit of {MAX_MESSAGES:,} messages. Split it.", cell.field)
+    return [
+        {"role": role, "content": as_text(text, cell.field)}
+        for pair in pairs
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
+
+
+def _with_system(messages: list[Message], cell: _Cell) -> list[Message]:
+    system = {"role": "system", "content": as_text(*cell)}
+    if not messages or messages[0]["role"] != "system":
+        return [system, *messages]
+    if messages[0]["content"] != system["content"]:
+        raise BadRow("the conversation opens with a different system turn. Keep one of the two.", cell.field)
+    return messages

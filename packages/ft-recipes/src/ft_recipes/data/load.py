@@ -1,0 +1,170 @@
+"""From the config's datasets to the rows of training and validation."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ft_models.text import Tokenizer
+from ft_recipes.data.config import DatasetConfig
+from ft_recipes.data.dataset import Dataset, Part
+from ft_recipes.data.describe import validation_overlap
+from ft_recipes.data.lengths import Fitted, fit
+from ft_recipes.data.packing import pack
+from ft_recipes.data.records import printable
+from ft_recipes.data.sampling import choose, mixed_sizes
+from ft_recipes.data.store import Kind, Store
+from ft_recipes.data.tokenise import tokenised
+from ft_recipes.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+_MOST_REPEATS = 1000
+
+
+class _Selection(NamedTuple):
+    """Some of a dataset's documents."""
+
+    config: DatasetConfig
+    store: Store
+    fitted: Fitted
+    chosen: NDArray[np.bool_]
+    dropped: int
+    skipped: int
+
+    @property
+    def size(self) -> int:
+        return int(self.chosen.sum())
+
+
+def load_data(
+    train: Sequence[DatasetConfig],
+    val: Sequence[DatasetConfig],
+    *,
+    tokenizer: Tokenizer,
+    max_seq_len: int,
+    val_fraction: float | None,
+    seed: int,
+    progress: Callable[[int], None] | None = None,
+) -> tuple[Dataset, Dataset | None]:
+    """Return the training and validation rows. Raises InputError.
+
+    `progress` gets the number of rows tokenised so far; it is not called for rows found in the cache.
+    """
+    if not train:
+        raise InputError("There is no dataset. Set dataset.path.")
+    if val and val_fraction:
+        raise InputError("dataset_val and val_fraction are both set. Keep one of them.")
+    if max_seq_len < 2:
+        raise InputError(f"max_seq_len is {max_seq_len}, which leaves no token to predict. Raise it.")
+    done = 0
+
+    def advance(rows: int) -> None:
+        nonlocal done
+        done += rows
+        if progress:
+            progress(done)
+
+    def select(config: DatasetConfig, split: str) -> _Selection:
+        return _usable_rows(config, tokenised(config, tokenizer, advance, split), max_seq_len)
+
+    training = [select(config, "train") for config in train]
+    validation = [select(config, "validation") for config in val]
+    if val_fraction:
+        training, validation = _hold_out(training, val_fraction, seed)
+
+    train_set = _assemble(training, max_seq_len, seed)
+    if not validation:
+        return train_set, None
+    val_set = _assemble(validation, max_seq_len, seed)
+    if overlap := validation_overlap(train_set, val_set):
+        logger.warning(
+            "Validation rows that are also trained on: %s. The validation loss will look better than it is; "
+            "remove them from one side.",
+            f"{overlap:,}",
+        )
+    return train_set, val_set
+
+
+def _usable_rows(config: DatasetConfig, store: Store, limit: int) -> _Selection:
+    path = printable(config.path)
+    fitted = fit(store, limit, packed=config.packed)
+    lengths = store.documents["length"]
+    usable = np.zeros(len(lengths), dtype=bool)
+    usable[fitted.origins] = True
+    fix = f"Raise max_seq_len; the longest row has {lengths.max():,} tokens."
+    if not usable.any():
+        raise InputError(f"{path}: no row has a token to train on within max_seq_len={limit}. {fix}")
+    if dropped := int((~usable).sum()):
+        logger.warning(
+            "%s: %s of %s rows dropped, since they have no token to train on within max_seq_len=%d. %s",
+            *(path, f"{dropped:,}", f"{len(lengths):,}", limit, fix),
+        )
+    if truncated := int(fitted.truncated.sum()):
+        lost = int((lengths[fitted.truncated] - limit).sum(dtype=np.int64))
+        if (store.documents["kind"][fitted.truncated] == Kind.TEXT).any():
+            fix += " With packed: true, long texts are split instead."
+        logger.warning(
+            "%s: %s of %s rows truncated to max_seq_len=%d, losing %s tokens. %s",
+            *(path, f"{truncated:,}", f"{len(lengths):,}", limit, f"{lost:,}", fix),
+        )
+    return _Selection(config, store, fitted, usable, dropped, store.report["skipped"])
+
+
+def _hold_out(
+    selections: list[_Selection], fraction: float, seed: int
+) -> tuple[list[_Selection], list[_Selection]]:
+    training, validation = [], []
+    for selection in selections:
+        count = max(1, round(fraction * selection.size))
+        if count >= selection.size:
+            raise InputError(
+                f"val_fraction={fraction} holds out all {selection.size} rows of "
+                f"{printable(selection.config.path)}. Lower it, add rows, or use dataset_val."
+            )
+        held_out = np.zeros_like(selection.chosen)
+        hashes = selection.store.documents["hash"][selection.chosen]
+        held_out[selection.chosen] = choose(hashes, count, seed, "validation")
+        training.append(selection._replace(chosen=selection.chosen & ~held_out))
+        unweighted = selection.config.model_copy(update={"weight": None})
+        validation.append(selection._replace(config=unweighted, chosen=held_out, dropped=0, skipped=0))
+    return training, validation
+
+
+def _assemble(selections: list[_Selection], limit: int, seed: int) -> Dataset:
+    sizes: Sequence[float] = [selection.size for selection in selections]
+    if any(selection.config.weight for selection in selections):
+        if len(selections) == 1:
+            logger.warning("weight changes nothing with one dataset: it is a share of a mix. Use epochs.")
+        sizes = mixed_sizes([s.size for s in selections], [s.config.weight or 1 for s in selections])
+    return Dataset([_part(each, size, limit, seed) for each, size in zip(selections, sizes, strict=True)])
+
+
+def _part(selection: _Selection, size: float, limit: int, seed: int) -> Part:
+    config, store, fitted, chosen, dropped, skipped = selection
+    path = printable(config.path)
+    if not size <= _MOST_REPEATS * selection.size:
+        raise InputError(
+            f"The weights would repeat each row of {path} more than {_MOST_REPEATS:,} times in an epoch. "
+            "A weight is a dataset's share of the rows; lower this one."
+        )
+    passes, remainder = divmod(round(size), selection.size)
+    once_more = np.zeros_like(chosen)
+    if remainder:
+        once_more[chosen] = choose(store.documents["hash"][chosen], remainder, seed, "mix")
+    if passes > 1 or remainder:
+        logger.warning(
+            "%s: to reach its weight, its %s rows are repeated to %s in each epoch.",
+            *(path, f"{selection.size:,}", f"{round(size):,}"),
+        )
+    one_pass = fitted.examples[chosen[fitted.origins]]
+    examples = np.concatenate([*[one_pass] * passes, fitted.examples[once_more[fitted.origins]]])
+
+    row_sizes = np.ones(len(examples), dtype=np.int64)
+    if config.packed:
+        order, row_sizes = pack(examples["length"], limit)
+        examples = examples[order]
+    truncated = int((fitted.truncated & chosen).sum())
+    return Part(config.path, store, examples, row_sizes, store.documents[chosen], dropped, truncated, skipped)

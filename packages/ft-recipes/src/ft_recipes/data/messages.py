@@ -1,0 +1,146 @@
+"""OpenAI and ShareGPT turns, checked and brought into the one shape that chat templates read."""
+
+import json
+from typing import Any
+
+from ft_recipes.data.records import MAX_MESSAGES, BadRow, check_limits, kind_of, listed, quoted, too_deep
+
+Message = dict[str, Any]
+
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "function_response", "ipython"), "tool"),
+}
+_TEXT_KEYS = ("name", "tool_call_id", "reasoning_content", "reasoning", "thinking")
+_TEXT_PARTS = ("text", "input_text", "output_text")
+
+
+def as_text(value: Any, field: str) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, int | float) and not isinstance(value, bool) and value == value:
+        return str(value)
+    raise BadRow(f"it is {kind_of(value) if value == value else 'NaN'}, not a text. Write a text.", field)
+
+
+def from_json(value: Any, field: str) -> Any:
+    """Tables, and many JSON files too, hold lists and objects as JSON text."""
+    if not isinstance(value, str):
+        return value
+    try:
+        parsed = json.loads(value)
+    except RecursionError:
+        raise BadRow(too_deep(), field) from None
+    except ValueError as error:
+        raise BadRow(f"{quoted(value)} is not valid JSON ({error}). Write it as JSON.", field) from None
+    check_limits(parsed, field)
+    return parsed
+
+
+def read_messages(value: Any, field: str) -> list[Message]:
+    turns = from_json(value, field)
+    if not isinstance(turns, list):
+        raise BadRow(f"it is {kind_of(turns)}, not a list of messages. Write a list.", field)
+    if len(turns) > MAX_MESSAGES:
+        raise BadRow(f"it has more than the limit of {MAX_MESSAGES:,} messages. Split it.", field)
+    return [read_message(turn, f"{field}[{index}]") for index, turn in enumerate(turns)]
+
+
+def read_message(turn: Any, field: str) -> Message:
+    if not isinstance(turn, dict):
+        raise BadRow(f'it is {kind_of(turn)}. Write {{"role": ..., "content": ...}}.', field)
+    # Parquet gives every turn every key, with null for those that it lacked.
+    turn = {key.strip().lower(): value for key, value in turn.items() if value is not None}
+    role_key, text_key = ("from", "value") if "from" in turn and "role" not in turn else ("role", "content")
+    if role_key not in turn:
+        raise BadRow(f"it has no role, only {listed(turn)}. Give it a role and a content.", field)
+    speaker = str(turn[role_key]).strip().lower()
+    if speaker not in _ROLES:
+        raise BadRow(
+            f"{quoted(turn[role_key])} is not a role. Use system, user, assistant or tool.",
+            f"{field}.{role_key}",
+        )
+    message: Message = {"role": _ROLES[speaker], "content": ""}
+    text_field = f"{field}.{text_key}"
+
+    calls_key = "tool_calls" if turn.get("tool_calls") else "function_call"
+    if speaker == "function_call":
+        message["tool_calls"] = _read_calls(turn.get(text_key), text_field)
+    else:
+        if turn.get(calls_key) and (calls := _read_calls(turn[calls_key], f"{field}.{calls_key}")):
+            if message["role"] != "assistant":
+                raise BadRow("only the assistant can call tools. Change the role.", f"{field}.{calls_key}")
+            message["tool_calls"] = calls
+        if text_key in turn:
+            message["content"] = _read_content(turn[text_key], message["role"], text_field)
+        elif "tool_calls" not in message:
+            raise BadRow("it is missing or null. Write the message's text.", text_field)
+
+    message |= {key: as_text(turn[key], f"{field}.{key}") for key in _TEXT_KEYS if key in turn}
+    if "weight" in turn and _read_weight(turn["weight"], message["role"], f"{field}.weight") == 0:
+        message["weight"] = 0
+    return message
+
+
+def read_tools(value: Any, field: str) -> list[Message]:
+    tools = from_json(value, field) or []
+    definitions = []
+    for index, tool in enumerate(tools if isinstance(tools, list) else [tools]):
+        function = _function(tool, f"{field}[{index}]")
+        definitions.append({"type": "function", "function": function})
+    return definitions
+
+
+def _read_content(content: Any, role: str, field: str) -> str:
+    is_parts = isinstance(content, list) and all(
+        isinstance(part, dict) and "type" in part for part in content
+    )
+    if role == "tool" and isinstance(content, dict | list) and not (is_parts and _is_all_text(content)):
+        return json.dumps(content, ensure_ascii=False, default=str)
+    if not is_parts:
+        return as_text(content, field)
+    for index, part in enumerate(content):
+        if part["type"] not in _TEXT_PARTS:
+            raise BadRow(
+                f"a part of type {quoted(part['type'])} cannot be trained on. Keep only text parts.",
+                f"{field}[{index}]",
+            )
+    return "".join(as_text(part.get("text"), f"{field}[{index}].text") for index, part in enumerate(content))
+
+
+def _is_all_text(parts: Any) -> bool:
+    return bool(parts) and all(part["type"] in _TEXT_PARTS for part in parts)
+
+
+def _read_weight(weight: Any, role: str, field: str) -> int:
+    if weight not in (0, 1):
+        raise BadRow(f"{quoted(weight)} is not a weight. Write 1 to train on a turn and 0 not to.", field)
+    return int(weight) if role == "assistant" else 1
+
+
+def _read_calls(value: Any, field: str) -> list[Message]:
+    entries = from_json(value, field)
+    calls = []
+    for index, entry in enumerate(entries if isinstance(entries, list) else [entries]):
+        place = f"{field}[{index}]"
+        function = _function(entry, place)
+        # A template that gets JSON text where it expects an object would quote it a second time.
+        arguments = from_json(
+            function.get("arguments") or function.get("parameters") or {}, f"{place}.arguments"
+        )
+        if not isinstance(arguments, dict):
+            raise BadRow(f"it is {kind_of(arguments)}. Write a JSON object.", f"{place}.arguments")
+        call = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+        if entry.get("id") is not None:
+            call["id"] = as_text(entry["id"], f"{place}.id")
+        calls.append(call)
+    return calls
+
+
+def _function(entry: Any, field: str) -> Message:
+    function = entry.get("function") or entry if isinstance(entry, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"]:
+        raise BadRow('it names no function. Write an object with a "name".', field)
+    return {key: value for key, value in function.items() if key != "function"}

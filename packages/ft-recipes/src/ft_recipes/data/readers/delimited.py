@@ -1,0 +1,98 @@
+"""CSV and TSV. The separator is the one under which a row near the top names the columns."""
+
+import csv
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import NamedTuple, TextIO
+
+from ft_recipes.data.config import DatasetConfig
+from ft_recipes.data.readers.tables import HEADER_SEARCH_ROWS, Header, Row, find_header, read_table
+from ft_recipes.data.records import MAX_ROW_CHARACTERS, BadFile, Note, Record, too_large
+
+
+class Dialect(NamedTuple):
+    delimiter: str
+    spaced: bool = False
+    """A space follows each separator, and is no part of the cell."""
+    quoted: bool = True
+
+
+def find_dialect(file: TextIO, config: DatasetConfig, usual: str) -> tuple[Dialect, Header]:
+    candidates = []
+    for delimiter in config.delimiter or dict.fromkeys(usual + ",\t;|"):
+        for dialect in (Dialect(delimiter), Dialect(delimiter, spaced=True)):
+            top = _top(file, dialect)
+            header = find_header(top, config)
+            following = top[-header.rank].cells[1:] if top else []
+            # Spaces on both sides of a name are padding in the header alone.
+            spaced = bool(following) and all(
+                str(name).startswith(" ") and not str(name).endswith(" ") for name in following
+            )
+            if dialect.spaced or not (spaced and _is_spaced(top[1 - header.rank :])):
+                candidates.append((dialect, header))
+                break
+    return max(candidates, key=lambda candidate: candidate[1])
+
+
+def read_delimited(file: TextIO, config: DatasetConfig, usual: str, note: Note) -> Iterator[Record]:
+    dialect, header = find_dialect(file, config, usual)
+    if dialect.delimiter == "\t" and not _has_valid_quotes(file, dialect):
+        # Tab-separated files are often written with no quoting at all.
+        note("its quotation marks do not pair up as CSV's would, so they are read as part of the text.")
+        dialect = dialect._replace(quoted=False)
+        header = find_header(_top(file, dialect), config)
+    return read_table(_rows(file, dialect), header, config, note)
+
+
+def _is_spaced(rows: list[Row]) -> bool:
+    return all(str(row.cells[1]).startswith(" ") for row in rows[:1] if len(row.cells) > 1)
+
+
+def _top(file: TextIO, dialect: Dialect) -> list[Row]:
+    rows: list[Row] = []
+    with suppress(BadFile):
+        for row in islice(_rows(file, dialect), HEADER_SEARCH_ROWS):
+            rows.append(row)
+    return rows
+
+
+def _has_valid_quotes(file: TextIO, dialect: Dialect) -> bool:
+    try:
+        deque(_rows(file, dialect), maxlen=0)
+    except BadFile:
+        return False
+    return True
+
+
+def _rows(file: TextIO, dialect: Dialect) -> Iterator[Row]:
+    file.seek(0)
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS + 1))
+    line, characters = 1, 0
+
+    def lines() -> Iterator[str]:
+        nonlocal characters
+        while text := file.readline(MAX_ROW_CHARACTERS + 1):
+            characters += len(text)
+            if characters > MAX_ROW_CHARACTERS:
+                raise BadFile(f"{too_large()} An unclosed quotation mark does this too.", f"line {line}")
+            yield text
+
+    reader = csv.reader(
+        lines(),
+        delimiter=dialect.delimiter,
+        skipinitialspace=dialect.spaced,
+        quoting=csv.QUOTE_MINIMAL if dialect.quoted else csv.QUOTE_NONE,
+        strict=True,
+    )
+    try:
+        for cells in reader:
+            yield Row(f"line {line}", cells)
+            line, characters = reader.line_num + 1, 0
+    except csv.Error as error:
+        raise BadFile(
+            f'its quotation marks do not pair up ({error}). Close the quoted cell, and write "" for a '
+            "quotation mark inside it.",
+            f"line {line}",
+        ) from None

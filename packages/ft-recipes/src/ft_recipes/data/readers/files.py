@@ -1,0 +1,73 @@
+"""Picks the reader for a file. Its content counts for more than its name."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TextIO
+
+from ft_recipes.data.config import DatasetConfig
+from ft_recipes.data.readers.arrow import read_parquet
+from ft_recipes.data.readers.decoding import find_encoding, open_bytes, open_text
+from ft_recipes.data.readers.delimited import find_dialect, read_delimited
+from ft_recipes.data.readers.json_rows import read_json
+from ft_recipes.data.readers.plain import read_plain
+from ft_recipes.data.readers.workbook import read_workbook
+from ft_recipes.data.records import BadFile, Note, Record
+
+_JSON = (".jsonl", ".json", ".ndjson")
+_PLAIN = (".txt", ".md")
+# Not .md: in a folder of data, that is the README.
+SUFFIXES = (*_JSON, ".csv", ".tsv", ".parquet", ".xlsx", ".txt")
+_JSON_ROWS = re.compile(r'[\s\ufeff]*(\[\s*){0,2}\{\s*"[^"\n]*"\s*:')
+
+
+def suffix_of(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def read_file(path: Path, config: DatasetConfig, note: Note) -> Iterator[Record]:
+    """Raises BadFile."""
+
+    def report_unused(kind: str, *settings: str) -> None:
+        for setting in settings:
+            if getattr(config, setting) is not None:
+                note(f"{setting} does not apply to {kind}.")
+
+    suffix = suffix_of(path)
+    with open_bytes(path) as binary:
+        start = binary.read(64)
+    if start.startswith(b"version https://git-lfs"):
+        raise BadFile("it is a Git LFS pointer, not the data. Run `git lfs pull`.")
+    if start.startswith(b"\xd0\xcf\x11\xe0"):
+        raise BadFile("it is an old or password-protected Excel file. Save it as plain xlsx or CSV.")
+    if start.startswith(b"PAR1") or suffix == ".parquet":
+        report_unused("Parquet", "sheet", "encoding", "delimiter")
+        yield from read_parquet(path)
+        return
+    if start.startswith(b"PK\x03\x04"):
+        report_unused("a workbook", "encoding", "delimiter")
+        yield from read_workbook(path, config, note)
+        return
+
+    with open_text(path, find_encoding(path, config.encoding, note)) as file:
+        beginning = file.read(4096)
+        file.seek(0)
+        named_json = suffix in _JSON and beginning.lstrip().startswith(("{", "["))
+        if named_json or _JSON_ROWS.match(beginning):
+            report_unused("JSON", "sheet", "delimiter")
+            yield from read_json(file, list((config.column_map or {}).values()))
+        elif suffix in _JSON and not _is_table(file, config):
+            file.seek(0)
+            yield from read_json(file, ())
+        elif suffix in _PLAIN and not (config.column_map or config.delimiter or _is_table(file, config)):
+            report_unused("plain text", "sheet")
+            yield from read_plain(file, note)
+        else:
+            report_unused("CSV", "sheet")
+            yield from read_delimited(file, config, "\t" if suffix == ".tsv" else ",", note)
+
+
+def _is_table(file: TextIO, config: DatasetConfig) -> bool:
+    """Spreadsheets save tab-separated tables as .txt."""
+    header = find_dialect(file, config, "\t")[1]
+    return header.usable_columns > 0 and header.width > 1

@@ -1,0 +1,87 @@
+"""What CSV files and workbooks share: a header somewhere near the top, and rows of cells under it."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from ft_recipes.data.columns import find_layout, plain_name, wanted_names
+from ft_recipes.data.config import DatasetConfig
+from ft_recipes.data.records import BadFile, BadRow, Note, Record, quoted
+
+HEADER_SEARCH_ROWS = 30
+
+
+class Row(NamedTuple):
+    place: str
+    cells: Sequence[str | BadRow]
+
+
+class Header(NamedTuple):
+    """Ordered from worst to best."""
+
+    usable_columns: int
+    """How many of its columns a format would read; 0 if it fits none."""
+    known_names: int
+    width: int
+    rank: int
+    """Minus its index among the rows."""
+
+
+def find_header(rows: Sequence[Row], config: DatasetConfig) -> Header:
+    """The row that best names the columns. Rows above it are a title."""
+    wanted = wanted_names(config)
+    best, widest = Header(0, 0, 0, 0), 0
+    for index, row in enumerate(rows):
+        names = [name for name in _names(row) if name]
+        # A lone cell that reads "text" below wider rows is data.
+        if len(names) > 1 or widest <= 1:
+            known = sum(plain_name(name) in wanted for name in names)
+            try:
+                usable = len(find_layout(list(dict.fromkeys(names)), config).columns) if known else 0
+            except BadRow:
+                usable = 0
+            best = max(best, Header(usable, known, len(names), -index))
+            if usable > 1:
+                break
+        widest = max(widest, len(names))
+    return best
+
+
+def read_table(rows: Iterable[Row], header: Header, config: DatasetConfig, note: Note) -> Iterator[Record]:
+    rows = iter(rows)
+    for _ in range(-header.rank):
+        above = next(rows)
+        if not is_blank(above):
+            note("skipped as a title above the header.", above.place)
+    first = next(rows, None)
+    if first is None:
+        return
+    names = _names(first)
+    wanted = wanted_names(config)
+    for name in names:
+        if names.count(name) > 1 and plain_name(name) in wanted:
+            raise BadFile(f"two columns are named {quoted(name)}. Rename one.", first.place)
+    named_width = max((index + 1 for index, name in enumerate(names) if name), default=0)
+
+    for row in rows:
+        if is_blank(row):
+            continue
+        if row.cells[0] == first.cells[0] and _names(row) == names:
+            note("skipped as a repeat of the header.", row.place)
+        elif len(row.cells) > len(names) and not is_blank(Row("", row.cells[named_width:])):
+            reason = (
+                f"it has {len(row.cells)} cells and the header has {len(names)}. "
+                "Put quotes around a cell that holds the separator, or set delimiter."
+            )
+            yield Record(row.place, BadRow(reason))
+        else:
+            yield Record(
+                row.place, {name: cell for name, cell in zip(names, row.cells, strict=False) if name}
+            )
+
+
+def is_blank(row: Row) -> bool:
+    return all(isinstance(cell, str) and not cell.strip(" \t\n\xa0\x1a") for cell in row.cells)
+
+
+def _names(row: Row) -> list[str]:
+    return [cell.strip(" \t\n\xa0\ufeff") if isinstance(cell, str) else "" for cell in row.cells]

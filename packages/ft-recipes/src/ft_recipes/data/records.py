@@ -1,0 +1,94 @@
+"""A row as read from a file, what can be wrong with it, and the limits on its size."""
+
+import json
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Protocol
+
+MAX_ROW_CHARACTERS = 4_000_000
+MAX_NESTING = 64
+MAX_MESSAGES = 2_000
+
+
+class BadRow(Exception):
+    """One row is unusable; the rows around it may be fine."""
+
+    def __init__(self, reason: str, field: str | None = None) -> None:
+        super().__init__(reason)
+        self.field = field
+
+    def at(self, place: str) -> str:
+        return f"{place}, field {quoted(self.field)}: {self}" if self.field else f"{place}: {self}"
+
+
+class BadFile(Exception):
+    """The file cannot be read any further."""
+
+    def __init__(self, reason: str, place: str | None = None) -> None:
+        super().__init__(reason)
+        self.place = place
+
+    def at(self, name: str) -> str:
+        return f"{name}, {self.place}: {self}" if self.place else f"{name}: {self}"
+
+
+class Record(NamedTuple):
+    place: str
+    """Where in its file it is, such as `line 3`."""
+    values: dict[str, Any] | BadRow
+    whole_file: bool = False
+    """Nobody chose its length, so it is split and never truncated."""
+
+
+class Note(Protocol):
+    """Tells the user something about the file being read. Repeats are counted."""
+
+    def __call__(self, note: str, place: str = "") -> None: ...
+
+
+def too_large() -> str:
+    return f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. Split it into several."
+
+
+def too_deep() -> str:
+    return f"the row is nested deeper than the limit of {MAX_NESTING} levels. Flatten it."
+
+
+def check_limits(value: Any, field: str) -> None:
+    level, characters = [value], 0
+    for _ in range(MAX_NESTING):
+        inner: list[Any] = []
+        for item in level:
+            if isinstance(item, dict):
+                inner += item.values()
+            elif isinstance(item, list):
+                inner += item
+            elif isinstance(item, str):
+                characters += len(item)
+        if characters > MAX_ROW_CHARACTERS:
+            raise BadRow(too_large(), field)
+        if not inner:
+            return
+        level = inner
+    raise BadRow(too_deep(), field)
+
+
+def quoted(value: object, limit: int = 60) -> str:
+    """Users' text for a message: short, on one line, and with nothing that a terminal would act on."""
+    text = str(value)
+    return repr(text if len(text) <= limit else text[:limit] + "…")
+
+
+def listed(names: Iterable[object], limit: int = 20) -> str:
+    shown = [quoted(name) for name in names]
+    return ", ".join(shown[:limit]) + (", …" if len(shown) > limit else "")
+
+
+def printable(text: str) -> str:
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
+def kind_of(value: Any) -> str:
+    if value is None or isinstance(value, bool):
+        return json.dumps(value)
+    names = {dict: "an object", list: "a list", str: "a text", int: "a number", float: "a number"}
+    return next((name for kind, name in names.items() if isinstance(value, kind)), type(value).__name__)

@@ -1,0 +1,145 @@
+"""Turns `dataset.path` into the files, or the hub dataset, that it names."""
+
+import glob
+import hashlib
+import logging
+import re
+import zlib
+from collections.abc import Iterator
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Protocol
+
+from xxhash import xxh3_128
+
+from ft_recipes.data.config import DatasetConfig
+from ft_recipes.data.hub import HubDataset
+from ft_recipes.data.readers.files import SUFFIXES, read_file, suffix_of
+from ft_recipes.data.records import BadFile, Note, Record, listed, printable
+from ft_recipes.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_HELD_OUT_NAME = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])")
+_TRAINING_NAME = re.compile(r"(?<![a-z])train")
+_DESCRIPTIONS = re.compile(r"(readme|licen[cs]e)(\..*)?|dataset_infos?\.json", re.IGNORECASE)
+
+
+class Source(Protocol):
+    name: str
+
+    def fingerprint(self) -> str:
+        """Changes with the content, and not with the place or the time."""
+
+    def records(self, note: Note) -> Iterator[Record]:
+        """Raises InputError."""
+
+
+def find_sources(config: DatasetConfig, default_split: str) -> list[Source]:
+    path = Path(config.path).expanduser()
+    try:
+        files = _find_files(path, config)
+    except (OSError, ValueError) as error:
+        if isinstance(error, InputError):
+            raise
+        raise InputError(f"{printable(config.path)} cannot be opened ({error}). Check the path.") from error
+    if files is None:
+        return [HubDataset(config, default_split)]
+    for setting in ("split", "subset"):
+        if getattr(config, setting) is not None:
+            raise InputError(
+                f"{setting} is for hub datasets, and {printable(config.path)} is on this computer. "
+                f"Remove {setting}, and name the files to read in path."
+            )
+    return [_File(file, config) for file in files]
+
+
+def _find_files(path: Path, config: DatasetConfig) -> list[Path] | None:
+    """None for what can only be a hub dataset."""
+    name = printable(config.path)
+    if path.is_file():
+        return [path]
+    if path.is_dir():
+        visible = [file for file in path.rglob("*") if not _is_hidden(file.relative_to(path))]
+        return _data_files(name, [file for file in visible if not _DESCRIPTIONS.fullmatch(file.name)])
+    if path.exists():
+        raise InputError(f"{name} is not a regular file, and data is read more than once. Save it to a file.")
+    if re.search(r"[*?[]", config.path):
+        matches = [Path(match) for match in glob.glob(str(path), recursive=True)]  # noqa: PTH207
+        if not matches:
+            raise InputError(f"No file matches {name}. Check the pattern; paths start at {Path.cwd()}.")
+        return _data_files(name, matches, also=path.suffix.lower())
+    asks_for_hub = config.split or config.subset or not path.parent.is_dir()
+    if _HUB_ID.fullmatch(config.path) and suffix_of(path) not in SUFFIXES and asks_for_hub:
+        return None
+    beside = [file.name for file in path.parent.iterdir()] if path.parent.is_dir() else []
+    close = get_close_matches(path.name, beside, n=1)
+    fix = (
+        f"Did you mean {printable(str(path.with_name(close[0])))}?"
+        if close
+        else "Name a file, a folder, a glob or a hub dataset (owner/name)."
+    )
+    raise InputError(f"The dataset {name} does not exist. {fix}")
+
+
+def _is_hidden(relative: Path) -> bool:
+    # Excel leaves ~$name.xlsx beside an open workbook.
+    return any(part.startswith((".", "~$", "__MACOSX")) for part in relative.parts)
+
+
+def _data_files(name: str, candidates: list[Path], also: str | None = None) -> list[Path]:
+    files = sorted((file for file in candidates if not file.is_dir()), key=lambda file: file.parts)
+    data = [file for file in files if suffix_of(file) in (*SUFFIXES, also)]
+    if not data:
+        raise InputError(
+            f"{name} holds no data files. Their names end in {', '.join(SUFFIXES)}, or .gz after."
+        )
+    if others := sorted(set(files) - set(data)):
+        logger.warning(
+            "%s: not read, since they are not data files: %s.", name, listed(f.name for f in others)
+        )
+    tails = {file: "/".join(file.parts[-2:]).lower() for file in data}
+    held_out = [file for file in data if _HELD_OUT_NAME.search(tails[file])]
+    if held_out and any(_TRAINING_NAME.search(tails[file]) for file in set(data) - set(held_out)):
+        logger.warning(
+            "%s: %s is read together with the training files. If it is for validation, name the files apart.",
+            *(name, listed(file.name for file in held_out)),
+        )
+    return data
+
+
+class _File:
+    def __init__(self, path: Path, config: DatasetConfig) -> None:
+        self.name = printable(str(path))
+        self._path = path
+        self._config = config
+        self._hashed_state: tuple[int, int] | None = None
+
+    def fingerprint(self) -> str:
+        try:
+            self._hashed_state = self._state()
+            with self._path.open("rb") as file:
+                digest = hashlib.file_digest(file, xxh3_128)  # type: ignore[arg-type]
+        except OSError as error:
+            raise self._unreadable(error) from error
+        return suffix_of(self._path) + digest.hexdigest()
+
+    def records(self, note: Note) -> Iterator[Record]:
+        try:
+            yield from read_file(self._path, self._config, note)
+            # The tokens would be cached under the old content's key.
+            if self._state() != self._hashed_state:
+                raise BadFile("it changed while it was being read. Start again once it is written.")
+        except BadFile as bad:
+            raise InputError(bad.at(self.name)) from None
+        except (OSError, EOFError, zlib.error, UnicodeError) as error:
+            raise self._unreadable(error) from error
+
+    def _state(self) -> tuple[int, int]:
+        status = self._path.stat()
+        return status.st_size, status.st_mtime_ns
+
+    def _unreadable(self, error: Exception) -> InputError:
+        cause = printable(getattr(error, "strerror", None) or str(error))
+        return InputError(f"{self.name} cannot be read ({cause}). Check that it is whole and readable.")

@@ -1,0 +1,101 @@
+"""One dataset's tokens on disk: written as a stream, read through a memory map."""
+
+import json
+import mmap
+import os
+from enum import IntEnum
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
+
+from ft_models.text import Encoded
+
+# A stored token is its id, with the top bit set if it is a target.
+TARGET_BIT = np.uint32(1 << 31)
+_TOKEN = np.dtype("<u4")
+DOCUMENT = np.dtype(
+    [
+        ("start", "<i8"),
+        ("length", "<i4"),
+        ("targets", "<i4"),
+        ("hash", "<u8"),
+        ("kind", "u1"),
+    ]
+)
+
+
+class Kind(IntEnum):
+    """Decides what happens to a document that is too long."""
+
+    CONVERSATION = 0
+    TEXT = 1
+    WHOLE_FILE = 2
+
+
+def measure(tokens: NDArray[np.uint32]) -> tuple[int, int]:
+    """The number of targets in an example, and a hash of its ids and labels."""
+    tokens = tokens.copy()
+    tokens[:1] &= ~TARGET_BIT
+    return int(np.count_nonzero(tokens >= TARGET_BIT)), xxh3_64_intdigest(tokens.data)
+
+
+class StoreWriter:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._tokens = (folder / "tokens.bin").open("wb")
+        self._documents = (folder / "documents.bin").open("wb")
+        self._token_count = 0
+        self.document_count = 0
+
+    def add(self, batch: list[Encoded], kinds: list[Kind]) -> None:
+        documents = []
+        for encoded, kind in zip(batch, kinds, strict=True):
+            tokens = encoded.ids.astype(_TOKEN)
+            tokens[encoded.targets] |= TARGET_BIT
+            documents.append((self._token_count, len(tokens), *measure(tokens), kind))
+            self._tokens.write(tokens.data)
+            self._token_count += len(tokens)
+        self._documents.write(np.array(documents, dtype=DOCUMENT).tobytes())
+        self.document_count += len(documents)
+
+    def finish(self, report: dict[str, Any]) -> None:
+        summary = {"tokens": self._token_count, "documents": self.document_count, "report": report}
+        with (self._folder / "summary.json").open("wb") as file:
+            file.write(json.dumps(summary).encode())
+            for written in (self._tokens, self._documents, file):
+                _sync(written)
+
+    def close(self) -> None:
+        with self._tokens, self._documents:
+            pass
+
+
+class Store:
+    """Raises OSError, ValueError or KeyError for a folder that is missing or incomplete."""
+
+    def __init__(self, folder: Path) -> None:
+        summary = json.loads((folder / "summary.json").read_bytes())
+        self.report: dict[str, Any] = summary["report"]
+        self.documents = np.fromfile(folder / "documents.bin", dtype=DOCUMENT)
+        with (folder / "tokens.bin").open("rb") as file:
+            self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        if (
+            len(self.documents) != summary["documents"]
+            or len(self._map) != summary["tokens"] * _TOKEN.itemsize
+        ):
+            raise ValueError(f"{folder} is incomplete")
+
+    def read(self, start: int, length: int) -> NDArray[np.uint32]:
+        tokens = np.frombuffer(self._map, _TOKEN, length, start * _TOKEN.itemsize).copy()
+        # Mapped pages count as resident, and an epoch would touch them all.
+        if hasattr(mmap, "MADV_DONTNEED"):
+            self._map.madvise(mmap.MADV_DONTNEED)
+        return tokens
+
+
+def _sync(file: BinaryIO) -> None:
+    file.flush()
+    os.fsync(file.fileno())

@@ -1,0 +1,199 @@
+"""Reads a dataset's rows, renders them and tokenises them in batches."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from ft_models.text import ChatError, Rendered, Tokenizer
+from ft_recipes.data.cache import cache_key, cached_store
+from ft_recipes.data.columns import Layout, find_layout
+from ft_recipes.data.config import DatasetConfig
+from ft_recipes.data.formats import read_row
+from ft_recipes.data.records import BadRow, Record, listed, printable
+from ft_recipes.data.sources import Source, find_sources
+from ft_recipes.data.store import Kind, Store, StoreWriter
+from ft_recipes.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+# The tokenizer needs some hundred bytes for each character of a batch, and the allocator keeps them.
+_BATCH_CHARACTERS = 100_000
+_MOST_LAYOUTS = 1000
+_SKIPS_SHOWN = 3
+
+_NO_TEMPLATE = (
+    "the model has no chat template, so turns are written under '### User:' and '### Assistant:'. That "
+    "template is saved with the result; prompt with it. For another, use the model's instruct version or "
+    "put a chat_template.jinja in its folder."
+)
+_PREFERENCE = "these are preference pairs. This recipe trains on the chosen answer and ignores the rejected."
+_EMPTY_ANSWER = "the answer is empty, which teaches the model to say nothing. Fill it in or remove the row."
+_EMPTY_PROMPT = "the prompt is empty. Fill it in or remove the row, unless that is meant."
+_ALL_INPUT = "train_on_input changes nothing for plain text, where every token is a target."
+
+
+def tokenised(
+    config: DatasetConfig, tokenizer: Tokenizer, advance: Callable[[int], None], default_split: str
+) -> Store:
+    """The dataset's tokens, from the cache if they are there. The warnings are the same either way."""
+    sources = find_sources(config, default_split)
+
+    def fill(writer: StoreWriter) -> None:
+        _Job(config, tokenizer, writer, advance).run(sources)
+
+    store = cached_store(cache_key(sources, config, tokenizer), fill)
+    for note, (count, source, place) in store.report["notes"].items():
+        others = f" and {count - 1:,} more" if count > 1 else ""
+        where = f"{sources[source].name}, {place}{others}" if place else sources[source].name
+        logger.warning("%s: %s", where, note)
+    if skipped := store.report["skipped"]:
+        first = "".join(f"\n  {sources[source].name}, {why}" for source, why in store.report["first_skipped"])
+        logger.warning(
+            "%s: bad rows skipped: %s. The first:%s", printable(config.path), f"{skipped:,}", first
+        )
+    return store
+
+
+class _Job:
+    def __init__(
+        self, config: DatasetConfig, tokenizer: Tokenizer, writer: StoreWriter, advance: Callable[[int], None]
+    ) -> None:
+        self._config, self._tokenizer, self._writer, self._advance = config, tokenizer, writer, advance
+        self._layouts: dict[tuple[str, ...], Layout] = {}
+        self._first_layout: Layout | None = None
+        self._source = 0
+        self._batch: list[Rendered] = []
+        self._kinds: list[Kind] = []
+        self._characters = 0
+        self._chat_token_ids: set[int] = set()
+        self._formats: set[str] = set()
+        self._notes: dict[str, list[Any]] = {}
+        self._skipped = 0
+        self._first_skipped: list[tuple[int, str]] = []
+
+    def run(self, sources: list[Source]) -> None:
+        for self._source, source in enumerate(sources):
+            self._first_layout = None
+            for record in source.records(self._note):
+                try:
+                    self._add(record)
+                except BadRow as bad:
+                    self._skip_or_stop(source, bad.at(record.place))
+        self._flush()
+        if not self._writer.document_count:
+            if self._first_skipped:
+                index, why = self._first_skipped[0]
+                raise InputError(f"Every row is bad. The first is {sources[index].name}, {why}")
+            raise InputError(f"{printable(self._config.path)} has no rows. Name a file that holds examples.")
+        report = {
+            "formats": sorted(self._formats),
+            "chat_token_ids": sorted(self._chat_token_ids),
+            "notes": self._notes,
+            "skipped": self._skipped,
+            "first_skipped": self._first_skipped,
+        }
+        self._writer.finish(report)
+
+    def _add(self, record: Record) -> None:
+        if isinstance(record.values, BadRow):
+            raise record.values
+        layout = self._layout(record.values)
+        row = read_row(record.values, layout)
+        if isinstance(row, str):
+            if not row.strip():
+                raise BadRow("the text is empty. Fill it in or remove the row.", layout.columns["text"])
+            rendered = self._tokenizer.render_text(row)
+        else:
+            try:
+                rendered = self._tokenizer.render_chat(*row, train_on_input=self._config.train_on_input)
+            except ChatError as error:
+                raise BadRow(printable(str(error)), layout.columns.get("messages")) from error
+        _check_encodable(rendered.text)
+
+        if not isinstance(row, str):
+            silent = {m["role"] for m in row.messages if not m["content"].strip() and "tool_calls" not in m}
+            for role, note in (("assistant", _EMPTY_ANSWER), ("user", _EMPTY_PROMPT)):
+                if role in silent:
+                    self._note(note, record.place)
+        for note in rendered.notes:
+            self._note(note, record.place)
+        self._chat_token_ids |= rendered.chat_token_ids
+        self._batch.append(rendered)
+        text_kind = Kind.WHOLE_FILE if record.whole_file else Kind.TEXT
+        self._kinds.append(text_kind if isinstance(row, str) else Kind.CONVERSATION)
+        self._characters += len(rendered.text)
+        if self._characters >= _BATCH_CHARACTERS:
+            self._flush()
+
+    def _layout(self, values: dict[str, Any]) -> Layout:
+        columns = tuple(values)
+        layout = self._layouts.get(columns)
+        if layout is None:
+            try:
+                layout = find_layout(columns, self._config)
+            except BadRow:
+                self._check_has_columns_of_first_row(columns)
+                raise
+            if len(self._layouts) < _MOST_LAYOUTS:
+                self._layouts[columns] = layout
+            self._introduce(layout)
+        first = self._first_layout = self._first_layout or layout
+        # A row that lost its answer or its instruction may still fit a format, and must not pass as that.
+        if (layout.format == "text") != (first.format == "text"):
+            raise BadRow(
+                f"this row's format is {layout.format}, and the first row's is {first.format}. "
+                "Give it the same columns, or move it to a file of its own."
+            )
+        if layout.columns.items() < first.columns.items() and "instruction" not in layout.columns:
+            self._check_has_columns_of_first_row(columns)
+        return layout
+
+    def _check_has_columns_of_first_row(self, columns: tuple[str, ...]) -> None:
+        expected = self._first_layout.columns if self._first_layout else {}
+        for role in ("messages", "text", "output", "chosen", "rejected", "instruction", "input"):
+            if role in expected and expected[role] not in columns:
+                raise BadRow(
+                    f"it is missing; the row has {listed(columns) or 'no fields'}. Add it.", expected[role]
+                ) from None
+
+    def _introduce(self, layout: Layout) -> None:
+        self._formats.add(layout.format)
+        if layout.format == "text" and self._config.train_on_input:
+            self._note(_ALL_INPUT)
+        if layout.format != "text" and not self._tokenizer.has_chat_template:
+            self._note(_NO_TEMPLATE)
+        if layout.format == "preference":
+            self._note(_PREFERENCE)
+        if layout.unused:
+            self._note(
+                f"the model will not see {listed(layout.unused)}. To put two columns into the prompt, set "
+                "column_map: {instruction: FIRST, input: SECOND, output: ANSWER}."
+            )
+
+    def _note(self, note: str, place: str = "") -> None:
+        self._notes.setdefault(note, [0, self._source, place])[0] += 1
+
+    def _skip_or_stop(self, source: Source, why: str) -> None:
+        if not self._config.skip_bad_rows:
+            # Where no row has been understood yet, the fault is more likely in the settings.
+            hint = " To leave such rows out, set skip_bad_rows: true." if self._first_layout else ""
+            raise InputError(f"{source.name}, {why}{hint}") from None
+        self._skipped += 1
+        if len(self._first_skipped) < _SKIPS_SHOWN:
+            self._first_skipped.append((self._source, why))
+
+    def _flush(self) -> None:
+        if self._batch:
+            self._writer.add(self._tokenizer.encode_rendered(self._batch), self._kinds)
+            self._advance(len(self._batch))
+        self._batch, self._kinds, self._characters = [], [], 0
+
+
+def _check_encodable(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        half = printable(text[error.start])
+        raise BadRow(
+            f"it holds {half}, which is half of a character, often a cut emoji. Remove it."
+        ) from None
