@@ -32,7 +32,7 @@ def token_names(settings: Mapping[str, Any]) -> dict[str, str]:
 
 def declared_ids(folder: Path, key: str) -> list[int]:
     """The ids that the model's configs give for `key`, such as `eos_token_id`."""
-    ids = []
+    ids: list[Any] = []
     for name in ("generation_config.json", "config.json"):
         value = _optional_json(folder / name).get(key)
         ids += value if isinstance(value, list) else [value]

@@ -1,10 +1,12 @@
 """Marks put into a conversation, to see where a template puts each part and whether it leaves one out."""
 
 import re
+from bisect import bisect_right
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
-from ft_models.text.template import Message
+from ft_models.text.template import ChatError, Message
 
 # Letters and digits pass unchanged through trimming and JSON escaping.
 MARK = re.compile(r"qzft\d*tfzq")
@@ -65,6 +67,51 @@ def mark_conversation(
         for tool in tools
     ]
     return Marked(marked, marked_tools, parts)
+
+
+class Layout:
+    """Where the marks are in a marked rendering. Raises ChatError if one is missing."""
+
+    def __init__(self, text: str, marked: Marked) -> None:
+        self.text = text
+        found = list(MARK.finditer(text))
+        self._all_ends = [match.end() for match in found]
+        self._removed = [0, *accumulate(len(match[0]) for match in found)]
+        # A function's name may be repeated beside its result; the first one is the call.
+        first_ends = {match[0]: match.end() for match in reversed(found)}
+        self.ends: dict[int, list[int]] = {}
+        for part in marked.parts:
+            if part.mark not in first_ends:
+                raise left_out(part.description)
+            self.ends.setdefault(part.message, []).append(first_ends[part.mark])
+        self._ordered = sorted((first_ends[part.mark], part.message, part.mark) for part in marked.parts)
+        self._ordered_ends = [end for end, _, _ in self._ordered]
+
+    def before(self, index: int) -> tuple[str, int]:
+        """The last mark before message `index`, and where it ends."""
+        following = index if index in self.ends else min((m for m in self.ends if m > index), default=None)
+        position = len(self.text) if following is None else min(self.ends[following]) - 1
+        count = bisect_right(self._ordered_ends, position)
+        while count and self._ordered[count - 1][1] >= index:
+            count -= 1
+        return (self._ordered[count - 1][2], self._ordered_ends[count - 1]) if count else ("", 0)
+
+    def next_foreign(self, index: int, position: int) -> int:
+        """The end of the first mark after `position` that is not of message `index`."""
+        count = bisect_right(self._ordered_ends, position)
+        while count < len(self._ordered) and self._ordered[count][1] == index:
+            count += 1
+        return self._ordered_ends[count] if count < len(self._ordered) else len(self.text)
+
+    def unmarked(self, position: int) -> int:
+        return position - self._removed[bisect_right(self._all_ends, position)]
+
+
+def left_out(what: str) -> ChatError:
+    return ChatError(
+        f"the model's chat template leaves out {what}, which the model would then never see. "
+        "Use a model whose template supports this, or remove it from the data."
+    )
 
 
 def _end_of_words(content: str) -> int:

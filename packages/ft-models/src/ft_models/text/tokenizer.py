@@ -15,7 +15,7 @@ from ft_models.errors import ModelError
 from ft_models.text import files
 from ft_models.text.masks import Masker
 from ft_models.text.template import ChatTemplate, Message, default_template
-from ft_models.text.turns import Rendered, TurnFinder
+from ft_models.text.turns import TEXT_TERMINATOR, Rendered, TurnFinder
 from ft_models.text.vocabulary import Vocabulary
 
 
@@ -56,7 +56,8 @@ class Tokenizer:
                 "to stop. Set eos_token in its tokenizer_config.json."
             )
         self._names.setdefault("eos_token", self._stop_tokens[0])
-        self._start_of_text = vocabulary.start_of_text()
+        self._start_ids = vocabulary.start_of_text()
+        self._start_of_text = vocabulary.decode(self._start_ids)
         own_templates = files.read_templates(folder, self._settings)
         self._templates = own_templates or {"default": default_template(self._start_of_text)}
         self._turns = TurnFinder(ChatTemplate(self._templates, self._names), vocabulary, self._stop_tokens)
@@ -105,18 +106,21 @@ class Tokenizer:
 
     def render_text(self, text: str) -> Rendered:
         """Put a document between its start and end tokens, unless it has them. All of it is a target."""
-        if not text.startswith(self._start_of_text):
-            text = self._start_of_text + text
+        # As ids, not as text: SentencePiece treats a text's first word differently from one after a token.
+        first_ids = () if text.startswith(self._start_of_text) else self._start_ids
+        notes = []
         if not text.rstrip().endswith(tuple(self._stop_tokens)):
             text += self._stop_tokens[0]
-        return Rendered(text, [(0, len(text))])
+            if not self._vocabulary.ends_with_token(text, len(text), self._stop_tokens[0]):
+                notes.append(TEXT_TERMINATOR)
+        return Rendered(text, [(0, len(text))], tuple(notes), first_ids=first_ids)
 
     def encode_rendered(self, batch: Sequence[Rendered]) -> list[Encoded]:
         """Tokenise a batch on all cores."""
         encoded = []
         all_ids = self._vocabulary.encode_batch([rendered.text for rendered in batch])
         for rendered, id_list in zip(batch, all_ids, strict=True):
-            ids = np.array(id_list, dtype=np.int32)
+            ids = np.array([*rendered.first_ids, *id_list], dtype=np.int32)
             encoded.append(Encoded(ids, self._masker.mask(rendered, ids)))
         return encoded
 

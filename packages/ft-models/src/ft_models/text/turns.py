@@ -5,15 +5,13 @@ end after the previous message's mark, and runs through the first terminator aft
 looked up in the whole text, so it does not matter that some templates rewrite earlier turns.
 """
 
-import json
 import re
-from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
-from itertools import accumulate
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from ft_models.text.marks import MARK, Marked, mark, mark_conversation
+from ft_models.text.marks import MARK, Layout, Marked, left_out, mark_conversation
+from ft_models.text.probe import probe
 from ft_models.text.template import ChatError, ChatTemplate, Message
 from ft_models.text.vocabulary import Vocabulary, any_of, shared_length
 
@@ -36,9 +34,9 @@ _UNTERMINATED = (
     "the chat template does not end the last turn with a token, so one was added: "
     "without it the model would not learn to stop."
 )
-_TEXT_TERMINATOR = (
-    "the chat template ends turns with text that is not a token of this tokenizer, "
-    "so generation will not stop there. Check that the template belongs to this model."
+TEXT_TERMINATOR = (
+    "the end of a turn or text is not read as one token by this tokenizer, so generation will not stop "
+    "there. Check that the chat template and tokenizer.json belong to this model."
 )
 
 
@@ -52,6 +50,8 @@ class Rendered(NamedTuple):
     """What its author should be told."""
     chat_token_ids: frozenset[int] = frozenset()
     """The special tokens that the chat template wrote."""
+    first_ids: tuple[int, ...] = ()
+    """Tokens to put before those of the text."""
 
 
 class TurnFinder:
@@ -59,36 +59,20 @@ class TurnFinder:
         self._template = template
         self._vocabulary = vocabulary
         self._turn_starts: dict[tuple[str, str], int] = {}
-        ends, self._has_prompt = _probe(template, vocabulary, stop_tokens)
-        self.terminators = list(dict.fromkeys([*ends, *stop_tokens]))
+        self._habits = probe(template, vocabulary, stop_tokens)
+        self.terminators = list(dict.fromkeys([*self._habits.terminators, *stop_tokens]))
         self._terminator = any_of(self.terminators)
 
-    def render(self, messages: Sequence[Message], tools: Sequence[Message], train_on_input: bool) -> Rendered:
-        failures = []
-        for dialect in _DIALECTS:
-            try:
-                return self._render(messages, tools, train_on_input, dialect)
-            except ChatError as error:
-                failures.append(error)
-        raise failures[0]
-
     def prompt(self, messages: Sequence[Message], tools: Sequence[Message]) -> str:
-        marked = mark_conversation(messages, tools, self._terminator)
-        failures = []
-        for dialect in _DIALECTS:
-            try:
-                _Layout(self._template.render(dialect(marked.messages), marked.tools, prompt=True), marked)
-                return self._template.render(dialect(messages), tools, prompt=True)
-            except ChatError as error:
-                failures.append(error)
-        raise failures[0]
+        marked = self._mark(messages, tools)
+        # Only for its check that nothing is left out.
+        Layout(self._text(marked.messages, marked.tools, prompt=True), marked)
+        return self._text(messages, tools, prompt=True)
 
-    def _render(
-        self, messages: Sequence[Message], tools: Sequence[Message], train_on_input: bool, dialect: "_Dialect"
-    ) -> Rendered:
-        text = self._template.render(dialect(messages), tools)
-        marked = mark_conversation(messages, tools, self._terminator)
-        layout = _Layout(self._template.render(dialect(marked.messages), marked.tools), marked)
+    def render(self, messages: Sequence[Message], tools: Sequence[Message], train_on_input: bool) -> Rendered:
+        text = self._text(messages, tools)
+        marked = self._mark(messages, tools)
+        layout = Layout(self._text(marked.messages, marked.tools), marked)
         if MARK.sub("", layout.text) != text:
             raise _cannot_tell("it changes this conversation's text in a way that cannot be followed")
 
@@ -99,15 +83,15 @@ class TurnFinder:
         for index, message in enumerate(messages):
             if message["role"] != "assistant":
                 continue
-            marked_start = self._start(index, marked, layout, dialect)
+            marked_start = self._start(index, marked, layout)
             marked_end, terminator = self._end(index, marked, layout, marked_start)
             start, end = layout.unmarked(marked_start), layout.unmarked(marked_end)
             if terminator is None and index == len(messages) - 1 and self.terminators:
                 text = text[:end] + self.terminators[0]
                 end = len(text)
                 notes.append(_UNTERMINATED)
-            elif terminator is not None and self._vocabulary.id_of(terminator) is None:
-                notes.append(_TEXT_TERMINATOR)
+            elif terminator is not None and not self._vocabulary.ends_with_token(text, end, terminator):
+                notes.append(TEXT_TERMINATOR)
             if message.get("weight", 1) == 0:
                 untrained.append((start, end))
                 continue
@@ -120,14 +104,22 @@ class TurnFinder:
         chat_token_ids = frozenset(self._vocabulary.special[token] for token in written)
         return Rendered(text, targets, tuple(dict.fromkeys(notes)), chat_token_ids)
 
-    def _start(self, index: int, marked: Marked, layout: "_Layout", dialect: "_Dialect") -> int:
+    def _text(self, messages: Sequence[Message], tools: Sequence[Message], *, prompt: bool = False) -> str:
+        return self._template.render(self._habits.dialect.translate(messages), tools, prompt=prompt)
+
+    def _mark(self, messages: Sequence[Message], tools: Sequence[Message]) -> Marked:
+        if self._habits.loses_arguments and any(message.get("tool_calls") for message in messages):
+            raise left_out("the arguments of tool calls")
+        return mark_conversation(messages, tools, self._terminator)
+
+    def _start(self, index: int, marked: Marked, layout: Layout) -> int:
         message = marked.messages[index]
         previous_mark, after_previous = layout.before(index)
         content = (message.get("content") or "").strip()
         only_text = not message.get("tool_calls") and not any(map(message.get, REASONING_KEYS))
         text_start = layout.text.find(content, after_previous) if content and only_text else -1
         if text_start < 0:
-            lead_in = self._lead_in(index, marked, previous_mark, dialect)
+            lead_in = self._lead_in(index, marked, previous_mark)
             return after_previous + _shared_words(
                 lead_in, layout.text[after_previous : after_previous + len(lead_in)]
             )
@@ -136,23 +128,23 @@ class TurnFinder:
         key = (marked.messages[index - 1]["role"] if index else "", gap)
         if key in self._turn_starts:
             return after_previous + self._turn_starts[key]
-        lead_in = self._lead_in(index, marked, previous_mark, dialect)
+        lead_in = self._lead_in(index, marked, previous_mark)
         offset = len(lead_in) if gap.startswith(lead_in) else len(gap)
-        if not self._has_prompt and gap[offset:].strip():
+        if not self._habits.has_generation_prompt and gap[offset:].strip():
             offset = len(gap)
         # The same few gaps recur in every row, and remembering them saves a rendering for each turn.
         if len(gap) <= _LONGEST_REMEMBERED_GAP and len(self._turn_starts) < _MOST_REMEMBERED_GAPS:
             self._turn_starts[key] = offset
         return after_previous + offset
 
-    def _lead_in(self, index: int, marked: Marked, previous_mark: str, dialect: "_Dialect") -> str:
+    def _lead_in(self, index: int, marked: Marked, previous_mark: str) -> str:
         """What the template writes between the previous mark and the point where generation starts."""
-        prompt = self._template.render(dialect(marked.messages[:index]), marked.tools, prompt=True)
+        prompt = self._text(marked.messages[:index], marked.tools, prompt=True)
         if previous_mark not in prompt:
             raise _cannot_tell(f"its prompt for message {index + 1} lacks the message before")
         return prompt[prompt.index(previous_mark) + len(previous_mark) :]
 
-    def _end(self, index: int, marked: Marked, layout: "_Layout", start: int) -> tuple[int, str | None]:
+    def _end(self, index: int, marked: Marked, layout: Layout, start: int) -> tuple[int, str | None]:
         own = layout.ends.get(index, [])
         limit = layout.next_foreign(index, start)
         if not all(start < end <= limit for end in own):
@@ -167,77 +159,6 @@ class TurnFinder:
             raise _cannot_tell(f"it ends message {index + 1} with none of the model's stop tokens")
         closing_tag = MARK.split(message["content"].rstrip())[-1]
         return after_own + len(closing_tag), None
-
-
-class _Layout:
-    """Where the marks are in a marked rendering. Raises ChatError if one is missing."""
-
-    def __init__(self, text: str, marked: Marked) -> None:
-        self.text = text
-        found = list(MARK.finditer(text))
-        self._all_ends = [match.end() for match in found]
-        self._removed = [0, *accumulate(len(match[0]) for match in found)]
-        # A function's name may be repeated beside its result; the first one is the call.
-        first_ends = {match[0]: match.end() for match in reversed(found)}
-        self.ends: dict[int, list[int]] = {}
-        for part in marked.parts:
-            if part.mark not in first_ends:
-                raise ChatError(
-                    f"the model's chat template leaves out {part.description}, so the model would never see "
-                    "it. Use a model whose template supports it, or remove it from the data."
-                )
-            self.ends.setdefault(part.message, []).append(first_ends[part.mark])
-        self._ordered = sorted((first_ends[part.mark], part.message, part.mark) for part in marked.parts)
-        self._ordered_ends = [end for end, _, _ in self._ordered]
-
-    def before(self, index: int) -> tuple[str, int]:
-        """The last mark before message `index`, and where it ends."""
-        following = index if index in self.ends else min((m for m in self.ends if m > index), default=None)
-        position = len(self.text) if following is None else min(self.ends[following]) - 1
-        count = bisect_right(self._ordered_ends, position)
-        while count and self._ordered[count - 1][1] >= index:
-            count -= 1
-        return (self._ordered[count - 1][2], self._ordered_ends[count - 1]) if count else ("", 0)
-
-    def next_foreign(self, index: int, position: int) -> int:
-        """The end of the first mark after `position` that is not of message `index`."""
-        count = bisect_right(self._ordered_ends, position)
-        while count < len(self._ordered) and self._ordered[count][1] == index:
-            count += 1
-        return self._ordered_ends[count] if count < len(self._ordered) else len(self.text)
-
-    def unmarked(self, position: int) -> int:
-        return position - self._removed[bisect_right(self._all_ends, position)]
-
-
-def _probe(
-    template: ChatTemplate, vocabulary: Vocabulary, stop_tokens: Collection[str]
-) -> tuple[list[str], bool]:
-    """Return what ends an assistant turn, and whether the template has a generation prompt."""
-    messages = [{"role": ("user", "assistant")[index % 2], "content": mark(index)} for index in range(4)]
-    for dialect in _DIALECTS:
-        try:
-            pieces = MARK.split(template.render(dialect(messages)))
-            opening = dialect(messages[:1])
-            has_prompt = template.render(opening, prompt=True) != template.render(opening)
-        except ChatError:
-            continue
-        if len(pieces) == len(messages) + 1:
-            return _terminators(pieces[2], pieces[4], vocabulary, stop_tokens), has_prompt
-    return [], True
-
-
-def _terminators(
-    after_earlier: str, after_last: str, vocabulary: Vocabulary, stop_tokens: Collection[str]
-) -> list[str]:
-    after_both = after_last[: shared_length(after_earlier, after_last)]
-    if declared := any_of(stop_tokens).search(after_both):
-        return [declared[0]]
-    token = any_of(text for text in vocabulary.added if text.strip())
-    found = [token.match(after.lstrip()) for after in (after_earlier, after_last)]
-    if any(found):
-        return [match[0] for match in reversed(found) if match]
-    return after_both.split()[:1]
 
 
 def _shared_words(lead_in: str, text: str) -> int:
@@ -268,32 +189,3 @@ def _cannot_tell(reason: str) -> ChatError:
         f"the assistant's turns cannot be found in the output of the model's chat template: {reason}. "
         "Change the conversation, or put another template in chat_template.jinja in the model's folder."
     )
-
-
-def _as_given(messages: Sequence[Message]) -> Sequence[Message]:
-    return messages
-
-
-def _as_api_calls(messages: Sequence[Message]) -> Sequence[Message]:
-    """Arguments as JSON text and no content beside a call, as DeepSeek's templates want them."""
-
-    def as_text(call: Message) -> dict[str, Any]:
-        function = call["function"]
-        arguments = json.dumps(function["arguments"], ensure_ascii=False)
-        return {**call, "function": {**function, "arguments": arguments}}
-
-    return [
-        {**message, "content": message["content"] or None, "tool_calls": list(map(as_text, calls))}
-        if (calls := message.get("tool_calls"))
-        else message
-        for message in messages
-    ]
-
-
-def _as_parts(messages: Sequence[Message]) -> Sequence[Message]:
-    """Content as a list of parts, as the templates of vision models want it."""
-    return [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in messages]
-
-
-_Dialect = Callable[[Sequence[Message]], Sequence[Message]]
-_DIALECTS: tuple[_Dialect, ...] = (_as_given, _as_api_calls, _as_parts)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 
@@ -25,7 +26,7 @@ class Vocabulary:
 
     def __init__(self, path: Path) -> None:
         try:
-            backend = tokenizers.Tokenizer.from_file(str(path))
+            backend: Any = tokenizers.Tokenizer.from_file(str(path))
             if hasattr(backend, "compile"):
                 backend.padding = backend.truncation = None
                 backend = backend.compile()
@@ -46,6 +47,7 @@ class Vocabulary:
         self.added = {token.content: index for index, token in added.items()}
         self.special = {token.content: index for index, token in added.items() if token.special}
         self.special_pattern = any_of(self.special)
+        self._ends_with_token: dict[str, bool] = {}
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         return self._backend.encode(text, add_special_tokens=add_special_tokens).ids
@@ -62,8 +64,15 @@ class Vocabulary:
     def token_of(self, index: int) -> str | None:
         return self._backend.id_to_token(index) if 0 <= index < self.size else None
 
-    def start_of_text(self) -> str:
+    def start_of_text(self) -> tuple[int, ...]:
         """What the published post-processor puts before a text: a BOS token, or nothing."""
         bare, wrapped = self.encode("a"), self.encode("a", add_special_tokens=True)
-        before = wrapped[: wrapped.index(bare[0])] if bare else []
-        return "".join(self.token_of(index) or "" for index in before)
+        return tuple(wrapped[: wrapped.index(bare[0])] if bare else ())
+
+    def ends_with_token(self, text: str, end: int, token: str) -> bool:
+        """Whether `token`, which ends at `end`, is read as one. Some tokenizers need a space before it."""
+        before = text[end - len(token) - 1 : end - len(token)]
+        piece = ("a " if before == " " else "a") + token
+        if piece not in self._ends_with_token:
+            self._ends_with_token[piece] = self.encode(piece)[-1:] == [self.id_of(token)]
+        return self._ends_with_token[piece]
