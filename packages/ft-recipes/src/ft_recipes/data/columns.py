@@ -19,8 +19,10 @@ _NAMES = {
     "chosen": ("chosen",),
     "rejected": ("rejected",),
 }
-# Beside an instruction, `prompt` is that instruction in some other model's template, not more input.
-_CONTEXT_NAMES = ("input", "context")
+# What follows an instruction. Not `prompt`, which beside one is the same text in another model's template.
+_CONTEXT_NAMES = ("input", "context", "question", "query", "problem")
+# Leaving one of these out may leave an answer without its grounds, or train on one that is marked as bad.
+_TELLING_NAMES = ("context", "passage", "choices", "options", "reasoning", "image", "images", "label")
 _KNOWN = {name for names in _NAMES.values() for name in names}
 _ROLES = {
     "chat": ("messages", "system", "tools"),
@@ -65,10 +67,11 @@ def find_layout(columns: Collection[str], config: DatasetConfig) -> Layout:
         return [column for column in free if plain_name(column) in names]
 
     found = {role: [mapped[role]] if role in mapped else named(names) for role, names in _NAMES.items()}
-    if "input" in mapped and "instruction" not in mapped:
+    if "input" not in mapped:
+        found["input"] = named(_CONTEXT_NAMES) if found["instruction"] else found["input"]
+    # A mapped input is the whole user turn, unless its name says that it only adds to an instruction.
+    elif "instruction" not in mapped and plain_name(mapped["input"]) not in ("input", "context"):
         found["instruction"] = []
-    elif found["instruction"] and "input" not in mapped:
-        found["input"] = named(_CONTEXT_NAMES)
 
     kind = _choose_format(found, mapped, columns, config)
     roles = _ROLES[kind]
@@ -86,7 +89,9 @@ def find_layout(columns: Collection[str], config: DatasetConfig) -> Layout:
                 f"Choose with column_map: {{{role}: {quoted(found[role][0])}}}."
             )
     chosen = {role: found[role][0] for role in roles if found[role]}
-    telling = named(("instruction", "context", "passage", "choices", "options", "system", "history", "tools"))
+    telling = named((*_TELLING_NAMES, "instruction", "system", "history", "tools")) if kind != "text" else []
+    if "messages" not in chosen:
+        telling += named(_NAMES["input"])
     unused = tuple(column for column in telling if column not in chosen.values())
     return Layout(kind, chosen, unused)
 

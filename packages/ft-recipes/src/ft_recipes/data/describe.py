@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from ft_models.text import Tokenizer
 from ft_recipes.data.dataset import IGNORE, Dataset, Example, parts_of
+from ft_recipes.data.duplicates import duplicates, validation_overlap
 
 _EXAMPLES = 20
 _BINS = 10
@@ -22,6 +23,7 @@ def describe_data(train: Dataset, val: Dataset | None, tokenizer: Tokenizer) -> 
             {
                 "path": part.path,
                 "formats": part.store.report["formats"],
+                "columns": part.store.report["columns"],
                 "rows_used": len(part.documents),
                 "rows": len(part.row_sizes),
                 "tokens": int(part.examples["length"].sum(dtype=np.int64)),
@@ -33,17 +35,7 @@ def describe_data(train: Dataset, val: Dataset | None, tokenizer: Tokenizer) -> 
     }
 
 
-def validation_overlap(train: Dataset, val: Dataset) -> int:
-    """The number of validation rows that have an exact copy in the training rows."""
-    return int(np.isin(_hashes(val), _hashes(train)).sum())
-
-
-def _hashes(dataset: Dataset) -> NDArray[np.uint64]:
-    return np.concatenate([part.documents["hash"] for part in parts_of(dataset)])
-
-
 def _counts(dataset: Dataset) -> dict[str, int]:
-    hashes = _hashes(dataset)
     return {
         "rows": len(dataset),
         "tokens": dataset.tokens,
@@ -52,7 +44,7 @@ def _counts(dataset: Dataset) -> dict[str, int]:
         "dropped": dataset.dropped,
         "truncated": dataset.truncated,
         "skipped": dataset.skipped,
-        "duplicates": len(hashes) - len(np.unique(hashes)),
+        "duplicates": duplicates(dataset),
     }
 
 

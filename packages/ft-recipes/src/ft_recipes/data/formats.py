@@ -17,7 +17,7 @@ class _Cell(NamedTuple):
     field: str
 
 
-def read_row(values: dict[str, Any], layout: Layout) -> Conversation | str:
+def read_row(values: dict[str, Any], layout: Layout, *, train_on_input: bool) -> Conversation | str:
     """Raises BadRow."""
     cells = {role: _Cell(values[column], column) for role, column in layout.columns.items()}
     for cell in cells.values():
@@ -30,7 +30,11 @@ def read_row(values: dict[str, Any], layout: Layout) -> Conversation | str:
     messages = read_messages(*cells["messages"]) if "messages" in cells else _prompt(cells)
     answer = cells.get("chosen") or cells.get("output")
     if answer:
-        messages = _with_answer(messages, answer)
+        messages, answer_start = _with_answer(messages, answer)
+        # The row singles out one answer. Those before it are part of the prompt.
+        for earlier in [] if train_on_input else messages[:answer_start]:
+            if earlier["role"] == "assistant":
+                earlier["weight"] = 0
     if _is_filled(cells.get("history")):
         messages = _history(cells["history"]) + messages
     if _is_filled(cells.get("system")):
@@ -54,11 +58,12 @@ def _prompt(cells: dict[str, _Cell]) -> list[Message]:
         return []
     if len(given) == 1 and isinstance(given[0].value, list):
         return read_messages(*given[0])
-    filled = [cell for cell in given if _is_filled(cell)] or given[:1]
-    return [{"role": "user", "content": "\n\n".join(as_text(*cell) for cell in filled)}]
+    texts = [as_text(*given[0]), *(as_text(*cell) for cell in given[1:] if _is_filled(cell))]
+    return [{"role": "user", "content": "\n\n".join(filter(None, texts))}]
 
 
-def _with_answer(prompt: list[Message], answer: _Cell) -> list[Message]:
+def _with_answer(prompt: list[Message], answer: _Cell) -> tuple[list[Message], int]:
+    """The whole conversation, and the index at which its answer starts."""
     if isinstance(answer.value, list):
         turns = read_messages(*answer)
     elif isinstance(answer.value, dict):
@@ -71,9 +76,8 @@ def _with_answer(prompt: list[Message], answer: _Cell) -> list[Message]:
         )
     # Some preference sets give each answer as the whole conversation, prompt included.
     if turns and turns[0]["role"] in ("system", "user"):
-        return turns
-    # The earlier answers of a prompt are context: the row singles out this one.
-    return [{**turn, "weight": 0} if turn["role"] == "assistant" else turn for turn in prompt] + turns
+        return turns, max((index for index, turn in enumerate(turns) if turn["role"] == "user"), default=0)
+    return prompt + turns, len(prompt)
 
 
 def _history(cell: _Cell) -> list[Message]:

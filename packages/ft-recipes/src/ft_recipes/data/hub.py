@@ -41,7 +41,7 @@ class HubDataset:
         digests = [self._split]
         for cached in self._rows.cache_files:
             with Path(cached["filename"]).open("rb") as file:
-                digests.append(hashlib.file_digest(file, xxh3_128).hexdigest())  # type: ignore[arg-type]
+                digests.append(hashlib.file_digest(file, xxh3_128).hexdigest())
         if not self._rows.cache_files:
             digests += [xxh3_128(repr(batch.to_pylist()).encode()).hexdigest() for batch in self._batches()]
         return " ".join(digests)

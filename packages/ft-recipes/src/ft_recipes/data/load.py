@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ft_models.text import Tokenizer
 from ft_recipes.data.config import DatasetConfig
 from ft_recipes.data.dataset import Dataset, Part
-from ft_recipes.data.describe import validation_overlap
+from ft_recipes.data.duplicates import validation_overlap
 from ft_recipes.data.lengths import Fitted, fit
 from ft_recipes.data.packing import pack
 from ft_recipes.data.records import printable

@@ -14,6 +14,8 @@ _ROLES = {
     **dict.fromkeys(("tool", "function", "observation", "function_response", "ipython"), "tool"),
 }
 _TEXT_KEYS = ("name", "tool_call_id", "reasoning_content", "reasoning", "thinking")
+# OpenAI's switch for a turn that is only context, and those of other training tools.
+_UNTRAINED_WHEN = {"weight": 0, "masked": 1, "train": 0, "loss": 0, "loss_mask": 0}
 _TEXT_PARTS = ("text", "input_text", "output_text")
 
 
@@ -79,7 +81,7 @@ def read_message(turn: Any, field: str) -> Message:
             raise BadRow("it is missing or null. Write the message's text.", text_field)
 
     message |= {key: as_text(turn[key], f"{field}.{key}") for key in _TEXT_KEYS if key in turn}
-    if "weight" in turn and _read_weight(turn["weight"], message["role"], f"{field}.weight") == 0:
+    if message["role"] == "assistant" and not _is_trained(turn, field):
         message["weight"] = 0
     return message
 
@@ -114,10 +116,12 @@ def _is_all_text(parts: Any) -> bool:
     return bool(parts) and all(part["type"] in _TEXT_PARTS for part in parts)
 
 
-def _read_weight(weight: Any, role: str, field: str) -> int:
-    if weight not in (0, 1):
-        raise BadRow(f"{quoted(weight)} is not a weight. Write 1 to train on a turn and 0 not to.", field)
-    return int(weight) if role == "assistant" else 1
+def _is_trained(turn: Message, field: str) -> bool:
+    switches = [key for key in _UNTRAINED_WHEN if key in turn]
+    for key in switches:
+        if turn[key] not in (0, 1):
+            raise BadRow(f"it is {quoted(turn[key])}. Write 0 or 1.", f"{field}.{key}")
+    return not any(turn[key] == _UNTRAINED_WHEN[key] for key in switches)
 
 
 def _read_calls(value: Any, field: str) -> list[Message]:

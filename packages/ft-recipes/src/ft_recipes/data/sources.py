@@ -120,7 +120,7 @@ class _File:
         try:
             self._hashed_state = self._state()
             with self._path.open("rb") as file:
-                digest = hashlib.file_digest(file, xxh3_128)  # type: ignore[arg-type]
+                digest = hashlib.file_digest(file, xxh3_128)
         except OSError as error:
             raise self._unreadable(error) from error
         return suffix_of(self._path) + digest.hexdigest()

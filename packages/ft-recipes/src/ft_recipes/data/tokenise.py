@@ -67,6 +67,7 @@ class _Job:
         self._characters = 0
         self._chat_token_ids: set[int] = set()
         self._formats: set[str] = set()
+        self._columns: set[str] = set()
         self._notes: dict[str, list[Any]] = {}
         self._skipped = 0
         self._first_skipped: list[tuple[int, str]] = []
@@ -87,6 +88,7 @@ class _Job:
             raise InputError(f"{printable(self._config.path)} has no rows. Name a file that holds examples.")
         report = {
             "formats": sorted(self._formats),
+            "columns": sorted(self._columns),
             "chat_token_ids": sorted(self._chat_token_ids),
             "notes": self._notes,
             "skipped": self._skipped,
@@ -98,7 +100,7 @@ class _Job:
         if isinstance(record.values, BadRow):
             raise record.values
         layout = self._layout(record.values)
-        row = read_row(record.values, layout)
+        row = read_row(record.values, layout, train_on_input=self._config.train_on_input)
         if isinstance(row, str):
             if not row.strip():
                 raise BadRow("the text is empty. Fill it in or remove the row.", layout.columns["text"])
@@ -158,6 +160,7 @@ class _Job:
 
     def _introduce(self, layout: Layout) -> None:
         self._formats.add(layout.format)
+        self._columns.update(layout.columns.values())
         if layout.format == "text" and self._config.train_on_input:
             self._note(_ALL_INPUT)
         if layout.format != "text" and not self._tokenizer.has_chat_template:
@@ -166,8 +169,8 @@ class _Job:
             self._note(_PREFERENCE)
         if layout.unused:
             self._note(
-                f"the model will not see {listed(layout.unused)}. To put two columns into the prompt, set "
-                "column_map: {instruction: FIRST, input: SECOND, output: ANSWER}."
+                f"reading {listed(layout.columns.values())} and not {listed(layout.unused)}. To put two "
+                "columns in the prompt, set column_map: {instruction: FIRST, input: SECOND, output: ANSWER}."
             )
 
     def _note(self, note: str, place: str = "") -> None:

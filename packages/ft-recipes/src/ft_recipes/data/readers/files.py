@@ -59,7 +59,7 @@ def read_file(path: Path, config: DatasetConfig, note: Note) -> Iterator[Record]
         elif suffix in _JSON and not _is_table(file, config):
             file.seek(0)
             yield from read_json(file, ())
-        elif suffix in _PLAIN and not (config.column_map or config.delimiter or _is_table(file, config)):
+        elif suffix in _PLAIN and _is_plain(file, config):
             report_unused("plain text", "sheet")
             yield from read_plain(file, note)
         else:
@@ -67,7 +67,15 @@ def read_file(path: Path, config: DatasetConfig, note: Note) -> Iterator[Record]
             yield from read_delimited(file, config, "\t" if suffix == ".tsv" else ",", note)
 
 
+def _is_plain(file: TextIO, config: DatasetConfig) -> bool:
+    if config.column_map or config.delimiter:
+        return False
+    return config.format == "text" or not _is_table(file, config)
+
+
 def _is_table(file: TextIO, config: DatasetConfig) -> bool:
     """Spreadsheets save tab-separated tables as .txt."""
-    header = find_dialect(file, config, "\t")[1]
-    return header.usable_columns > 0 and header.width > 1
+    dialect, header = find_dialect(file, config, "\t")
+    return header.usable_columns > 1 or (
+        header.usable_columns == 1 < header.width and dialect.delimiter == "\t"
+    )

@@ -32,16 +32,16 @@ def find_header(rows: Sequence[Row], config: DatasetConfig) -> Header:
     best, widest = Header(0, 0, 0, 0), 0
     for index, row in enumerate(rows):
         names = [name for name in _names(row) if name]
-        # A lone cell that reads "text" below wider rows is data.
-        if len(names) > 1 or widest <= 1:
-            known = sum(plain_name(name) in wanted for name in names)
-            try:
-                usable = len(find_layout(list(dict.fromkeys(names)), config).columns) if known else 0
-            except BadRow:
-                usable = 0
+        known = sum(plain_name(name) in wanted for name in names)
+        try:
+            usable = len(find_layout(list(dict.fromkeys(names)), config).columns) if known else 0
+        except BadRow:
+            usable = 0
+        if usable > 1:
+            return Header(usable, known, len(names), -index)
+        # A title is narrower than its header. Under a row as wide, a cell that reads "text" is data.
+        if len(names) > widest or (widest == 1 and usable > best.usable_columns):
             best = max(best, Header(usable, known, len(names), -index))
-            if usable > 1:
-                break
         widest = max(widest, len(names))
     return best
 
