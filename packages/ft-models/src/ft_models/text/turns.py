@@ -80,10 +80,11 @@ class TurnFinder:
         spelt = [token for message in messages for token in find_special(message["content"])]
         notes = [_SPECIAL_TEXT] if spelt else []
         trained, untrained = [], []
+        lead_ins: dict[str, str] = {}
         for index, message in enumerate(messages):
             if message["role"] != "assistant":
                 continue
-            marked_start = self._start(index, marked, layout)
+            marked_start = self._start(index, marked, layout, lead_ins)
             marked_end, terminator = self._end(index, marked, layout, marked_start)
             start, end = layout.unmarked(marked_start), layout.unmarked(marked_end)
             if terminator is None and index == len(messages) - 1 and self.terminators:
@@ -112,20 +113,29 @@ class TurnFinder:
             raise left_out("the arguments of tool calls")
         return mark_conversation(messages, tools, self._terminator)
 
-    def _start(self, index: int, marked: Marked, layout: Layout) -> int:
+    def _start(self, index: int, marked: Marked, layout: Layout, lead_ins: dict[str, str]) -> int:
+        """`lead_ins` holds this conversation's last lead-in after each role."""
         message = marked.messages[index]
+        previous_role = marked.messages[index - 1]["role"] if index else ""
         previous_mark, after_previous = layout.before(index)
-        content = (message.get("content") or "").strip()
-        only_text = not message.get("tool_calls") and not any(map(message.get, REASONING_KEYS))
-        text_start = layout.text.find(content, after_previous) if content and only_text else -1
+        content = message["content"].strip()
+        text_start = -1
+        if content and not message.get("tool_calls") and not any(map(message.get, REASONING_KEYS)):
+            text_start = layout.text.find(content, after_previous, layout.ends[index][0] + len(content))
+
         if text_start < 0:
-            lead_in = self._lead_in(index, marked, previous_mark)
-            return after_previous + _shared_words(
-                lead_in, layout.text[after_previous : after_previous + len(lead_in)]
-            )
+            # Rendering a prompt for each turn would take a long conversation quadratic time.
+            adjoins = bool(previous_mark) and marked.messages[index - 1]["content"].endswith(previous_mark)
+            lead_in = lead_ins.get(previous_role) if adjoins else None
+            if lead_in is None or not layout.text.startswith(lead_in, after_previous):
+                lead_in = self._lead_in(index, marked, previous_mark)
+            if adjoins:
+                lead_ins[previous_role] = lead_in
+            following = layout.text[after_previous : after_previous + len(lead_in)]
+            return after_previous + _shared_words(lead_in, following)
 
         gap = layout.text[after_previous:text_start]
-        key = (marked.messages[index - 1]["role"] if index else "", gap)
+        key = (previous_role, gap)
         if key in self._turn_starts:
             return after_previous + self._turn_starts[key]
         lead_in = self._lead_in(index, marked, previous_mark)
