@@ -57,6 +57,8 @@ def load_data(
         raise InputError("There is no dataset. Set dataset.path.")
     if val and val_fraction:
         raise InputError("dataset_val and val_fraction are both set. Keep one of them.")
+    if val_fraction and not 0 < val_fraction < 1:
+        raise InputError(f"val_fraction is {val_fraction}. Set it between 0 and 1, such as 0.05.")
     if max_seq_len < 2:
         raise InputError(f"max_seq_len is {max_seq_len}, which leaves no token to predict. Raise it.")
     done = 0

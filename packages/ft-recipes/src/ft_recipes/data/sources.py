@@ -37,12 +37,10 @@ class Source(Protocol):
 
 
 def find_sources(config: DatasetConfig, default_split: str) -> list[Source]:
-    path = Path(config.path).expanduser()
     try:
-        files = _find_files(path, config)
-    except (OSError, ValueError) as error:
-        if isinstance(error, InputError):
-            raise
+        files = _find_files(Path(config.path).expanduser(), config)
+    # RuntimeError is for the home folder of an unknown user.
+    except (OSError, RuntimeError) as error:
         raise InputError(f"{printable(config.path)} cannot be opened ({error}). Check the path.") from error
     if files is None:
         return [HubDataset(config, default_split)]

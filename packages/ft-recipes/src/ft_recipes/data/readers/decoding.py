@@ -23,10 +23,12 @@ _ACCENTED = "À-ÖØ-öø-ÿŠŒŽšœžŸ"
 # What other code pages look like when read as Windows-1252: whole words of accented letters (Cyrillic, Greek,
 # CJK), or signs inside words (Central European, Mac).
 _NOT_WESTERN = re.compile(
-    rf"[{_ACCENTED}]{{4}}|[{_ACCENTED}¡-¿]{{5}}|[a-z][¡£¥¦§¨©ª¬¯±³¶¸¹¼½¾¿ƒˆ‰‹˜›‚„†‡ŠŒŽŸÀ-Þ][a-z]|[\x00\ufffd]"
+    rf"[{_ACCENTED}]{{4}}|[{_ACCENTED}¡-¿]{{5}}|[\x00\ufffd]"
+    r"|[a-zß-ÿ][¡£¥¦§¨©ª¬¯±³¶¸¹¼½¾¿ƒˆ‰‹˜›‚„†‡ŠŒŽŸÀ-Þ][a-zß-ÿ]"
 )
 _WORD_WITH_ACCENT = re.compile(r"\w{0,20}[^\x00-\x7f]\w{0,20}")
-_UTF8_LETTER = re.compile(rb"[\xc2-\xc5\xd0\xd1][\x80-\xbf]|[\xe2-\xe9][\x80-\xbf]{2}|\xf0\x9f[\x80-\xbf]{2}")
+# UTF-8's accented letters, quotation marks and emoji, which Windows-1252 would read as "Ã©" and the like.
+_UTF8_LETTER = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xe2\x80[\x80-\xbf]|\xf0\x9f[\x80-\xbf]{2}")
 
 
 def open_bytes(path: Path) -> IO[bytes]:
@@ -69,7 +71,12 @@ def _unmarked_utf16(start: bytes) -> str | None:
         return None
     even, odd = start[::2].count(0), start[1::2].count(0)
     if max(even, odd) < len(start) / 20 or min(even, odd) > max(even, odd) / 10:
-        raise BadFile("it is not a text file. Save it as JSON Lines, CSV, Parquet or xlsx.")
+        line = start.count(b"\n", 0, start.index(0)) + 1
+        raise BadFile(
+            "it holds a NUL byte, which text does not. Remove it, or if this is no text file, save the "
+            "data as JSON Lines, CSV, Parquet or xlsx.",
+            f"line {line}",
+        )
     return "utf-16-le" if odd > even else "utf-16-be"
 
 
@@ -90,22 +97,25 @@ def _first_bad_line(path: Path, encoding: str) -> int | None:
 def _windows_code_page(path: Path, line: int, note: Note) -> str:
     sample = None
     for block in _blocks(path):
-        if _UTF8_LETTER.search(block) and len(block.decode("utf-8", "ignore").encode()) > len(block) * 0.99:
-            raise BadFile(
-                "it is not valid UTF-8, though other lines are: the file is damaged or mixes encodings. "
-                "Mend that line, or set encoding.",
-                f"line {line}",
-            )
         text = block.decode("cp1252", "replace")
-        if _NOT_WESTERN.search(text):
-            raise BadFile(
-                "it is not UTF-8, and its encoding cannot be told. Save the file as UTF-8, or set encoding, "
-                "such as cp1252 (Western), cp1250 (Central European), cp1251 (Cyrillic), shift_jis or gbk.",
-                f"line {line}",
-            )
+        if _NOT_WESTERN.search(text) or _UTF8_LETTER.search(block):
+            raise BadFile(_why_undecodable(block), f"line {line}")
         sample = sample or _WORD_WITH_ACCENT.search(text)
     note(
         f"it is not UTF-8, and was read as Windows-1252, which gives {quoted(sample[0] if sample else '')}. "
         "If that is wrong, set encoding."
     )
     return "cp1252"
+
+
+def _why_undecodable(block: bytes) -> str:
+    text = block.decode("utf-8", "replace")
+    invalid = text.count("\ufffd")
+    if len(text) - len(text.encode("ascii", "ignore")) - invalid >= invalid:
+        return (
+            "it is not valid UTF-8, though other lines are: the file is damaged or mixes encodings. Mend it."
+        )
+    return (
+        "it is not UTF-8, and its encoding cannot be told. Save the file as UTF-8, or set encoding, "
+        "such as cp1252 (Western), cp1250 (Central European), cp1251 (Cyrillic), shift_jis or gbk."
+    )

@@ -11,6 +11,7 @@ from ft_recipes.data.records import (
     BadRow,
     Record,
     kind_of,
+    quoted,
     too_deep,
     too_large,
 )
@@ -102,7 +103,9 @@ def _why_not_json(error: Exception) -> str:
     if isinstance(error, RecursionError):
         return too_deep()
     if isinstance(error, json.JSONDecodeError):
-        return f"it is not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno}). Mend it."
+        found = error.doc[error.pos : error.pos + 30].partition("\n")[0]
+        where = f"at {quoted(found)}" if found else "at its end"
+        return f"it is not valid JSON ({error.msg.removesuffix(' at')} {where}). Mend it."
     return "it holds a number with thousands of digits. Put quotes around it."
 
 

@@ -17,7 +17,8 @@ def read_plain(file: TextIO, note: Note) -> Iterator[Record]:
             note(f"it is read as several documents, of up to {_LONGEST_DOCUMENT:,} characters each.")
             breaks = (text.rfind(gap, end // 2) + len(gap) for gap in ("\n\n", "\n", " "))
             end = next((position for position in breaks if position > end // 2), end)
-        if text[:end].strip():
-            yield Record(f"line {line}", {"text": text[:end]}, whole_file=True)
+        # How many line ends close a file depends on the editor, not on the text.
+        if document := text[:end].rstrip():
+            yield Record(f"line {line}", {"text": document + "\n"}, whole_file=True)
         line += text.count("\n", 0, end)
         text = text[end:]

@@ -58,7 +58,7 @@ def read_table(rows: Iterable[Row], header: Header, config: DatasetConfig, note:
     names = _names(first)
     wanted = wanted_names(config)
     for name in names:
-        if names.count(name) > 1 and plain_name(name) in wanted:
+        if plain_name(name) in wanted and names.count(name) > 1:
             raise BadFile(f"two columns are named {quoted(name)}. Rename one.", first.place)
     named_width = max((index + 1 for index, name in enumerate(names) if name), default=0)
 

@@ -1,0 +1,71 @@
+"""What `ft data` prints."""
+
+import io
+import json
+import re
+
+import pytest
+from rich.console import Console
+
+from ft_cli.data_view import show_data
+from ft_models.text import load_tokenizer
+from ft_recipes.data import DatasetConfig, describe_data, load_data
+
+
+@pytest.fixture
+def view(tiny_model, tmp_path):
+    tokenizer = load_tokenizer(tiny_model())
+
+    def show(pairs, *, val_fraction=None, encoding="utf-8", terminal=False, **settings):
+        path = tmp_path / "[red]rows.json"
+        path.write_text(json.dumps([{"question": question, "answer": answer} for question, answer in pairs]))
+        config = DatasetConfig(path=path, **settings)
+        train, val = load_data(
+            [config], [], tokenizer=tokenizer, max_seq_len=4096, val_fraction=val_fraction, seed=0
+        )
+        file = io.TextIOWrapper(io.BytesIO(), encoding=encoding)
+        console = Console(file=file, width=100, color_system="standard" if terminal else None, no_color=False)
+        show_data(describe_data(train, val, tokenizer), console)
+        file.seek(0)
+        return file.read()
+
+    return show
+
+
+def test_targets_stand_out_with_and_without_colour(view):
+    assert "assistant\n⟦Four<|im_end|>⟧" in view([("2+2?", "Four")])
+    assert "assistant\n\x1b[1;32m⟦Four<|im_end|>⟧\x1b[0m" in view([("2+2?", "Four")], terminal=True)
+
+
+def test_counts_and_lengths(view):
+    output = view([("Q", "A")] * 8, val_fraction=0.25)
+    for line in (
+        "Rows in an epoch +6 +2",
+        "Target tokens +12 +4",
+        "Duplicate rows +5 +1",
+        "Also in training +2",
+    ):
+        assert re.search(line, output)
+    assert re.search("23 +6 +█{30}", output)
+
+
+def test_packs_show_their_documents_apart(view):
+    output = view([("Q", "One"), ("Q", "Two")], packed=True)
+    assert re.search("Example 1.*⟦One.*Example 2.*⟦Two.*Rows in an epoch +1", output, re.DOTALL)
+
+
+def test_users_text_stays_text(view):
+    output = view([("[bold]Hi[/bold] :smile: [/]", "\x1b[2J\x9b\rgone\u202e")])
+    assert "[bold]Hi[/bold] :smile: [/]" in output
+    assert r"⟦\x1b[2J\x9b\rgone\u202e<|im_end|>⟧" in output
+    assert "[red]rows.json" in output
+
+
+def test_a_long_target_keeps_both_ends(view):
+    assert re.search(
+        r"⟦Startx+ \(\.\.\. [\d,]+ characters \.\.\.\) x+End<", view([("Q", f"Start{'x' * 3000}End")])
+    )
+
+
+def test_a_terminal_without_unicode(view):
+    assert "[[Caf?<|im_end|>]]" in view([("Q", "Café")], encoding="ascii")

@@ -1,0 +1,290 @@
+"""A file as people save it gives the same tokens as a clean one, or a message that says why not."""
+
+import csv
+import datetime
+import gzip
+import io
+import json
+import sys
+
+import pytest
+
+from ft_recipes.data import DatasetConfig, load_data
+from ft_recipes.errors import InputError
+
+HEADER = ["question", "answer"]
+CELLS = [["Café; “crème”, please", 'Say "hi"\nand go'], ["null", "007"], ["NA", ""], [" padded ", "1.50"]]
+ROWS = [dict(zip(HEADER, cells, strict=True)) for cells in CELLS]
+EXPECTED = [f"<user\n{question}>\n<assistant\n«{answer}>»\n" for question, answer in CELLS]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def table(rows=(HEADER, *CELLS), delimiter=",", **options):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, lineterminator="\n", **options).writerows(rows)
+    return text.getvalue()
+
+
+def workbook(**sheets):
+    import openpyxl
+
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append([cell[0] if isinstance(cell, tuple) else cell for cell in row])
+            for column, cell in enumerate(row, 1):
+                if isinstance(cell, tuple):
+                    sheet.cell(sheet.max_row, column).number_format = cell[1]
+    file = io.BytesIO()
+    book.save(file)
+    return file.getvalue()
+
+
+def parquet(rows):
+    import pyarrow.parquet
+
+    file = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file)
+    return file.getvalue()
+
+
+SAVED = {
+    "clean.csv": table(),
+    "semicolons.csv": table(delimiter=";"),
+    "pipes.csv": table(delimiter="|"),
+    "tabs.csv": table(delimiter="\t"),
+    "clean.tsv": table(delimiter="\t"),
+    "spaced.csv": table(quoting=csv.QUOTE_ALL).replace('","', '", "'),
+    "bom.CSV": table().encode("utf-8-sig"),
+    "excel-unicode.txt": table(delimiter="\t").encode("utf-16"),
+    "unmarked-utf16.csv": table().encode("utf-16-be"),
+    "windows.csv": table().replace("\n", "\r\n").encode("cp1252"),
+    "mac.csv": table().replace("\n", "\r"),
+    "blank-rows.csv": table([[], HEADER, *CELLS[:2], [], ["", ""], *CELLS[2:], ["  "]]),
+    "title.csv": table([["Export of May", ""], ["Made by", "Ann"], [], HEADER, *CELLS]),
+    "sep-line.csv": "sep=;\n" + table(delimiter=";"),
+    "header-case.csv": table([[" Question", "ANSWER "], *CELLS]),
+    "indexed.csv": table([["", *HEADER], *([number, *cells] for number, cells in enumerate(CELLS))]),
+    "joined.csv": table([HEADER, *CELLS[:2], HEADER, *CELLS[2:]]),
+    "zipped.csv.gz": gzip.compress(table().encode()),
+    "lines.json": LINES,
+    "array.jsonl": json.dumps(ROWS, indent=2),
+    "one-line.json": json.dumps(ROWS),
+    "wrapped.json": json.dumps({"version": 1, "data": ROWS}, indent=1),
+    "pretty.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "gaps.jsonl": "\ufeff\n" + LINES.replace("}\n", "}\r\n\r\n"),
+    "powershell.jsonl": LINES.encode("utf-16"),
+    "zipped.jsonl.gz": gzip.compress(LINES.encode()),
+    "lines.txt": LINES,
+    "no-suffix": LINES,
+    "clean.parquet": lambda: parquet(ROWS),
+    "title.xlsx": lambda: workbook(Notes=[["Read me"]], Data=[["Export"], [], HEADER, *CELLS, [None]]),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_every_way_of_saving_gives_the_text_as_written(name, write, load, shown):
+    content = SAVED[name]
+    assert shown(load(write(content() if callable(content) else content, name))) == EXPECTED
+
+
+def test_a_title_above_mapped_columns(write, load, shown, caplog):
+    path = write(table([["Export"], ["In", "Out"], *CELLS], delimiter=";"), "rows.csv")
+    assert shown(load(path, column_map={"input": "in", "output": "out"})) == EXPECTED
+    assert "line 1: skipped as a title" in caplog.text
+
+
+def test_an_array_larger_than_the_read_buffer(write, load):
+    rows = [{"text": f"{number} é \\ " + "x" * 997, "score": 1.25e-3, "ok": True} for number in range(700)]
+    as_array = load(write(json.dumps(rows, indent=1), "rows.json"))
+    assert len(as_array) == 700
+    assert as_array.fingerprint == load(write(rows)).fingerprint
+
+
+def test_tab_separated_text_with_bare_quotes(write, load, shown):
+    path = write('question\tanswer\n"Hi," I said\t5" nail\n', "rows.tsv")
+    assert shown(load(path)) == ['<user\n"Hi," I said>\n<assistant\n«5" nail>»\n']
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Привет, мир", "cp1251"),
+        ("Zażółć gęślą jaźń", "cp1250"),
+        ("こんにちは世界", "shift_jis"),
+        ("你好，世界", "gbk"),
+    ],
+)
+def test_other_code_pages_must_be_named(text, encoding, write, load, shown):
+    path = write(table([HEADER, ["Q", text]]).encode(encoding), "rows.csv")
+    with pytest.raises(InputError, match=r"line 2: it is not UTF-8.*set encoding"):
+        load(path)
+    assert text in shown(load(path, encoding=encoding))[0]
+
+
+def test_windows_1252_is_reported(write, load, shown, caplog):
+    assert (
+        "«\xa0café\xa0»"
+        in shown(load(write("question,answer\n«\xa0café\xa0»,A".encode("cp1252"), "rows.csv")))[0]
+    )
+    assert "Windows-1252" in caplog.text
+
+
+BROKEN = {
+    "wide.csv": ('question,answer\n"Two\nlines",A\nQ,yes, please\n', "line 4: it has 3 cells"),
+    "short.csv": ("question,answer\nQ,A\nQ\n", "line 3, field 'answer': it is missing"),
+    "unclosed.csv": ('question,answer\nQ,A\nQ,"A\nQ,A\n', "line 3: its quotation marks do not pair up"),
+    "twice.csv": ("question,answer,answer\nQ,A,B\n", "two columns are named 'answer'"),
+    "unknown.csv": ("content;type\nHello;text\nWorld;text\n", "line 2: the columns are 'content', 'type'"),
+    "header-only.csv": ("question,answer\n", "has no rows"),
+    "empty.jsonl": ("", "has no rows"),
+    "mixed.csv": ("question,answer\nçà,é\n".encode() + b"Q,\xe9\n", "line 3: it is not valid UTF-8"),
+    "syntax.jsonl": ('{"text": "a"}\n\n{"text": "b\n{"text": "c"}\n', "line 3: it is not valid JSON"),
+    "first.jsonl": ('{"text": "a\n{"text": "b"}\n', "line 1: it is not valid JSON"),
+    "syntax.json": ('[\n{"text": "a"},\n{\n"text": b}\n]', r"line 4 \(row 2\): it is not valid JSON"),
+    "cut.json": ('[{"text": "a"},\n{"text": "b"}', "cut short"),
+    "splits.json": ('{"train": [{"text": "a"}], "test": [{"text": "b"}]}', "another list of rows"),
+    "repeated.jsonl": ('{"text": "a", "text": "b"}', "field 'text': it occurs twice"),
+    "deep.jsonl": ('{"text": ' + "[" * 100_000 + '}\n{"text": "a"}', "line 1: .*limit of 64 levels"),
+    "deep.json": ("[" * 100_000, "limit of 64 levels"),
+    "long.jsonl": ('{"text": "a"}\n{"text": "' + "x" * 4_000_001 + '"}', "line 2: .*limit of 4,000,000"),
+    "long.json": ('[{"text": "' + "x" * 5_000_000 + '"}]', "limit of 4,000,000"),
+    "long.csv": ("text\n" + "x" * 4_000_001, "line 2: .*limit of 4,000,000"),
+    "cut.jsonl.gz": (gzip.compress(LINES.encode())[:-20], "cannot be read"),
+    "picture.csv": (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "NUL byte"),
+    "pointer.parquet": ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+    "cut.parquet": (b"PAR1 and no more", "not readable Parquet"),
+    "cut.xlsx": (b"PK\x03\x04 and no more", "not a readable xlsx"),
+    "old.xls": (b"\xd0\xcf\x11\xe0", "Save it as plain xlsx"),
+}
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_broken_files(name, write, load):
+    content, complaint = BROKEN[name]
+    with pytest.raises(InputError, match=f"{name}.*{complaint}"):
+        load(write(content, name))
+
+
+def test_a_workbook_cell_is_the_text_that_it_shows(write, load, shown):
+    cells = {
+        "42": 42.0,
+        "0.3": 0.1 + 0.2,
+        "007": (7, "000"),
+        "1.50": (1.5, "0.00"),
+        "-$1,234.57": (-1234.565, '"$"#,##0.00'),
+        "12.5%": (0.125, "0.0%"),
+        "TRUE": True,
+        "2024-02-01": (datetime.date(2024, 2, 1), "yyyy-mm-dd"),
+    }
+    unread = datetime.time(3)
+    path = write(
+        workbook(Data=[[*HEADER, "at"], *(["Q", cell, unread] for cell in cells.values())]), "rows.xlsx"
+    )
+    assert shown(load(path)) == [f"<user\nQ>\n<assistant\n«{text}>»\n" for text in cells]
+
+
+@pytest.mark.parametrize(
+    ("cell", "complaint"),
+    [
+        ("=1+1", "never calculated"),
+        ("#N/A", "error '#N/A'"),
+        ((datetime.date(2024, 2, 1), "mm-dd-yy"), "date"),
+    ],
+)
+def test_a_workbook_cell_with_no_certain_text(cell, complaint, write, load):
+    with pytest.raises(InputError, match=f"row 2, field 'answer': .*{complaint}"):
+        load(write(workbook(Data=[HEADER, ["Q", cell]]), "rows.xlsx"))
+
+
+def test_one_of_several_sheets_must_be_chosen(write, load, shown):
+    path = write(workbook(Train=[HEADER, *CELLS], Test=[HEADER, CELLS[1]]), "rows.xlsx")
+    with pytest.raises(InputError, match="sheets 'Train', 'Test'"):
+        load(path)
+    with pytest.raises(InputError, match="no sheet 'Dev'"):
+        load(path, sheet="Dev")
+    assert shown(load(path, sheet="Test")) == EXPECTED[1:2]
+
+
+def test_parquet_adds_no_arguments_to_tool_calls(write, load, with_template, tool_template):
+    def row(**arguments):
+        calls = [{"function": {"name": "f", "arguments": arguments}}]
+        return {"messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "tool_calls": calls}]}
+
+    rows, tokenizer = [row(a=1), row(b="x")], with_template(tool_template)
+    from_parquet = load(write(parquet(rows), "rows.parquet"), tokenizer=tokenizer)
+    assert from_parquet.fingerprint == load(write(rows), tokenizer=tokenizer).fingerprint
+
+
+def test_a_text_file_is_one_document_and_is_never_truncated(write, load, shown):
+    text = "Text, and more\n\nA second paragraph.\n"
+    assert shown(load(write(text + "\r\n\r\n", "book.txt"))) == [f"T«{text[1:]}>»"]
+    split = load(write(text, "book.txt"), max_seq_len=8)
+    assert (split.target_tokens, split.truncated, split.longest) == (len(text), 0, 8)
+
+
+def test_folders_and_globs(write, load, shown, tmp_path, caplog):
+    write(ROWS[:1], "data/a-train.jsonl")
+    write(table([HEADER, *CELLS[1:3]]), "data/b.csv")
+    write(ROWS[3:], "data/more/test.jsonl")
+    for name in (".hidden.jsonl", "README.txt", "~$b.xlsx", "photo.png"):
+        write("not data", f"data/{name}")
+
+    assert shown(load(tmp_path / "data")) == EXPECTED
+    assert "'photo.png'" in caplog.text
+    assert "'test.jsonl' is read together with the training files" in caplog.text
+    assert shown(load(tmp_path / "data/**/*.jsonl")) == [EXPECTED[0], EXPECTED[3]]
+
+
+@pytest.mark.parametrize(
+    ("path", "settings", "complaint"),
+    [
+        ("row.jsonl", {}, "does not exist. Did you mean rows.jsonl"),
+        ("nowhere/rows.csv", {}, "does not exist"),
+        ("*.csv", {}, "No file matches"),
+        ("pictures", {}, "holds no data files"),
+        ("rows.jsonl", {"split": "train"}, "split is for hub datasets"),
+    ],
+)
+def test_paths_that_name_no_data(path, settings, complaint, write, load, tmp_path, monkeypatch):
+    write(ROWS)
+    write("", "pictures/photo.png")
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match=complaint):
+        load(path, **settings)
+
+
+def test_hub_datasets(write, load, shown, tokenizer, tmp_path, monkeypatch):
+    """The library does the loading, from a folder that stands in for the repository."""
+    import datasets
+
+    card = (
+        "---\nconfigs:\n- config_name: main\n  data_files:\n  - {split: train, path: a.parquet}\n"
+        "  - {split: validation, path: b.parquet}\n- config_name: other\n  data_files: b.parquet\n---\n"
+    )
+    write(card, "repository/README.md")
+    write(parquet(ROWS[:3]), "repository/a.parquet")
+    write(parquet(ROWS[3:]), "repository/b.parquet")
+    load_dataset = datasets.load_dataset
+
+    def from_folder(path, subset, split):
+        assert path == "owner/name"
+        return load_dataset(
+            str(tmp_path / "repository"), subset, split=split, cache_dir=str(tmp_path / "hub")
+        )
+
+    monkeypatch.setattr(datasets, "load_dataset", from_folder)
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+
+    main = [DatasetConfig(path="owner/name", subset="main")]
+    train, val = load_data(main, main, tokenizer=tokenizer, max_seq_len=99, val_fraction=None, seed=0)
+    assert (shown(train), shown(val)) == (EXPECTED[:3], EXPECTED[3:])
+    assert shown(load("owner/name", subset="main", split="train[1:]")) == EXPECTED[1:3]
+    assert shown(load("owner/name", subset="other")) == EXPECTED[3:]
+    with pytest.raises(InputError, match=r"could not be loaded.*validation"):
+        load("owner/name", subset="main", split="test")
+    monkeypatch.setitem(sys.modules, "datasets", None)
+    with pytest.raises(InputError, match=r"ft-recipes\[hub\]"):
+        load("owner/name")
