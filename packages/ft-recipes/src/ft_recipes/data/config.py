@@ -28,19 +28,25 @@ class DatasetConfig(Section):
     """One source of rows, and how to read it."""
 
     path: str = Field(min_length=1, description="A file, a folder, a glob or a hub dataset.")
-    format: Literal["auto", Format] = Field("auto", description="auto goes by the columns.")
+    format: Literal["auto", Format] = Field(default="auto", description="auto goes by the columns.")
     column_map: dict[ColumnRole, str] | None = Field(
-        None, description="Which column plays which part, as in {input: question, output: answer}."
+        default=None, description="Which column plays which part, as in {input: question, output: answer}."
     )
-    train_on_input: bool = Field(False, description="Train on every token, not only the assistant's.")
-    packed: bool = Field(False, description="Fill each batch row with whole, isolated examples.")
-    weight: float | None = Field(None, gt=0, description="This dataset's share of the rows in a mix.")
-    skip_bad_rows: bool = Field(False, description="Count and skip unusable rows, instead of stopping.")
-    split: str | None = Field(None, description="The split of a hub dataset.")
-    subset: str | None = Field(None, description="The subset of a hub dataset.")
-    sheet: str | None = Field(None, description="The sheet of a workbook that has several.")
-    encoding: str | None = Field(None, description="The encoding of text files, where it cannot be told.")
-    delimiter: str | None = Field(None, description="The separator of a CSV file, where it cannot be told.")
+    train_on_input: bool = Field(default=False, description="Train on every token, not only the assistant's.")
+    packed: bool = Field(default=False, description="Fill each batch row with whole, isolated examples.")
+    weight: float | None = Field(default=None, gt=0, description="This dataset's share of the rows in a mix.")
+    skip_bad_rows: bool = Field(
+        default=False, description="Count and skip unusable rows, instead of stopping."
+    )
+    split: str | None = Field(default=None, description="The split of a hub dataset.")
+    subset: str | None = Field(default=None, description="The subset of a hub dataset.")
+    sheet: str | None = Field(default=None, description="The sheet of a workbook that has several.")
+    encoding: str | None = Field(
+        default=None, description="The encoding of text files, where it cannot be told."
+    )
+    delimiter: str | None = Field(
+        default=None, description="The separator of a CSV file, where it cannot be told."
+    )
 
     @field_validator("path", mode="before")
     @classmethod

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ft_recipes.data.store import Kind, Store, measure
+from ft_recipes.data.store import Kind, Store
 
 
 class Fitted(NamedTuple):
@@ -30,12 +30,9 @@ def fit(store: Store, limit: int, *, packed: bool) -> Fitted:
     examples = documents[origins]
     examples["start"] += offsets
     examples["length"] = np.minimum(examples["length"] - offsets, limit)
-    cut = np.flatnonzero(too_long[origins])
-    ranges = zip(examples["start"][cut].tolist(), examples["length"][cut].tolist(), strict=True)
-    measured = np.fromiter(
-        (measure(store.read(*each)) for each in ranges), dtype=(np.uint64, 2), count=len(cut)
-    )
-    examples["targets"][cut], examples["hash"][cut] = measured.T
+    cut = examples[too_long[origins]]
+    store.measure(cut)
+    examples[too_long[origins]] = cut
 
     kept = examples["targets"] > 0
     truncated = np.zeros(len(documents), dtype=bool)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from typing import Any, NamedTuple, Protocol
 
-MAX_ROW_CHARACTERS = 4_000_000
+MAX_ROW_CHARACTERS = 2_000_000
 MAX_NESTING = 64
 MAX_MESSAGES = 2_000
 

@@ -16,6 +16,7 @@ from ft_models.text import Encoded
 # A stored token is its id, with the top bit set if it is a target.
 TARGET_BIT = np.uint32(1 << 31)
 _TOKEN = np.dtype("<u4")
+_RANGES_AT_ONCE = 256
 DOCUMENT = np.dtype(
     [
         ("start", "<i8"),
@@ -35,10 +36,11 @@ class Kind(IntEnum):
     WHOLE_FILE = 2
 
 
-def measure(tokens: NDArray[np.uint32]) -> tuple[int, int]:
+def _measure(tokens: NDArray[np.uint32]) -> tuple[int, int]:
     """The number of targets in an example, and a hash of its ids and labels."""
-    tokens = tokens.copy()
-    tokens[:1] &= ~TARGET_BIT
+    if len(tokens) and tokens[0] >= TARGET_BIT:
+        tokens = tokens.copy()
+        tokens[0] &= ~TARGET_BIT
     return int(np.count_nonzero(tokens >= TARGET_BIT)), xxh3_64_intdigest(tokens.data)
 
 
@@ -55,7 +57,7 @@ class StoreWriter:
         for encoded, kind in zip(batch, kinds, strict=True):
             tokens = encoded.ids.astype(_TOKEN)
             tokens[encoded.targets] |= TARGET_BIT
-            documents.append((self._token_count, len(tokens), *measure(tokens), kind))
+            documents.append((self._token_count, len(tokens), *_measure(tokens), kind))
             self._tokens.write(tokens.data)
             self._token_count += len(tokens)
         self._documents.write(np.array(documents, dtype=DOCUMENT).tobytes())
@@ -87,13 +89,26 @@ class Store:
             or len(self._map) != summary["tokens"] * _TOKEN.itemsize
         ):
             raise ValueError(f"{folder} is incomplete")
+        self._tokens = np.frombuffer(self._map, _TOKEN)
 
     def read(self, start: int, length: int) -> NDArray[np.uint32]:
-        tokens = np.frombuffer(self._map, _TOKEN, length, start * _TOKEN.itemsize).copy()
+        tokens = self._tokens[start : start + length].copy()
+        self._release()
+        return tokens
+
+    def measure(self, ranges: NDArray[np.void]) -> None:
+        """Set the `targets` and `hash` of each range from the tokens at its `start` and `length`."""
+        for first in range(0, len(ranges), _RANGES_AT_ONCE):
+            some = ranges[first : first + _RANGES_AT_ONCE]
+            bounds = zip(some["start"].tolist(), (some["start"] + some["length"]).tolist(), strict=True)
+            measured = [_measure(self._tokens[start:end]) for start, end in bounds]
+            some["targets"], some["hash"] = np.array(measured, dtype=np.uint64).T
+            self._release()
+
+    def _release(self) -> None:
         # Mapped pages count as resident, and an epoch would touch them all.
         if hasattr(mmap, "MADV_DONTNEED"):
             self._map.madvise(mmap.MADV_DONTNEED)
-        return tokens
 
 
 def _sync(file: BinaryIO) -> None:
