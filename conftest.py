@@ -1,7 +1,9 @@
 """Fixtures for the tests of every package."""
 
+import contextlib
 import json
 import os
+import random
 from pathlib import Path
 
 import pytest
@@ -116,3 +118,90 @@ def _save_byte_tokenizer(folder):
         "chat_template": CHATML,
     }
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+@pytest.fixture(scope="session")
+def write_rows():
+    """Writes a JSONL file of prompts and answers whose answers have these numbers of characters."""
+
+    def write(path, answer_lengths):
+        generator = random.Random(0)
+
+        def text(length):
+            return "".join(generator.choices("abcdefgh", k=length))
+
+        rows = [
+            {"input": f"{index} {text(4)}", "output": text(size)} for index, size in enumerate(answer_lengths)
+        ]
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return path
+
+    return write
+
+
+class Finished:
+    """What a run left in its folder."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.steps = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+        self.summary = json.loads((folder / "summary.json").read_text())
+
+    def column(self, key):
+        return [step[key] for step in self.steps]
+
+    @property
+    def weights(self):
+        from safetensors.torch import load_file
+
+        (file,) = [*self.folder.glob("adapter/*.safetensors"), *self.folder.glob("model/*.safetensors")]
+        return load_file(file)
+
+    def assert_same_training(self, other, *, exactly=False, tolerance=2e-5):
+        import torch
+
+        for key in ("step", "tokens", "target_tokens", "lr"):
+            assert self.column(key) == other.column(key)
+        limits = {"rtol": 0, "atol": 0} if exactly else {"rtol": tolerance, "atol": tolerance}
+        for key in ("loss", "grad_norm"):
+            torch.testing.assert_close(self.column(key), other.column(key), **limits)
+        torch.testing.assert_close(
+            self.summary["val_loss"] or 0.0, other.summary["val_loss"] or 0.0, **limits
+        )
+        torch.testing.assert_close(self.weights, other.weights, **limits)
+
+
+@pytest.fixture(scope="session")
+def finished():
+    return Finished
+
+
+@pytest.fixture(scope="session")
+def base_settings(tiny_model, write_rows, tmp_path_factory):
+    """Three steps on seven rows. Adam's large eps keeps it from blowing up rounding errors in tiny gradients."""
+    rows = write_rows(tmp_path_factory.mktemp("rows") / "rows.jsonl", [2, 50, 9, 21, 4, 33, 13])
+    return [
+        f"model={tiny_model()}",
+        f"dataset.path={rows}",
+        "device=cpu",
+        "batch_size=3",
+        "optimizer.lr=1e-2",
+        "optimizer.eps=1e-3",
+    ]
+
+
+@pytest.fixture(scope="session")
+def train(base_settings, tmp_path_factory):
+    """Runs a recipe in this process, with these overrides on top of `base_settings`."""
+
+    def run(*overrides, recipe="lora-single", folder=None, on_step=lambda record: None):
+        import ft_recipes
+
+        folder = folder or tmp_path_factory.mktemp("run")
+        config = ft_recipes.load_config(recipe, None, [*base_settings, *overrides, f"output_dir={folder}"])
+        with contextlib.closing(ft_recipes.Run(recipe, config).train()) as records:
+            for record in records:
+                on_step(record)
+        return Finished(folder)
+
+    return run

@@ -2,14 +2,17 @@
 
 import json
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
 from ft_models.errors import ModelError
 
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
 _DESCRIPTION_FILES = ["*.json", "*.jinja", "tokenizer.model"]
 # Not *.safetensors: some repositories also hold the same weights under other names.
-_WEIGHT_FILES = ["model.safetensors", "model-*.safetensors"]
+_WEIGHT_FILES = [SINGLE_FILE, "model-*.safetensors"]
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
@@ -29,9 +32,15 @@ def model_folder(model: str | Path, *, weights: bool = True) -> Path:
 
 
 def _download(repository: str, patterns: list[str]) -> Path:
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import errors, snapshot_download, try_to_load_from_cache, utils
 
+    quiet = not utils.are_progress_bars_disabled()
     try:
+        # A bar is worth showing only while weights arrive.
+        cached = any(try_to_load_from_cache(repository, name) for name in (SINGLE_FILE, INDEX_FILE))
+        quiet = quiet and (SINGLE_FILE not in patterns or cached or not sys.stderr.isatty())
+        if quiet:
+            utils.disable_progress_bars()
         return Path(snapshot_download(repository, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except errors.GatedRepoError as error:
         raise ModelError(
@@ -50,6 +59,9 @@ def _download(repository: str, patterns: list[str]) -> Path:
             f"{repository} is not a folder and could not be downloaded ({cause}). "
             "Check the name and the connection, or name a local folder."
         ) from error
+    finally:
+        if quiet:
+            utils.enable_progress_bars()
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -1,0 +1,122 @@
+"""Causal attention inside each document of a flat token stream, with no padding.
+
+Queries, keys and values are (tokens, heads, head_dim).
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class Documents(NamedTuple):
+    """Where documents lie in the stream. Tensors, so that a compiled block serves any number of them."""
+
+    offsets: Tensor
+    positions: Tensor
+    longest: int
+
+    @classmethod
+    def of(cls, lengths: Sequence[int], device: torch.device) -> "Documents":
+        offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
+        positions = torch.cat([torch.arange(length) for length in lengths])
+        return cls(offsets.to(device), positions.to(device), max(lengths))
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, documents: Documents) -> Tensor:
+    offsets, positions, longest = documents
+    if query.is_cpu:
+        return torch.ops.ft_models.attention(query, key, value, offsets)[0]
+    if _has_flash_kernel(query):
+        from ft_models.flash_attention import attend_flash  # Imports torch's compiler.
+
+        return attend_flash(query, key, value, offsets, longest)
+    return attend_anywhere(query, key, value, offsets, positions)
+
+
+def _has_flash_kernel(query: Tensor) -> bool:
+    return (
+        query.is_cuda
+        and query.dtype != torch.float32
+        and query.shape[-1] % 8 == 0
+        and query.shape[-1] <= 256
+        and torch.cuda.get_device_properties(query.device).major >= 8
+    )
+
+
+def attend_anywhere(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, positions: Tensor) -> Tensor:
+    """For devices and dtypes that have no variable-length kernel."""
+    # Repeated because SDPA's memory-efficient kernel takes no grouped keys.
+    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
+    if torch.compiler.is_compiling():
+        # A loop over documents would need a graph for each number of them.
+        index = torch.arange(query.shape[0], device=query.device)
+        visible = (index <= index[:, None]) & (index >= (index - positions)[:, None])
+        return _flat(F.scaled_dot_product_attention(*map(_batched, (query, key, value)), attn_mask=visible))
+    parts = _split(offsets, query, key, value)
+    return torch.cat([_flat(F.scaled_dot_product_attention(*part, is_causal=True)) for part in parts])
+
+
+def _batched(stream: Tensor) -> Tensor:
+    return stream.transpose(0, 1).unsqueeze(0)
+
+
+def _flat(batch: Tensor) -> Tensor:
+    return batch.squeeze(0).transpose(0, 1)
+
+
+def _split(offsets: Tensor, *streams: Tensor) -> list[tuple[Tensor, ...]]:
+    lengths = [end - start for start, end in pairwise(offsets.tolist())]
+    return list(zip(*(map(_batched, stream.split(lengths)) for stream in streams), strict=True))
+
+
+def _join(results: list[tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
+    if len(results) == 1:
+        return tuple(_flat(batch).contiguous() for batch in results[0])
+    return tuple(torch.cat([_flat(batch) for batch in parts]) for parts in zip(*results, strict=True))
+
+
+# On a CPU the loop over documents is one operator. Compilers then need not look inside it, and backward
+# keeps the joined output alone, which the next layer holds anyway, and not each document's as well.
+def _forward(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor) -> tuple[Tensor, ...]:
+    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    return _join([kernel(*part, 0.0, True) for part in _split(offsets, query, key, value)])
+
+
+def _backward(offsets: Tensor, *streams: Tensor) -> tuple[Tensor, ...]:
+    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+    return _join([kernel(*part, 0.0, True) for part in _split(offsets, *streams)])
+
+
+def _forward_shapes(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor) -> tuple[Tensor, ...]:
+    return query.new_empty(query.shape), query.new_empty(query.shape[:2], dtype=torch.float32)
+
+
+def _backward_shapes(offsets: Tensor, *streams: Tensor) -> tuple[Tensor, ...]:
+    return tuple(stream.new_empty(stream.shape) for stream in streams[1:4])
+
+
+def _save(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.save_for_backward(*inputs, *output)
+
+
+def _gradients(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    query, key, value, offsets, output, log_sum = ctx.saved_tensors
+    return *torch.ops.ft_models.attention_backward(offsets, grad, query, key, value, output, log_sum), None
+
+
+# Not `torch.library.custom_op`: its first call imports the compiler, which takes 150 MB and seconds.
+_library = torch.library.Library("ft_models", "DEF")
+_library.define("attention(Tensor query, Tensor key, Tensor value, Tensor offsets) -> (Tensor, Tensor)")
+_library.define(
+    "attention_backward(Tensor offsets, Tensor grad, Tensor query, Tensor key, Tensor value, Tensor output,"
+    " Tensor log_sum) -> (Tensor, Tensor, Tensor)"
+)
+_library.impl("attention", _forward, "CPU")
+_library.impl("attention_backward", _backward, "CPU")
+torch.library.register_fake("ft_models::attention", _forward_shapes, lib=_library)
+torch.library.register_fake("ft_models::attention_backward", _backward_shapes, lib=_library)
+torch.library.register_autograd("ft_models::attention", _gradients, setup_context=_save, lib=_library)

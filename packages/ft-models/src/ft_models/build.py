@@ -1,0 +1,38 @@
+"""Making a model: empty on the meta device, or loaded."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ft_models.config import ModelConfig, read_config
+from ft_models.hub import model_folder
+from ft_models.llama import CausalLM
+from ft_models.weights import Weights, allocate, fill
+
+
+class _SkipInitialisation(torch.overrides.TorchFunctionMode):
+    """Drawing values on the meta device gives none, yet imports much of the compiler."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(function, "__module__", None) == "torch.nn.init":
+            return args[0] if args else kwargs["tensor"]
+        return function(*args, **(kwargs or {}))
+
+
+def build_model(config: ModelConfig, dtype: torch.dtype | None = None) -> CausalLM:
+    """The architecture on the meta device, which takes no memory. `allocate` and `fill` complete it."""
+    with torch.device("meta"), _SkipInitialisation():
+        return CausalLM(config, dtype or config.dtype)
+
+
+def load_model(
+    model: str | Path, *, dtype: torch.dtype | None = None, device: torch.device | str = "cpu"
+) -> CausalLM:
+    """Load a hub id or a folder, one tensor at a time."""
+    folder = model_folder(model)
+    network = build_model(read_config(folder), dtype)
+    weights = Weights(folder, network)
+    allocate(network, device)
+    fill(network, weights)
+    return network

@@ -1,0 +1,20 @@
+"""Variable-length flash attention on CUDA. It has never run on a GPU."""
+
+import inspect
+from typing import Any
+
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+
+# torch 2.11 takes grouped keys as they are; later versions want to be told.
+_GROUPED: dict[str, Any] = (
+    {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+)
+
+
+def attend_flash(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longest: int) -> Tensor:
+    output = varlen_attn(
+        query, key, value, offsets, offsets, longest, longest, window_size=(-1, 0), **_GROUPED
+    )
+    assert isinstance(output, Tensor)
+    return output

@@ -1,0 +1,142 @@
+import json
+import shutil
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+
+import ft_models
+from ft_models.attention import Documents, attend, attend_anywhere
+
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500000.0,
+    "factor": 32.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 128,
+}
+VARIANTS = {
+    "tied": {},
+    "untied": {"tie_word_embeddings": False},
+    "no grouping": {"num_key_value_heads": 4},
+    "own head_dim": {"head_dim": 24},
+    "biases": {"attention_bias": True, "mlp_bias": True},
+    "llama3 rope": {"rope_parameters": LLAMA3_ROPE},
+    "linear rope": {"rope_parameters": {"rope_type": "linear", "rope_theta": 1000.0, "factor": 4.0}},
+    "dynamic rope": {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1000.0, "factor": 4.0}},
+}
+
+
+def tokens(count):
+    return torch.randint(256, (count,), generator=torch.Generator().manual_seed(count))
+
+
+@pytest.mark.parametrize("changes", VARIANTS.values(), ids=VARIANTS)
+def test_logits_and_gradients_equal_transformers_for_each_document(tiny_model, changes):
+    folder, lengths = tiny_model(**changes), [70, 1, 9]
+    ids, targets = tokens(80), tokens(81)[1:]
+    ours, theirs = ft_models.load_model(folder), transformers.LlamaForCausalLM.from_pretrained(folder)
+
+    logits = ours(ids, lengths)
+    expected = torch.cat([theirs(document[None]).logits[0] for document in ids.split(lengths)])
+    for result in (logits, expected):
+        F.cross_entropy(result, targets).backward()
+
+    torch.testing.assert_close(logits, expected, atol=2e-5, rtol=1e-4)
+    gradients = [{name: p.grad for name, p in model.named_parameters()} for model in (ours, theirs)]
+    torch.testing.assert_close(*gradients, atol=1e-6, rtol=1e-4)
+
+
+def test_both_spellings_of_rope_settings_agree(tiny_model, tmp_path):
+    folder = tiny_model(rope_parameters=LLAMA3_ROPE)
+    settings = json.loads((folder / "config.json").read_text())
+    scaling = settings.pop("rope_parameters")
+    settings |= {"rope_theta": scaling.pop("rope_theta"), "rope_scaling": scaling}
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+
+    assert ft_models.read_config(tmp_path) == ft_models.read_config(folder)
+    assert ft_models.read_config(tmp_path).rope.factor == 32
+
+
+def test_late_positions_stay_accurate_in_bf16(tiny_model):
+    folder, ids = tiny_model("bfloat16"), tokens(1200)
+    with torch.no_grad():
+        narrow = ft_models.load_model(folder)(ids)
+        error = (narrow - ft_models.load_model(folder, dtype=torch.float32)(ids)).abs()
+
+    assert narrow.dtype == torch.bfloat16
+    assert error[1000:].mean() < 1.5 * error[50:250].mean()
+
+
+@pytest.mark.parametrize("name", ["Llama-2-7B", "Llama-3-8B", "Llama-3.1-70B", "Llama-3.2-1B-Instruct"])
+def test_published_configs_build_with_transformers_names_and_shapes(shared_data, name):
+    folder = shared_data / "model-configs" / name
+    ours = ft_models.build_model(ft_models.read_config(folder), torch.bfloat16)
+    with torch.device("meta"):
+        theirs = transformers.LlamaForCausalLM(transformers.AutoConfig.from_pretrained(folder))
+
+    assert all(p.is_meta and p.dtype == torch.bfloat16 for p in ours.parameters())
+    assert {n: p.shape for n, p in ours.named_parameters()} == {
+        n: p.shape for n, p in theirs.named_parameters()
+    }
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"model_type": "mamba"}, "'mamba' is not supported"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 4}}, "'yarn' is not supported"),
+        ({"rope_parameters": {"rope_type": "llama3", "factor": 4}}, "low_freq_factor"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"quantization_config": {"bits": 4}}, "already quantised"),
+        ({"hidden_size": "64"}, "hidden_size"),
+        ({"num_key_value_heads": 3}, "must divide"),
+        ({"num_hidden_layers": 3}, "model.layers.2.* is missing"),
+        ({"num_hidden_layers": 1}, "is not part of the model"),
+        ({"intermediate_size": 96}, r"should be \(96, 64\)"),
+        ({"tie_word_embeddings": False}, "lm_head.weight is missing"),
+    ],
+)
+def test_a_config_that_would_compute_something_else_is_refused(tiny_model, tmp_path, changes, cause):
+    folder = shutil.copytree(tiny_model(), tmp_path / "model")
+    (folder / "config.json").write_text(
+        json.dumps(json.loads((folder / "config.json").read_text()) | changes)
+    )
+
+    with pytest.raises(ft_models.ModelError, match=cause):
+        ft_models.load_model(folder)
+
+
+def attention_case(device="cpu", dtype=torch.float32):
+    generator = torch.Generator().manual_seed(0)
+    streams = [torch.randn(45, heads, 16, generator=generator) for heads in (4, 2, 2)]
+    return [x.to(device, dtype).requires_grad_() for x in streams], Documents.of(
+        [30, 1, 14], torch.device(device)
+    )
+
+
+def with_gradients(output, inputs):
+    return [x.float().cpu() for x in (output, *torch.autograd.grad(output.float().sin().sum(), inputs))]
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_the_portable_attention_equals_the_cpu_operator(traced):
+    inputs, documents = attention_case()
+    portable = torch.compile(attend_anywhere, backend="eager", fullgraph=True) if traced else attend_anywhere
+
+    torch.testing.assert_close(
+        with_gradients(portable(*inputs, documents.offsets, documents.positions), inputs),
+        with_gradients(attend(*inputs, documents), inputs),
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 6e-2), (torch.float32, 1e-4)])
+def test_cuda_attention_equals_the_cpu(dtype, tolerance):
+    results = []
+    for inputs, documents in (attention_case(), attention_case("cuda", dtype)):
+        results.append(with_gradients(attend(*inputs, documents), inputs))
+    torch.testing.assert_close(*results, atol=tolerance, rtol=tolerance)
