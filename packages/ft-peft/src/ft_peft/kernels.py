@@ -1,0 +1,87 @@
+"""Products with a stored weight, which is decoded to the activations' dtype a tile at a time.
+
+A stored weight is `[weight]` or NF4's three tensors. The products are operators so that a compiler cannot
+see the decoded weight: it would keep it for backward, where it is needed again.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ft_peft import nf4
+
+# A decoded tile stays in a CPU's last cache and is served from the heap, without page faults.
+_CPU_TILE_ELEMENTS = 2**21
+_ACCELERATOR_TILE_ELEMENTS = 2**26
+
+
+def decode(stored: Sequence[Tensor], columns: int, dtype: torch.dtype) -> Tensor:
+    if len(stored) == 1:
+        return stored[0].to(dtype)
+    codes, block_codes, row_scales = stored
+    return nf4.decode(codes, block_codes, row_scales, columns, dtype)
+
+
+def tiles(stored: Sequence[Tensor], columns: int, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+    """Runs of rows and their decoded values, which may be the stored tensor itself."""
+    elements = _CPU_TILE_ELEMENTS if stored[0].is_cpu else _ACCELERATOR_TILE_ELEMENTS
+    step = max(1, elements // columns)
+    if stored[0].dtype == dtype or len(stored[0]) <= step:
+        yield slice(None), decode(stored, columns, dtype)
+        return
+    for start in range(0, len(stored[0]), step):
+        rows = slice(start, start + step)
+        yield rows, decode([part[rows] for part in stored], columns, dtype)
+
+
+def _linear(x: Tensor, stored: list[Tensor], low: Tensor | None, up: Tensor | None) -> Tensor:
+    """x W^T + low up"""
+    output = x.new_empty(len(x), len(stored[0]))
+    for rows, tile in tiles(stored, x.shape[1], x.dtype):
+        torch.mm(x, tile.T, out=output[:, rows])
+    return output if low is None or up is None else output.addmm_(low, up)
+
+
+def _linear_backward(grad: Tensor, stored: list[Tensor], columns: int) -> Tensor:
+    """grad W"""
+    output = grad.new_empty(len(grad), columns)
+    for rows, tile in tiles(stored, columns, grad.dtype):
+        output.addmm_(grad[:, rows], tile, beta=1 if rows.start else 0)
+    return output
+
+
+def _row_norms(stored: list[Tensor], a: Tensor, b: Tensor) -> Tensor:
+    """The length of each row of W + b a, in fp32."""
+    a, b = a.float(), b.float()
+    parts = tiles(stored, a.shape[1], torch.float32)
+    return torch.cat([torch.linalg.vector_norm(tile.addmm(b[rows], a), dim=1) for rows, tile in parts])
+
+
+# Not `torch.library.custom_op`: its first call imports the compiler, which takes 150 MB and seconds.
+_library = torch.library.Library("ft_peft", "DEF")
+
+
+def _operator(schema: str, compute: Any, shape_only: Any) -> Any:
+    name = _library.define(schema)
+    _library.impl(name, compute, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"ft_peft::{name}", shape_only, lib=_library)
+    return getattr(torch.ops.ft_peft, name).default
+
+
+linear = _operator(
+    "linear(Tensor x, Tensor[] stored, Tensor? low, Tensor? up) -> Tensor",
+    _linear,
+    lambda x, stored, low, up: x.new_empty(x.shape[0], stored[0].shape[0]),
+)
+linear_backward = _operator(
+    "linear_backward(Tensor grad, Tensor[] stored, SymInt columns) -> Tensor",
+    _linear_backward,
+    lambda grad, stored, columns: grad.new_empty(grad.shape[0], columns),
+)
+row_norms = _operator(
+    "row_norms(Tensor[] stored, Tensor a, Tensor b) -> Tensor",
+    _row_norms,
+    lambda stored, a, b: b.new_empty(b.shape[0], dtype=torch.float32),
+)

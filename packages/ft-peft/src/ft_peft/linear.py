@@ -1,0 +1,161 @@
+"""The one layer behind LoRA, DoRA and NF4, and its fused forward and backward."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ft_peft import kernels
+
+NF4_PARTS = ("weight", "weight_block_codes", "weight_row_scales")
+
+
+class Factor(nn.Module):
+    """Holds one adapter tensor under the name that PEFT's files give it."""
+
+    def __init__(self, *shape: int, device: torch.device) -> None:
+        super().__init__()
+        # fp32 whatever the base is: adapters are small, and their updates would round away in bf16.
+        self.weight = nn.Parameter(torch.empty(shape, dtype=torch.float32, device=device))
+
+
+class AdaptedLinear(nn.Linear):
+    """A linear layer whose weight may be NF4, and which may carry an adapter.
+
+    An `nn.Linear` becomes one in place, so its path, hooks and parameter names stay as they were.
+    """
+
+    lora_A: Factor
+    lora_B: Factor
+    lora_magnitude_vector: Factor
+    quantized = False
+    adapted = False
+    dora = False
+    alpha = 0.0
+    scale = 0.0
+    dropout = 0.0
+
+    @property
+    def stored(self) -> list[Tensor]:
+        return [getattr(self, part) for part in NF4_PARTS] if self.quantized else [self.weight]
+
+    def forward(self, input: Tensor) -> Tensor:
+        x = input.reshape(-1, self.in_features)
+        if torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type):
+            x = x.to(torch.get_autocast_dtype(x.device.type))
+        output = self._adapted(x) if self.adapted else self._base(x)
+        if self.bias is not None:
+            output = output + self.bias.to(x.dtype)
+        return output if input.ndim == 2 else output.view(*input.shape[:-1], self.out_features)
+
+    def _base(self, x: Tensor) -> Tensor:
+        return _Fused.apply(x, None, None, None, *self.stored)
+
+    def _adapted(self, x: Tensor) -> Tensor:
+        a, b = self.lora_A.weight, self.lora_B.weight * self.scale
+        dropped = F.dropout(x, self.dropout) if self.training and self.dropout else None
+        if not self.dora:
+            return _Fused.apply(x, dropped, a.to(x.dtype), b.to(x.dtype), *self.stored)
+        # DoRA's paper treats the norm as a constant in backward.
+        with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
+            norms = kernels.row_norms(self.stored, a, b)
+        gain = self.lora_magnitude_vector.weight / norms.clamp(min=torch.finfo(norms.dtype).tiny)
+        kept = x if dropped is None else dropped
+        output = _Fused.apply(kept, None, a.to(x.dtype), b.to(x.dtype), *self.stored)
+        # Gains stay close to one, where bf16 has steps of 1%.
+        output = torch.addcmul(output, output, (gain - 1).to(x.dtype))
+        # As in PEFT, what dropout removed still passes through the unscaled base.
+        return output if dropped is None else output + self._base(x - dropped)
+
+    def extra_repr(self) -> str:
+        adapter = f", alpha={self.alpha}, dropout={self.dropout}" if self.adapted else ""
+        return super().extra_repr() + (", nf4" if self.quantized else "") + adapter
+
+
+class _Fused(torch.autograd.Function):
+    """x W^T + (dropped or x) a^T b^T, accumulated in one output and one input gradient.
+
+    Products with the adapter keep the rank as their leading dimension, the layout that BLAS runs fastest.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, dropped: Tensor | None, a: Tensor | None, b: Tensor | None, *stored: Tensor
+    ) -> Tensor:
+        low = None if a is None else a @ (x if dropped is None else dropped).T
+        needs_x = ctx.needs_input_grad[4] or (a is not None and dropped is None)
+        ctx.save_for_backward(x if needs_x else None, dropped, a, b, low, *stored)
+        ctx.columns = x.shape[1]
+        if low is None or b is None:
+            return kernels.linear(x, list(stored), None, None)
+        return kernels.linear(x, list(stored), low.T, b.T)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, dropped, a, b, low, *stored = ctx.saved_tensors
+        wants_x, wants_dropped, wants_a, wants_b, wants_weight = ctx.needs_input_grad[:5]
+        grad_x = kernels.linear_backward(grad, stored, ctx.columns) if wants_x else None
+        grad_weight = (grad.T @ x).to(stored[0].dtype) if wants_weight else None
+        grad_dropped = grad_a = grad_b = None
+        if a is not None:
+            grad_low = b.T.contiguous() @ grad.T
+            grad_a = grad_low @ (x if dropped is None else dropped) if wants_a else None
+            grad_b = (low @ grad).T if wants_b else None
+            if wants_dropped:
+                grad_dropped = grad_low.T @ a
+            elif grad_x is not None and dropped is None:
+                grad_x.addmm_(grad_low.T, a)
+        return grad_x, grad_dropped, grad_a, grad_b, grad_weight, *[None] * (len(stored) - 1)
+
+
+def select_layers(model: nn.Module, targets: str | Collection[str]) -> dict[str, nn.Linear]:
+    """The linear layers that `targets` names: "all" (but the output head), or the ends of their paths."""
+    linears = {path: module for path, module in model.named_modules() if isinstance(module, nn.Linear)}
+    if targets == "all":
+        head = getattr(model, "get_output_embeddings", lambda: getattr(model, "lm_head", None))()
+        chosen = {path: layer for path, layer in linears.items() if layer is not head}
+    else:
+        names = [targets] if isinstance(targets, str) else list(targets)
+        for name in names:
+            if not any(_matches(path, name) for path in linears):
+                known = ", ".join(dict.fromkeys(path.rpartition(".")[2] for path in linears))
+                raise ValueError(f"No linear layer is named {name!r}. The model has: {known}.")
+        chosen = {path: layer for path, layer in linears.items() if any(_matches(path, n) for n in names)}
+    if not chosen:
+        raise ValueError("No linear layer was selected. Name at least one.")
+    _refuse_unsafe(model, chosen)
+    return chosen
+
+
+def _matches(path: str, name: str) -> bool:
+    return path == name or path.endswith("." + name)
+
+
+def _refuse_unsafe(model: nn.Module, layers: dict[str, nn.Linear]) -> None:
+    owners: dict[int, list[str]] = {}
+    for path, module in model.named_modules():
+        for parameter in module.parameters(recurse=False):
+            owners.setdefault(id(parameter), []).append(path)
+    for path, layer in layers.items():
+        # Other subclasses compute something else, or have their weight read by their parent.
+        if type(layer) not in (nn.Linear, AdaptedLinear):
+            raise ValueError(f"{path} is a {type(layer).__name__}, not a plain nn.Linear. Leave it out.")
+        others = [owner for owner in owners[id(layer.weight)] if owner != path]
+        if others:
+            raise ValueError(
+                f"{path} shares its weight with {others[0]}, so merging would change both. Leave it out."
+            )
+
+
+def convert(layer: nn.Linear) -> AdaptedLinear:
+    layer.__class__ = AdaptedLinear
+    assert isinstance(layer, AdaptedLinear)
+    # A forward set on the instance would hide the adapter; this class already follows its input's dtype.
+    vars(layer).pop("forward", None)
+    return layer
+
+
+def converted_layers(model: nn.Module) -> dict[str, AdaptedLinear]:
+    return {path: module for path, module in model.named_modules() if isinstance(module, AdaptedLinear)}
