@@ -1,0 +1,34 @@
+"""Techniques that save memory or time in training, each one function that works on any torch model."""
+
+from ft_memory.blocks import find_blocks
+from ft_memory.checkpointing import checkpoint_blocks
+from ft_memory.compiling import compile_blocks, missing_compiler
+from ft_memory.cross_entropy import linear_cross_entropy
+from ft_memory.heap import return_freed_memory, reuse_freed_memory
+from ft_memory.offloading import offload_activations
+from ft_memory.optim.choice import OptimizerChoice
+from ft_memory.optim.gradients import clip_gradients, squared_gradient_norm
+from ft_memory.optim.in_backward import step_in_backward
+from ft_memory.peak import peak_memory_bytes
+from ft_memory.precision import compute_in, has_native_bf16
+from ft_memory.streaming import StreamedWeights, stream_weights
+
+__all__ = [
+    "OptimizerChoice",
+    "StreamedWeights",
+    "checkpoint_blocks",
+    "clip_gradients",
+    "compile_blocks",
+    "compute_in",
+    "find_blocks",
+    "has_native_bf16",
+    "linear_cross_entropy",
+    "missing_compiler",
+    "offload_activations",
+    "peak_memory_bytes",
+    "return_freed_memory",
+    "reuse_freed_memory",
+    "squared_gradient_norm",
+    "step_in_backward",
+    "stream_weights",
+]

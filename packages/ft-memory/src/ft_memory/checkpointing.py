@@ -1,0 +1,57 @@
+"""Activation checkpointing: recomputing a block's activations in backward instead of keeping them."""
+
+import functools
+import inspect
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+
+from ft_memory.blocks import Forward, wrap_forward
+
+_MATMULS = {"addmm", "baddbmm", "bmm", "linear", "mm", "_scaled_mm"}
+
+
+def checkpoint_blocks(blocks: Iterable[nn.Module], *, selective: bool = False) -> None:
+    """Keep only the input of each block, or with `selective` its matmul and attention outputs as well.
+
+    Pass a slice of the blocks to checkpoint only some. A transformers model needs `use_cache=False`.
+    """
+    for block in blocks:
+        wrap_forward(block, lambda forward: _checkpointed(forward, selective))
+
+
+# Cached so that all blocks share one function, and so one compiled graph.
+@functools.cache
+def _checkpointed(forward: Forward, selective: bool) -> Forward:
+    options: dict[str, Any] = {"context_fn": _selective_contexts} if selective else {}
+    if selective and "respect_saved_tensors_hooks" in inspect.signature(checkpoint).parameters:
+        options["respect_saved_tensors_hooks"] = True  # Lets offloading take what is kept.
+
+    def checkpointed(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(block, *args, **kwargs)
+        if kwargs.get("use_cache"):
+            raise ValueError(
+                "Recomputing a block would write to its key-value cache twice. Set use_cache=False."
+            )
+
+        def run(*inputs: Any) -> Any:
+            return forward(block, *inputs, **kwargs)
+
+        # The reentrant kind gives no gradients to a block whose input needs none.
+        return checkpoint(run, *args, use_reentrant=False, **options)
+
+    return checkpointed
+
+
+def _keep_expensive(_: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+    # By name, so that it covers the operators of other libraries.
+    name = operator.__name__.partition(".")[0]
+    expensive = name in _MATMULS or "attention" in name or "attn" in name
+    return CheckpointPolicy.MUST_SAVE if expensive else CheckpointPolicy.PREFER_RECOMPUTE
+
+
+_selective_contexts = functools.partial(create_selective_checkpoint_contexts, _keep_expensive)

@@ -1,0 +1,57 @@
+"""Compiling block by block: all blocks share their graphs, so the cost does not grow with depth."""
+
+import functools
+import importlib.util
+import os
+import shutil
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ft_memory.blocks import Forward, wrap_forward
+
+_SETTINGS = {
+    # transformers' layers set a context variable, which need not be set again when they are recomputed.
+    "skip_fwd_side_effects_in_bwd_under_checkpoint": True,
+    # One run needs up to three graphs, and the limit counts those of every model in the process.
+    "recompile_limit": 64,
+}
+
+
+def compile_blocks(blocks: Iterable[nn.Module]) -> None:
+    """Compile each block's `forward` for inputs of any length. Its hooks stay outside the graph."""
+    for block in blocks:
+        wrap_forward(block, compiled)
+
+
+@functools.cache
+def compiled(function: Forward) -> Forward:
+    # `fullgraph` turns a graph break, or too many recompilations, into an error instead of eager code.
+    graphs = torch.compile(function, dynamic=True, fullgraph=True)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with torch._dynamo.config.patch(_SETTINGS):
+            return graphs(*args, **kwargs)
+
+    return run
+
+
+def missing_compiler(device: torch.device | str) -> str | None:
+    """What must be installed before `torch.compile` can work on `device`, if anything."""
+    kind = torch.device(device).type
+    if kind == "cpu":
+        compiler = os.environ.get("CXX", {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++"))
+        return (
+            None
+            if shutil.which(compiler)
+            else f"a C++ compiler ({compiler} was not found; CXX names another)"
+        )
+    if kind in ("cuda", "xpu"):
+        if importlib.util.find_spec("triton") is None:
+            return "the triton package"
+        if not any(shutil.which(compiler) for compiler in (os.environ.get("CC", "gcc"), "clang", "cl")):
+            return "a C compiler (gcc was not found; CC names another)"
+    return None

@@ -1,0 +1,55 @@
+"""Steering glibc's allocator, which decides how much of a CPU run's freed memory stays resident."""
+
+import ctypes
+import mmap
+import platform
+from collections.abc import Iterable
+from pathlib import Path
+
+from torch import nn
+
+from ft_memory.blocks import before_backward
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_LARGEST_MMAP_THRESHOLD = 32 * 2**20
+# Memory that is handed back must be faulted in again, so small amounts are not worth it.
+_GROWTH_WORTH_TRIMMING = 32 * 2**20
+
+
+def _glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
+def reuse_freed_memory() -> None:
+    """Keep freed tensors' pages for the next step instead of faulting them in again. Holds for the process."""
+    if glibc := _glibc():
+        glibc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_MMAP_THRESHOLD)
+        glibc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def return_freed_memory(blocks: Iterable[nn.Module]) -> None:
+    """Hand freed pages back to the system between blocks.
+
+    Without it, what checkpointing and offloading free on a CPU stays resident in holes of the heap.
+    """
+    glibc = _glibc()
+    if glibc is None:
+        return
+    lowest = 0
+
+    def trim(*_: object) -> None:
+        nonlocal lowest
+        resident = _private_resident_bytes()
+        if resident > lowest + _GROWTH_WORTH_TRIMMING:
+            glibc.malloc_trim(0)
+            lowest = _private_resident_bytes()
+        lowest = min(lowest, resident)
+
+    for block in blocks:
+        block.register_forward_hook(trim)
+        before_backward(block, trim)
+
+
+def _private_resident_bytes() -> int:
+    _, resident, file_backed, *_ = map(int, Path("/proc/self/statm").read_bytes().split())
+    return (resident - file_backed) * mmap.PAGESIZE

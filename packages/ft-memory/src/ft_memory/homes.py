@@ -1,0 +1,160 @@
+"""Where a block's streamed weights live between its turns. The CUDA code here has never run on a GPU."""
+
+import json
+import mmap
+import os
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from ft_memory.stores import copy_beside
+
+_SAFETENSORS_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+
+
+class Home(Protocol):
+    def prefetch(self) -> None: ...
+
+    def wait(self) -> None: ...
+
+    def release(self) -> None: ...
+
+
+class _Region(NamedTuple):
+    mapping: mmap.mmap
+    start: int
+    size: int
+
+    def tensor(self, like: Tensor) -> Tensor:
+        return torch.frombuffer(self.mapping, dtype=like.dtype, count=like.numel(), offset=self.start).view(
+            like.shape
+        )
+
+    def advise(self, advice: str) -> None:
+        # Windows has no such call, and evicts mapped pages by itself when memory runs short.
+        if hasattr(mmap, advice):
+            skew = self.start % mmap.PAGESIZE
+            self.mapping.madvise(getattr(mmap, advice), self.start - skew, self.size + skew)
+
+
+class MappedFiles:
+    """Safetensors files, mapped copy-on-write so that nothing can change them."""
+
+    def __init__(self, files: Sequence[str | Path]) -> None:
+        self._regions: dict[tuple[str, torch.dtype | None, tuple[int, ...]], _Region] = {}
+        for path in files:
+            with Path(path).open("rb") as file:
+                mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+            body = 8 + int.from_bytes(mapping[:8], "little")
+            header = json.loads(mapping[8:body])
+            header.pop("__metadata__", None)
+            for name, entry in header.items():
+                start, end = entry["data_offsets"]
+                key = name, _SAFETENSORS_DTYPES.get(entry["dtype"]), tuple(entry["shape"])
+                self._regions[key] = _Region(mapping, body + start, end - start)
+
+    def find(self, name: str, like: Tensor) -> _Region | None:
+        region = self._regions.get((name, like.dtype, tuple(like.shape)))
+        return region if region is not None and region.start % like.element_size() == 0 else None
+
+
+class FileHome:
+    """Weights are views of mapped files. They stay valid at all times: releasing only drops their pages."""
+
+    def __init__(
+        self, weights: dict[str, nn.Parameter], checkpoint: MappedFiles, scratch_dir: str | Path | None
+    ):
+        self._read_only: list[tuple[_Region, nn.Parameter, int]] = []
+        self._scratch: _Region | None = None
+        self.mapped: set[str] = set()
+        others = []
+        for name, weight in weights.items():
+            if weight.is_meta and (region := checkpoint.find(name, weight)):
+                _rehome(weight, region.tensor(weight))
+                self._read_only.append((region, weight, weight._version))
+                self.mapped.add(name)
+            elif weight.numel():
+                others.append(weight)
+        if others:
+            self._move_to_scratch(others, scratch_dir)
+        self.release()
+
+    def _move_to_scratch(self, weights: list[nn.Parameter], folder: str | Path | None) -> None:
+        sizes = [-(weight.nbytes // -64) * 64 for weight in weights]
+        with tempfile.TemporaryFile(dir=folder) as file:
+            file.truncate(sum(sizes))
+            if sys.platform == "linux":  # A full disk is an error now, not a SIGBUS at some later write.
+                os.posix_fallocate(file.fileno(), 0, sum(sizes))
+            self._scratch = _Region(mmap.mmap(file.fileno(), 0), 0, sum(sizes))
+        start = 0
+        for weight, size in zip(weights, sizes, strict=True):
+            _rehome(weight, _Region(self._scratch.mapping, start, size).tensor(weight))
+            start += size
+
+    def _advise(self, advice: str) -> None:
+        if self._scratch is not None:
+            self._scratch.advise(advice)
+        # Dropping a copy-on-write page would undo a change that was made to it.
+        if all(weight._version == version for _, weight, version in self._read_only):
+            for region, _, _ in self._read_only:
+                region.advise(advice)
+
+    def prefetch(self) -> None:
+        self._advise("MADV_WILLNEED")
+
+    def wait(self) -> None:
+        """Pages that have not arrived yet are waited for when they are touched."""
+
+    def release(self) -> None:
+        self._advise("MADV_DONTNEED")
+
+
+class HostHome:
+    """Weights are pinned host tensors, and for their turn tensors on the device.
+
+    The device tensors are emptied and refilled rather than replaced, as backward holds views of them.
+    """
+
+    def __init__(
+        self, weights: dict[str, nn.Parameter], device: torch.device, stream: torch.cuda.Stream | None
+    ):
+        self._stream = stream
+        self._arrived: torch.cuda.Event | None = None
+        self._entries: list[tuple[nn.Parameter, Tensor, Tensor]] = []
+        for weight in weights.values():
+            host = torch.empty(
+                weight.shape, dtype=weight.dtype, device="cpu", pin_memory=device.type == "cuda"
+            )
+            on_device = torch.empty_like(host, device=device)
+            on_device.untyped_storage().resize_(0)
+            _rehome(weight, host)
+            self._entries.append((weight, host, on_device))
+
+    def prefetch(self) -> None:
+        for weight, host, on_device in self._entries:
+            on_device.untyped_storage().resize_(host.nbytes)
+            self._arrived = copy_beside(on_device, host, self._stream)
+            weight.data = on_device
+
+    def wait(self) -> None:
+        if self._stream is not None and self._arrived is not None:
+            torch.cuda.current_stream(self._stream.device).wait_event(self._arrived)
+
+    def release(self) -> None:
+        self.wait()  # The memory must not be handed out again while a copy into it still runs.
+        for weight, host, on_device in self._entries:
+            weight.data = host
+            on_device.untyped_storage().resize_(0)
+
+
+def _rehome(weight: nn.Parameter, home: Tensor) -> None:
+    """The parameter stays the same object, so ties and references to it hold."""
+    if weight.is_meta:
+        torch.utils.swap_tensors(weight, nn.Parameter(home, requires_grad=False))
+    else:
+        weight.data = home.copy_(weight)

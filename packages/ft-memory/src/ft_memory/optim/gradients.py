@@ -1,0 +1,36 @@
+"""Gradient norms and clipping, on the part of each gradient that this process holds."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+_CPU_CHUNK = 2**18
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This process's part of a sharded tensor, found without importing torch.distributed."""
+    return getattr(tensor, "_local_tensor", tensor).detach()
+
+
+def _gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
+    return [local(parameter.grad) for parameter in parameters if parameter.grad is not None]
+
+
+def squared_gradient_norm(parameters: Iterable[Tensor]) -> Tensor:
+    """The sum of the gradients' squares, in fp32. Of sharded parameters, this process's share of it."""
+    gradients = _gradients(parameters)
+    if not gradients:
+        return torch.zeros(())
+    if gradients[0].is_cpu:
+        # In chunks: one long fp32 sum loses digits on a CPU, and would widen a whole gradient first.
+        gradients = [chunk for gradient in gradients for chunk in gradient.reshape(-1).split(_CPU_CHUNK)]
+        return torch.stack([chunk.float().square().sum() for chunk in gradients]).sum()
+    return torch.stack(torch._foreach_norm(gradients, 2, dtype=torch.float32)).square().sum()
+
+
+def clip_gradients(parameters: Iterable[Tensor], norm: Tensor, max_norm: float) -> None:
+    """Scale gradients whose overall norm is `norm` down to `max_norm`."""
+    if gradients := _gradients(parameters):
+        factor = (max_norm / (norm + 1e-6)).clamp(max=1)
+        torch._foreach_mul_(gradients, factor.to(gradients[0].device))

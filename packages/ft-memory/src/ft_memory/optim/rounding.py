@@ -1,0 +1,34 @@
+"""Stochastic rounding to bf16, so that updates below its resolution add up instead of vanishing."""
+
+import functools
+import zlib
+
+import torch
+from torch import Tensor
+
+_PERIOD = 2**16
+_CPU_CHUNK, _ACCELERATOR_CHUNK = 2**18, 2**23
+
+
+@functools.cache
+def _noise(device: torch.device) -> Tensor:
+    """Every 16-bit value once, shuffled, repeated. Drawing fresh numbers would cost more than the step."""
+    period = torch.randperm(
+        _PERIOD, generator=torch.Generator().manual_seed(0), dtype=torch.int32, device="cpu"
+    )
+    chunk = _CPU_CHUNK if device.type == "cpu" else _ACCELERATOR_CHUNK
+    return period.to(device).repeat(chunk // _PERIOD + 1)
+
+
+def round_into(target: Tensor, wide: Tensor, draw: str, offset: int) -> None:
+    """Write fp32 `wide`, which is spoilt, into bf16 `target`, rounding up with the chance that it is nearer.
+
+    An element's noise depends only on `draw` and its index plus `offset`. The result is therefore the same
+    in any order of updates, on any number of processes and after a resume.
+    """
+    noise = _noise(wide.device)
+    # A checksum alone is linear, and would give consecutive steps related noise.
+    start = ((zlib.crc32(draw.encode()) * 0x9E3779B97F4A7C15 >> 40) + offset) % _PERIOD
+    for bits in wide.view(-1).view(torch.int32).split(len(noise) - _PERIOD):
+        bits.add_(noise[start : start + len(bits)]).bitwise_and_(-_PERIOD)
+    target.copy_(wide)

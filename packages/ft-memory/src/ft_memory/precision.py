@@ -1,0 +1,86 @@
+"""Computing in one dtype while the weights stay stored in another."""
+
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ft_memory import tiled
+
+
+def has_native_bf16(device: torch.device | str) -> bool:
+    """Whether `device` multiplies bf16 in hardware. Emulated, it is up to 100 times slower than fp32."""
+    device = torch.device(device)
+    if device.type == "cpu":
+        return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported() or _arm_has_bf16()
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return True
+
+
+def _arm_has_bf16() -> bool:
+    return (
+        torch.backends.mkldnn.is_acl_available()
+        and torch.backends.mkldnn.is_available()
+        and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )
+
+
+def compute_in(model: nn.Module, dtype: torch.dtype) -> None:
+    """Make embeddings give `dtype` and linear layers follow their input, in place.
+
+    Each weight is converted where it is used and again in backward, so no converted copy is kept.
+    """
+
+    def convert_output(_: nn.Module, __: Any, output: Tensor) -> Tensor:
+        return output.to(dtype)
+
+    for module in model.modules():
+        if type(module) is nn.Linear:
+            module.forward = MethodType(_converting_forward, module)  # type: ignore[method-assign]
+        elif isinstance(module, nn.Embedding):
+            module.register_forward_hook(convert_output)
+
+
+def _converting_forward(layer: nn.Linear, input: Tensor) -> Tensor:
+    output = _ConvertingLinear.apply(input.reshape(-1, layer.in_features), layer.weight)
+    if layer.bias is not None:
+        output = output + layer.bias.to(input.dtype)
+    return output.view(*input.shape[:-1], layer.out_features)
+
+
+class _ConvertingLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        return torch.ops.ft_memory.linear(x, weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        x, weight = ctx.saved_tensors
+        wants_x, wants_weight = ctx.needs_input_grad
+        return (
+            torch.ops.ft_memory.input_gradient(grad, weight) if wants_x else None,
+            torch.ops.ft_memory.weight_gradient(grad, x, weight) if wants_weight else None,
+        )
+
+
+# Operators, so that a compiler cannot see the converted weight and keep it for backward.
+_library = torch.library.Library("ft_memory", "DEF")
+for _schema, _compute, _shape_only in (
+    ("linear(Tensor x, Tensor weight)", tiled.project, lambda x, w: x.new_empty(x.shape[0], w.shape[0])),
+    (
+        "input_gradient(Tensor grad, Tensor weight)",
+        tiled.input_gradient,
+        lambda grad, w: grad.new_empty(grad.shape[0], w.shape[1]),
+    ),
+    (
+        "weight_gradient(Tensor grad, Tensor x, Tensor weight)",
+        lambda grad, x, w: tiled.weight_gradient(grad, x, w.new_empty(w.shape), add=False),
+        lambda grad, x, w: w.new_empty(w.shape),
+    ),
+):
+    _name = _library.define(f"{_schema} -> Tensor")
+    _library.impl(_name, _compute, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"ft_memory::{_name}", _shape_only, lib=_library)

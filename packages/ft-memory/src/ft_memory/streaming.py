@@ -1,0 +1,95 @@
+"""Weight streaming: frozen weights take the device's memory only while their block runs."""
+
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from ft_memory.blocks import before_backward, find_blocks
+from ft_memory.homes import FileHome, Home, HostHome, MappedFiles
+
+
+class StreamedWeights:
+    """What a loader needs to know about a model whose weights stream.
+
+    `mapped` names the parameters that are read straight from the checkpoint and so need no loading.
+    """
+
+    def __init__(self, homes: list[Home], outside: Home | None, mapped: frozenset[str]) -> None:
+        self.mapped = mapped
+        self._homes, self._outside = homes, outside
+        self._present: set[int] = set()
+
+    def loading(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        """The weights that still have to be written, each leaving memory again once it has been."""
+        for name, tensor in weights:
+            if name not in self.mapped:
+                yield name, tensor
+                self._release_all()
+
+    def _release_all(self) -> None:
+        self._present = set(range(len(self._homes)))
+        self._keep()
+
+    def _keep(self, *wanted: int) -> None:
+        """Have the first of these blocks ready to run, the rest on their way, and no others."""
+        wanted = tuple(index for index in wanted if 0 <= index < len(self._homes))
+        for index in self._present.difference(wanted):
+            self._homes[index].release()
+        if self._outside is not None:
+            self._outside.release()
+        for index in wanted:
+            if index not in self._present:
+                self._homes[index].prefetch()
+        self._present = set(wanted)
+
+    def _run(self, index: int, upcoming: int, *_: object) -> None:
+        self._keep(index, upcoming)
+        self._homes[index].wait()
+
+    def _run_backward(self, index: int) -> None:
+        self._run(index, index - 1)
+        torch.autograd.Variable._execution_engine.queue_callback(self._keep)
+
+
+def stream_weights(
+    model: nn.Module,
+    blocks: Sequence[nn.Module] | None = None,
+    *,
+    device: torch.device | str | None = None,
+    files: Sequence[str | Path] = (),
+    scratch_dir: str | Path | None = None,
+) -> StreamedWeights:
+    """Keep frozen weights on disk or, for a GPU, in host memory, and fetch each block ahead of its turn.
+
+    A parameter on the meta device is mapped from the safetensors `files` if they hold it under the same name,
+    shape and dtype. Any other moves to a scratch file. On a CPU the embeddings and the head stream too.
+    """
+    blocks = find_blocks(model) if blocks is None else blocks
+    device = torch.device(device or next(model.parameters()).device)
+    frozen = {parameter: name for name, parameter in model.named_parameters() if not parameter.requires_grad}
+    groups = [{frozen.pop(p): p for p in block.parameters() if p in frozen} for block in blocks]
+    if not any(groups):
+        raise ValueError("The blocks have no frozen weights to stream. Freeze them or add adapters first.")
+    if device.type == "meta":
+        raise ValueError("The model is on the meta device, so name the device that it will run on.")
+
+    if device.type == "cpu":
+        checkpoint = MappedFiles(files)
+        rest = {name: parameter for parameter, name in frozen.items()}
+        *homes, outside = everywhere = [FileHome(group, checkpoint, scratch_dir) for group in (*groups, rest)]
+        streamed = StreamedWeights(
+            [*homes], outside, frozenset().union(*(home.mapped for home in everywhere))
+        )
+    else:
+        stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        streamed = StreamedWeights([HostHome(group, device, stream) for group in groups], None, frozenset())
+
+    for index, block in enumerate(blocks):
+        block.register_forward_pre_hook(functools.partial(streamed._run, index, index + 1), prepend=True)
+        before_backward(block, functools.partial(streamed._run_backward, index))
+    # The head is where memory peaks, so it runs with no block at hand.
+    blocks[-1].register_forward_hook(lambda *_: streamed._keep())
+    return streamed
