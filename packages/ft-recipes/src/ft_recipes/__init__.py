@@ -1,0 +1,45 @@
+"""Fine-tuning recipes: config, data, the training loop and a run's folder."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ft_recipes.errors import InputError, RunError
+from ft_recipes.recipes import RECIPES, named_configs
+
+if TYPE_CHECKING:
+    from ft_recipes.checking import check_config, preview_data
+    from ft_recipes.config import Config, load_config
+    from ft_recipes.loop import StepRecord
+    from ft_recipes.overview import Overview
+    from ft_recipes.run import Run
+
+__all__ = [
+    "RECIPES",
+    "Config",
+    "InputError",
+    "Overview",
+    "Run",
+    "RunError",
+    "StepRecord",
+    "check_config",
+    "load_config",
+    "named_configs",
+    "preview_data",
+]
+
+# Imported on first use, so that listing recipes does not wait for torch.
+_MODULES = {
+    "Config": "config",
+    "load_config": "config",
+    "check_config": "checking",
+    "preview_data": "checking",
+    "Overview": "overview",
+    "Run": "run",
+    "StepRecord": "loop",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

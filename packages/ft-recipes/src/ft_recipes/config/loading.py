@@ -1,0 +1,144 @@
+"""From a recipe's defaults, a YAML file and `key=value` overrides to a checked config, and back to YAML."""
+
+import difflib
+import glob
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from ft_recipes.config import yaml_text
+from ft_recipes.config.messages import explain
+from ft_recipes.config.rules import check_rules
+from ft_recipes.config.schema import Config, FsdpConfig
+from ft_recipes.errors import InputError
+from ft_recipes.recipes import Recipe, find_recipe, named_configs
+
+# Taken as typed, since a path may hold anything that YAML gives a meaning to.
+_TEXT_KEYS = {"model", "output_dir", "path", "sheet", "split", "subset", "delimiter"}
+# Documented keys whose features this version lacks. Their "off" values are accepted.
+_UNAVAILABLE = {
+    "memory_budget": "choosing settings for a budget is not available yet. Turn on the memory switches by hand",
+    "metric_logger": "other loggers are not available yet. Read metrics.jsonl in output_dir",
+    "teacher": "this recipe has no teacher. Remove the key",
+}
+
+
+def load_config(recipe: str, config: str | Path | None = None, overrides: Iterable[str] = ()) -> Config:
+    """Apply a named config or a file, then each override in turn, to the defaults. Raises InputError."""
+    found = find_recipe(recipe)
+    settings: dict[str, Any] = {}
+    if config is not None:
+        path = _find_file(config)
+        settings = _read(path)
+        _drop_leftovers(settings, found)
+    typed = [_apply(settings, override) for override in overrides]
+    # A run's own config.yaml repeats that run in a new folder.
+    if config is not None and "output_dir" not in typed and _names_own_folder(settings, path):
+        del settings["output_dir"]
+    return _validate(found, settings)
+
+
+def _find_file(config: str | Path) -> Path:
+    path, named = Path(config).expanduser(), named_configs()
+    if path.exists() and not path.is_dir():
+        return path
+    if str(config) in named:
+        return named[str(config)]
+    likely = difflib.get_close_matches(str(config), named, n=1)
+    advice = f"Did you mean {likely[0]}?" if likely else "`ft ls` lists the names."
+    raise InputError(f"The config {config} is neither a file nor a named config. {advice}")
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        settings = yaml_text.parse(path.read_bytes(), str(path))
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+    if not isinstance(settings, dict | None):
+        raise InputError(f"{path} must hold `key: value` lines.")
+    return settings or {}
+
+
+def _drop_leftovers(settings: dict[str, Any], recipe: Recipe) -> None:
+    """A file that spells out every default serves the single-device recipes too."""
+    if not recipe.distributed and settings.get("fsdp") == FsdpConfig().model_dump():
+        del settings["fsdp"]
+
+
+def _names_own_folder(settings: dict[str, Any], path: Path) -> bool:
+    folder = settings.get("output_dir")
+    if not isinstance(folder, str) or settings.get("resume_from_checkpoint") or settings.get("overwrite"):
+        return False
+    return (
+        Path(folder).expanduser().resolve() == path.resolve().parent
+        and path.with_name("metrics.jsonl").exists()
+    )
+
+
+def _apply(settings: dict[str, Any], override: str) -> str:
+    key, equals, text = override.partition("=")
+    *parents, last = parts = key.strip().split(".")
+    if not equals or not all(parts):
+        raise InputError(f"{override!r} is not an override. Write key=value with no spaces, as in epochs=2.")
+    literal = (last in _TEXT_KEYS or "column_map" in parents) and text not in ("", "null", "None")
+    value = text if literal else yaml_text.parse(text, override)
+    node: Any = settings
+    for depth, part in enumerate(parts):
+        slot: Any = part
+        if isinstance(node, list):
+            if not (part.isdecimal() and int(part) < len(node)):
+                parent = ".".join(parts[:depth])
+                raise InputError(
+                    f"{override}: {parent} is a list of {len(node)}. Name an item, as in {parent}.0."
+                )
+            slot = int(part)
+        elif not isinstance(node, dict):
+            raise InputError(
+                f"{override}: {'.'.join(parts[:depth])} is a single value, with no keys under it."
+            )
+        current = node[slot] if isinstance(node, list) else node.get(slot)
+        if depth == len(parents):
+            merges = isinstance(current, dict) and isinstance(value, dict) and part != "column_map"
+            node[slot] = current | value if merges else value
+        elif current is None:
+            node[slot] = {}
+        node = node[slot]
+    return key.strip()
+
+
+def _validate(recipe: Recipe, settings: dict[str, Any]) -> Config:
+    for key, reason in _UNAVAILABLE.items():
+        if settings.pop(key, None) not in (None, []):
+            raise InputError(f"{key} cannot take effect: {reason}.")
+    if recipe.uses_lora:
+        settings.setdefault("lora", {})
+    if recipe.distributed and settings.get("fsdp") is None:
+        settings["fsdp"] = {}
+    optimizer = settings.setdefault("optimizer", {})
+    if isinstance(optimizer, dict):  # null removes an option that a config set for another optimizer.
+        settings["optimizer"] = {key: value for key, value in optimizer.items() if value is not None}
+    try:
+        config = Config.model_validate(settings)
+    except ValidationError as error:
+        raise InputError(explain(error)) from None
+    check_rules(recipe, config)
+    return config
+
+
+def absolute(place: str) -> str:
+    """A local path made absolute; a hub id as it is."""
+    path = Path(place).expanduser()
+    return str(path.absolute()) if path.exists() or glob.glob(str(path), recursive=True) else place  # noqa: PTH207
+
+
+def as_yaml(config: Config) -> str:
+    """The config in a form that repeats the run from any working directory."""
+    settings = config.model_dump() | {"overwrite": False, "resume_from_checkpoint": False}
+    for key in ("model", "output_dir"):
+        settings[key] = settings[key] and absolute(settings[key])
+    for key in ("dataset", "dataset_val"):
+        for dataset in settings[key] if isinstance(settings[key], list) else filter(None, [settings[key]]):
+            dataset["path"] = absolute(dataset["path"])
+    return yaml_text.dump(settings)

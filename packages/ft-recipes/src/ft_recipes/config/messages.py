@@ -1,0 +1,79 @@
+"""One readable message from pydantic's list of errors."""
+
+import difflib
+import re
+from collections.abc import Iterator
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+
+from ft_recipes.config.schema import Config
+
+_EXAMPLES = {"model": "model=HuggingFaceTB/SmolLM2-135M-Instruct", "dataset": "dataset.path=train.jsonl"}
+# What other trainers call these keys, where the spelling gives no clue.
+_SYNONYMS = {
+    "learning_rate": "optimizer.lr",
+    "max_grad_norm": "clip_grad_norm",
+    "num_train_epochs": "epochs",
+    "per_device_train_batch_size": "batch_size",
+    "gradient_checkpointing": "enable_activation_checkpointing",
+    "r": "lora.rank",
+    "target_modules": "lora.targets",
+}
+# pydantic reports a union once per member, with the member's type in the location.
+_UNION_MEMBER = re.compile(r"DatasetConfig|bool|int|\[key\]|.*[\[(].*|constrained-.*")
+
+
+def explain(error: ValidationError) -> str:
+    found: dict[str, list[Any]] = {}
+    for problem in error.errors():
+        place = problem["loc"]
+        last = len(place) - 1 if problem["type"] == "extra_forbidden" else None
+        key = ".".join(
+            str(part)
+            for index, part in enumerate(place)
+            if index == last or not _UNION_MEMBER.fullmatch(str(part))
+        )
+        found.setdefault(key, []).append(problem)
+    deepest = {
+        key: problems for key, problems in found.items() if not any(o.startswith(f"{key}.") for o in found)
+    }
+    lines = [_line(key, problems) for key, problems in deepest.items()]
+    return lines[0] if len(lines) == 1 else "\n  ".join([f"The config has {len(lines)} problems:", *lines])
+
+
+def _line(key: str, problems: list[Any]) -> str:
+    kind, given = problems[0]["type"], problems[0]["input"]
+    if kind == "missing":
+        return f"{key} is required. Add {_EXAMPLES.get(key, f'{key}=...')}"
+    if kind == "extra_forbidden":
+        return unknown_key(key)
+    if kind == "model_type":
+        example = next((known for known in _keys(Config) if known.startswith(f"{key}.")), f"{key}.path")
+        return f"{key} is a section with keys of its own, not {given!r}. Set, say, {example}=..."
+    reasons = dict.fromkeys(
+        problem["msg"].removeprefix("Value error, ").removeprefix("Input ") for problem in problems
+    )
+    reason = re.sub(r", unable to [a-z ]+", "", " or ".join(reasons).replace(" or should be ", " or "))
+    return f"{key}={given!r}: {reason[0].lower()}{reason[1:]}."
+
+
+def unknown_key(key: str) -> str:
+    keys = list(_keys(Config))
+    plain = re.sub(r"\.\d+", "", key)
+    last = plain.rpartition(".")[2]
+    likely = (
+        ([_SYNONYMS[last]] if last in _SYNONYMS else [])
+        or difflib.get_close_matches(plain, keys, n=1, cutoff=0.8)
+        or [known for known in keys if known.endswith(f".{last}")]
+        or difflib.get_close_matches(plain, keys, n=1)
+    )
+    return f"{key} is not a key. " + (f"Did you mean {likely[0]}?" if likely else "Remove it.")
+
+
+def _keys(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
+    for name, field in section.model_fields.items():
+        yield prefix + name
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, BaseModel):
+                yield from _keys(kind, f"{prefix}{name}.")

@@ -1,0 +1,71 @@
+"""Combinations of keys that cannot take effect, whatever the machine."""
+
+from ft_recipes.config.schema import Config
+from ft_recipes.errors import InputError
+from ft_recipes.recipes import Recipe
+
+
+def check_rules(recipe: Recipe, config: Config) -> None:
+    method, _, where = recipe.name.partition("-")
+    validates = bool(config.dataset_val or config.val_fraction)
+    in_backward = config.optimizer_in_bwd is True
+    no_checkpointing = config.enable_activation_checkpointing is False
+    host_optimizer = config.optimizer.name == "cpu_offload_adamw"
+    rules = [
+        (
+            recipe.uses_lora and config.lora is None,
+            f"lora=null leaves {recipe.name} nothing to train. Use full-{where} to train all weights.",
+        ),
+        (
+            not recipe.uses_lora and config.lora is not None,
+            f"{recipe.name} trains all weights and would ignore the lora keys. Use lora-{where}, or set lora=null.",
+        ),
+        (
+            not recipe.distributed and config.fsdp is not None,
+            f"{recipe.name} would ignore the fsdp keys. Use {method}-distributed, or set fsdp=null.",
+        ),
+        (
+            config.stream_weights is True and not recipe.uses_lora,
+            f"stream_weights streams frozen weights, and {recipe.name} has none. Use lora-single, or remove it.",
+        ),
+        (
+            config.stream_weights is True and recipe.distributed,
+            "stream_weights does not combine with sharding. Use fsdp.cpu_offload=true, or lora-single.",
+        ),
+        (
+            in_backward and config.clip_grad_norm is not None,
+            "optimizer_in_bwd updates weights before the whole gradient's norm is known, so clip_grad_norm "
+            "cannot apply. Set clip_grad_norm=null or optimizer_in_bwd=false.",
+        ),
+        (
+            host_optimizer and (in_backward or config.clip_grad_norm is not None or recipe.distributed),
+            "optimizer.name=cpu_offload_adamw copies gradients away during backward, so it combines with none "
+            "of clip_grad_norm, optimizer_in_bwd and sharding. Use adamw; when sharding, with fsdp.cpu_offload.",
+        ),
+        (
+            no_checkpointing and (config.checkpointed_blocks is not None or config.selective_checkpointing),
+            "checkpointed_blocks and selective_checkpointing need enable_activation_checkpointing, which is false.",
+        ),
+        (
+            config.offload_with_stream != "auto" and config.enable_activation_offloading is not True,
+            "offload_with_stream has no effect without enable_activation_offloading=true.",
+        ),
+        (
+            config.run_val_every_n_steps is not None and not validates,
+            "run_val_every_n_steps has nothing to validate on. Set dataset_val.path or val_fraction.",
+        ),
+        (
+            config.early_stopping_patience is not None and not validates,
+            "early_stopping_patience has nothing to validate on. Set dataset_val.path or val_fraction.",
+        ),
+        (
+            config.resume_from_checkpoint and config.output_dir is None,
+            "resume_from_checkpoint needs the run's folder. Set output_dir.",
+        ),
+        (
+            config.resume_from_checkpoint and config.overwrite,
+            "overwrite would remove the checkpoints that resume_from_checkpoint needs. Keep one of them.",
+        ),
+    ]
+    if broken := [message for fails, message in rules if fails]:
+        raise InputError("\n".join(broken))

@@ -1,0 +1,126 @@
+"""Every key of the config, with its default."""
+
+import os
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, ConfigDict, Field, field_validator
+
+from ft_recipes.data import DatasetConfig
+from ft_recipes.section import Section
+
+PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+
+
+def _not_a_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+def _as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_bool)]
+Natural = Annotated[int, Field(ge=0), BeforeValidator(_not_a_bool)]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_a_bool)]
+NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_not_a_bool)]
+Place = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]
+Switch = Literal["auto"] | bool
+Dtype = Literal["auto", "bf16", "fp32"]
+Datasets = DatasetConfig | Annotated[list[DatasetConfig], Field(min_length=1)]
+
+
+class LoraConfig(Section):
+    rank: Count = 8
+    alpha: Positive = 16
+    dropout: Annotated[NonNegative, Field(lt=1)] = 0.0
+    targets: Literal["all"] | list[str] = "all"
+    quantize_base: Literal["nf4"] | None = None
+    dora: bool = False
+
+    @field_validator("targets", mode="before")
+    @classmethod
+    def _known_projections(cls, targets: Any) -> Any:
+        if targets in ("all", ["all"]):
+            return "all"
+        names = [name.strip() for name in targets.split(",")] if isinstance(targets, str) else targets
+        choices = f"use all, or a list from: {', '.join(PROJECTIONS)}"
+        if not isinstance(names, list | tuple) or not names:
+            raise ValueError(f"names no layer; {choices}")
+        for name in names:
+            if name not in PROJECTIONS:
+                raise ValueError(f"{name!r} cannot take an adapter; {choices}")
+        return list(dict.fromkeys(names))
+
+
+class OptimizerConfig(Section):
+    """Any further key is an option of the optimizer's class."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: str = "adamw"
+    lr: NonNegative = 3e-4
+    weight_decay: NonNegative = 0.0
+
+
+class SchedulerConfig(Section):
+    name: Literal["cosine", "linear", "constant"] = "cosine"
+    warmup_steps: Natural = 0
+
+
+class FsdpConfig(Section):
+    sharding: Literal["full", "grad_op", "none", "hybrid"] = "full"
+    cpu_offload: bool = False
+
+
+class Config(Section):
+    format_version: Literal[1] = 1
+    model: Place
+    dataset: Datasets
+    dataset_val: Datasets | None = None
+    val_fraction: Annotated[NonNegative, Field(lt=1)] | None = None
+    max_seq_len: Annotated[Count, Field(ge=2)] = 4096
+    lora: LoraConfig | None = None
+    optimizer: OptimizerConfig = OptimizerConfig()
+    lr_scheduler: SchedulerConfig = SchedulerConfig()
+    batch_size: Count = 8
+    gradient_accumulation_steps: Count = 1
+    epochs: Count = 1
+    max_steps: Count | None = None
+    max_steps_per_epoch: Count | None = None
+    clip_grad_norm: Positive | None = None
+    shuffle: bool = True
+    seed: Annotated[Natural, Field(lt=2**32)] = 0
+    dtype: Dtype = "auto"
+
+    device: str = "auto"
+    compute_dtype: Dtype = "auto"
+    micro_batch_tokens: Literal["auto"] | Count = "auto"
+    compile: Switch = "auto"
+    enable_activation_checkpointing: Switch = "auto"
+    checkpointed_blocks: Count | None = None
+    selective_checkpointing: bool = False
+    enable_activation_offloading: Switch = "auto"
+    offload_with_stream: Switch = "auto"
+    optimizer_in_bwd: Switch = "auto"
+    stream_weights: Switch = "auto"
+    fsdp: FsdpConfig | None = None
+
+    output_dir: Place | None = None
+    overwrite: bool = False
+    save_every_n_steps: Count | None = None
+    keep_last_n_checkpoints: Count = 2
+    resume_from_checkpoint: bool = False
+    run_val_every_n_steps: Count | None = None
+    early_stopping_patience: Count | None = None
+
+    @property
+    def train_sets(self) -> list[DatasetConfig]:
+        return self.dataset if isinstance(self.dataset, list) else [self.dataset]
+
+    @property
+    def val_sets(self) -> list[DatasetConfig]:
+        if isinstance(self.dataset_val, DatasetConfig):
+            return [self.dataset_val]
+        return self.dataset_val or []

@@ -1,0 +1,75 @@
+"""Ending a run well: signals wait for the step, and known failures get a message."""
+
+import contextlib
+import errno
+import logging
+import signal
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from types import FrameType
+
+import torch
+
+from ft_recipes.errors import RunError
+from ft_recipes.storage.checkpoint import Checkpoint, newest_first
+
+logger = logging.getLogger(__name__)
+
+_DISK_FULL = ("No space left on device", "Disk quota exceeded", "File too large")
+_OUT_OF_MEMORY = ("can't allocate memory", "out of memory", "Cannot allocate memory")
+
+
+@contextlib.contextmanager
+def deferred_signals(impatient: bool) -> Iterator[threading.Event]:
+    """Turn Ctrl-C and SIGTERM into a request to stop. If `impatient`, a second Ctrl-C stops at once."""
+    requested = threading.Event()
+
+    def request(number: int, _: FrameType | None) -> None:
+        if not requested.is_set():
+            requested.set()
+            logger.warning("Stopping after this step, with a checkpoint.")
+        elif impatient and number == signal.SIGINT:
+            raise KeyboardInterrupt
+
+    # Only the main thread may handle signals.
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, request) for number in numbers}
+    try:
+        yield requested
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+
+
+@contextlib.contextmanager
+def explained(checkpoints: Path) -> Iterator[None]:
+    """Raise RunError, with the way to go on, for the failures that a user can mend."""
+    try:
+        yield
+    except RunError as error:
+        raise RunError(f"{error} {_way_back(checkpoints)}") from None
+    except Exception as error:
+        code = error.errno if isinstance(error, OSError) else None
+        if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or any(
+            text in str(error) for text in _DISK_FULL
+        ):
+            cause = f"The disk that holds {checkpoints.parent} is full. Free some space, or lower keep_last_n_checkpoints."
+        elif isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
+            t in str(error) for t in _OUT_OF_MEMORY
+        ):
+            cause = (
+                "The run is out of memory. These save memory and change no result: "
+                "enable_activation_checkpointing=true, enable_activation_offloading=true, a lower "
+                "micro_batch_tokens, stream_weights=true (LoRA) and optimizer_in_bwd=true (full)."
+            )
+        else:
+            raise
+        raise RunError(f"{cause} {_way_back(checkpoints)}") from error
+
+
+def _way_back(checkpoints: Path) -> str:
+    whole = next(filter(None, map(Checkpoint.open, newest_first(checkpoints))), None)
+    if whole is None:
+        return "No checkpoint had been saved yet."
+    return f"To continue from {whole.path}, add output_dir={checkpoints.parent} resume_from_checkpoint=true."

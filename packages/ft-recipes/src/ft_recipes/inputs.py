@@ -1,0 +1,80 @@
+"""A run's model files and data, read and checked against each other before any weights load."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import xxhash
+
+import ft_models
+from ft_recipes.config import Config
+from ft_recipes.data import Dataset, load_data
+from ft_recipes.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+# Special tokens lie together, so an untrained one has its look-alikes close by.
+_NEIGHBOURS = 128
+_SAME_DIRECTION, _VANISHING_LENGTH = 0.999, 1e-3
+
+
+@dataclass(frozen=True)
+class Inputs:
+    architecture: ft_models.ModelConfig
+    tokenizer: ft_models.Tokenizer
+    train: Dataset
+    val: Dataset | None
+
+
+def read_inputs(config: Config, progress: Callable[[int], None] | None = None) -> Inputs:
+    """Downloads no weights. `progress` gets the number of rows tokenised so far."""
+    folder = ft_models.model_folder(config.model, weights=False)
+    architecture = ft_models.read_config(folder)
+    tokenizer = ft_models.load_tokenizer(folder)
+    if tokenizer.vocab_size > architecture.vocab_size:
+        raise InputError(
+            f"{config.model}: the tokenizer has {tokenizer.vocab_size} tokens and the model only "
+            f"{architecture.vocab_size}. Use the tokenizer that was published with these weights."
+        )
+    max_seq_len = min(config.max_seq_len, architecture.max_position_embeddings)
+    if max_seq_len < config.max_seq_len and config.max_seq_len != Config.model_fields["max_seq_len"].default:
+        logger.warning(
+            "max_seq_len=%d is beyond this model, which takes %d tokens.", config.max_seq_len, max_seq_len
+        )
+    train, val = load_data(
+        config.train_sets,
+        config.val_sets,
+        tokenizer=tokenizer,
+        max_seq_len=max_seq_len,
+        val_fraction=config.val_fraction,
+        seed=config.seed,
+        progress=progress,
+    )
+    return Inputs(architecture, tokenizer, train, val)
+
+
+def warn_of_untrained_tokens(inputs: Inputs, weights: ft_models.Weights) -> None:
+    """LoRA leaves embeddings as they are, so it cannot teach a token that looks like every unused one."""
+    table = weights["model.embed_tokens.weight"]
+    untrained = []
+    for token in sorted(inputs.train.chat_token_ids):
+        start = max(0, token - _NEIGHBOURS)
+        rows = table[start : token + _NEIGHBOURS].float()
+        own = rows[token - start]
+        look_alikes = (torch.cosine_similarity(rows, own[None]) > _SAME_DIRECTION).sum() - 1
+        if look_alikes > 0 or own.norm() <= _VANISHING_LENGTH * rows.norm(dim=1).max():
+            untrained.append(inputs.tokenizer.decode([token]))
+    if untrained:
+        logger.warning(
+            "The chat template uses %s, which this model seems never to have been trained on. LoRA cannot "
+            "teach them, so the result may not end its turns. Start from the model's Instruct version, "
+            "or train all weights with a full recipe.",
+            ", ".join(untrained),
+        )
+
+
+def fingerprint(weights: ft_models.Weights) -> str:
+    """Tells base models apart, wherever they lie, from the start of each tensor."""
+    samples = sorted((name, tensor.flatten()[:64].float().numpy().tobytes()) for name, tensor in weights)
+    return xxhash.xxh3_128(b"".join(sample for _, sample in samples)).hexdigest()

@@ -1,0 +1,141 @@
+"""The settings that decide time and memory, resolved for this machine and this model."""
+
+import logging
+import sys
+from dataclasses import dataclass
+
+import torch
+
+import ft_memory
+from ft_models import ModelConfig
+from ft_recipes.config import Config
+from ft_recipes.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+_DEVICE_TYPES = ("cuda", "xpu", "mps", "cpu")
+# The fewest tokens that keep the matmuls at full speed.
+_CPU_MICRO_BATCH, _ACCELERATOR_MICRO_BATCH = 512, 4096
+_WORTH_OFFLOADING = 256 * 2**20
+
+
+@dataclass(frozen=True)
+class Mechanics:
+    dtype: torch.dtype
+    compute_dtype: torch.dtype
+    micro_batch_tokens: int
+    compile: bool
+    checkpointed_blocks: int
+    offloading: bool
+    optimizer_in_bwd: bool
+    stream_weights: bool
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.device(
+            next(kind for kind in _DEVICE_TYPES if torch.get_device_module(kind).is_available())
+        )
+    kind, colon, index = name.partition(":")
+    if kind not in _DEVICE_TYPES or (colon and not index.isdecimal()):
+        raise InputError(f"device={name} is not a device. Use auto, cpu, cuda, cuda:N, mps or xpu.")
+    module = torch.get_device_module(kind)
+    count = module.device_count() if module.is_available() else 0
+    if int(index or 0) >= count:
+        raise InputError(f"device={name}, but torch finds {count} {kind} devices here. Use device=auto.")
+    return torch.device("cpu" if kind == "cpu" else name)
+
+
+def choose_optimizer(config: Config, device: torch.device) -> ft_memory.OptimizerChoice:
+    options = config.optimizer.model_dump()
+    name = options.pop("name")
+    try:
+        choice = ft_memory.OptimizerChoice(name, **options)
+    except ValueError as error:
+        key = next((key for key in options if str(error).startswith(f"{key} is not")), None)
+        raise InputError(f"optimizer.{error}." if key else f"optimizer.name: {error}.") from None
+    if not choice.elementwise and (
+        config.optimizer_in_bwd is True or (config.fsdp and config.fsdp.sharding != "none")
+    ):
+        raise InputError(
+            f"optimizer.name={name} needs whole tensors, stepped together, so optimizer_in_bwd and "
+            "fsdp.sharding would change its result. Turn them off, or use another optimizer."
+        )
+    if name == "cpu_offload_adamw" and device.type not in ("cuda", "xpu"):
+        raise InputError(
+            f"optimizer.name={name} moves state off a GPU, and the device is {device}. Use adamw."
+        )
+    if choice.compiles and (missing := ft_memory.missing_compiler(device)):
+        raise InputError(f"optimizer.name={name} needs {missing}. Install it, or use adamw_8bit.")
+    if "paged" in name.lower() and device.type == "cpu":
+        logger.warning("optimizer.name=%s pages only on a GPU. Here it runs unpaged.", name)
+    return choice
+
+
+def choose_mechanics(
+    config: Config, model: ModelConfig, stored: torch.dtype, device: torch.device, longest_row: int
+) -> Mechanics:
+    """`stored` is the checkpoint's dtype."""
+    dtype, compute_dtype = _choose_dtypes(config, stored, device)
+    if config.compile is True and (missing := ft_memory.missing_compiler(device)):
+        raise InputError(f"compile=true needs {missing}. Install it, or set compile=false.")
+    if config.offload_with_stream is True and device.type != "cuda":
+        raise InputError(f"offload_with_stream=true needs CUDA, and the device is {device}. Remove it.")
+    checkpointing = (
+        config.enable_activation_checkpointing is True
+        or config.checkpointed_blocks
+        or config.selective_checkpointing
+    )
+    blocks = config.checkpointed_blocks or model.num_hidden_layers
+    if blocks > model.num_hidden_layers:
+        raise InputError(f"checkpointed_blocks={blocks}, but the model has {model.num_hidden_layers} blocks.")
+    mechanics = Mechanics(
+        dtype=dtype,
+        compute_dtype=compute_dtype,
+        micro_batch_tokens=_choose_micro_batch(config, device),
+        compile=config.compile is True,
+        checkpointed_blocks=blocks if checkpointing else 0,
+        offloading=config.enable_activation_offloading is True,
+        optimizer_in_bwd=config.optimizer_in_bwd is True,
+        stream_weights=config.stream_weights is True,
+    )
+    block_inputs = mechanics.checkpointed_blocks * longest_row * model.hidden_size * compute_dtype.itemsize
+    if block_inputs >= _WORTH_OFFLOADING and config.enable_activation_offloading == "auto":
+        logger.warning(
+            "Checkpointing still keeps %.1f GiB of block inputs for the longest row. "
+            "enable_activation_offloading=true moves them out of the device's memory.",
+            block_inputs / 2**30,
+        )
+    return mechanics
+
+
+def _choose_dtypes(
+    config: Config, stored: torch.dtype, device: torch.device
+) -> tuple[torch.dtype, torch.dtype]:
+    native = ft_memory.has_native_bf16(device)
+    if not native and device.type != "cpu" and "bf16" in (config.dtype, config.compute_dtype):
+        raise InputError(
+            f"bf16 was asked for, but this {device.type} device has no bf16. Set dtype=fp32, "
+            "or dtype=auto to keep the checkpoint's weights as they are and compute in fp32."
+        )
+    dtype = DTYPES.get(config.dtype, stored)
+    if dtype == torch.float16:
+        logger.warning("The checkpoint is fp16, which ft holds as bf16. Set dtype=fp32 to keep every bit.")
+        dtype = torch.bfloat16
+    if config.compute_dtype == "bf16" and not native:
+        logger.warning("compute_dtype=bf16 is emulated on this CPU, and many times slower than fp32.")
+    return dtype, DTYPES.get(config.compute_dtype, dtype if native else torch.float32)
+
+
+def _choose_micro_batch(config: Config, device: torch.device) -> int:
+    if config.optimizer_in_bwd is True:
+        if config.micro_batch_tokens == "auto" and config.gradient_accumulation_steps == 1:
+            return sys.maxsize
+        logger.warning(
+            "optimizer_in_bwd saves memory only in a step of one micro-batch. With gradient_accumulation_steps "
+            "or micro_batch_tokens, gradients wait for the last one; the result is the same."
+        )
+    if config.micro_batch_tokens != "auto":
+        return config.micro_batch_tokens
+    return _CPU_MICRO_BATCH if device.type == "cpu" else _ACCELERATOR_MICRO_BATCH

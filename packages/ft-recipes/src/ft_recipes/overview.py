@@ -1,0 +1,68 @@
+"""What a run is about to do, for showing before it starts."""
+
+from dataclasses import dataclass
+
+import ft_models
+from ft_recipes.config import Config
+from ft_recipes.inputs import Inputs
+from ft_recipes.mechanics import DTYPES, Mechanics
+from ft_recipes.placement import Placement
+from ft_recipes.schedule import Schedule
+
+
+@dataclass(frozen=True)
+class Overview:
+    model: str
+    parameters: int
+    trainable_parameters: int
+    rows: int
+    tokens: int
+    target_tokens: int
+    val_rows: int
+    steps: int
+    rows_per_step: int
+    device: str
+    processes: int
+    dtype: str
+    compute_dtype: str
+    techniques: tuple[str, ...]
+
+
+def describe(
+    config: Config,
+    inputs: Inputs,
+    model: ft_models.CausalLM,
+    schedule: Schedule,
+    mechanics: Mechanics,
+    placement: Placement,
+) -> Overview:
+    names = {dtype: name for name, dtype in DTYPES.items()}
+    techniques = {
+        "NF4 base": config.lora and config.lora.quantize_base,
+        "DoRA": config.lora and config.lora.dora,
+        "checkpointing": mechanics.checkpointed_blocks,
+        "offloading": mechanics.offloading,
+        "compile": mechanics.compile,
+        "optimizer in backward": mechanics.optimizer_in_bwd,
+        "streamed weights": mechanics.stream_weights,
+    }
+    return Overview(
+        model=config.model,
+        parameters=sum(
+            parameter.numel() for parameter in ft_models.build_model(inputs.architecture).parameters()
+        ),
+        trainable_parameters=sum(
+            parameter.numel() for parameter in model.parameters() if parameter.requires_grad
+        ),
+        rows=len(inputs.train),
+        tokens=inputs.train.tokens,
+        target_tokens=inputs.train.target_tokens,
+        val_rows=len(inputs.val) if inputs.val else 0,
+        steps=schedule.steps,
+        rows_per_step=schedule.global_batch,
+        device=placement.device.type,
+        processes=placement.world_size,
+        dtype=names[mechanics.dtype],
+        compute_dtype=names[mechanics.compute_dtype],
+        techniques=tuple(name for name, used in techniques.items() if used),
+    )

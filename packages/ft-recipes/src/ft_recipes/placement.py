@@ -1,0 +1,80 @@
+"""Where a model lives: on one device, or sharded over processes by a package that this one never imports."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+T = TypeVar("T")
+
+
+class Placement(Protocol):
+    """Every process must call `shard`, `gather`, `sum`, `exchange` and `save` in the same order."""
+
+    rank: int
+    world_size: int
+    replicas: int
+    """How many processes hold each row of a parameter."""
+    device: torch.device
+    storage: torch.device
+    """Where parameters rest between their uses."""
+
+    def shard(self, model: nn.Module, blocks: Sequence[nn.Module]) -> None:
+        """Split every parameter by rows. Gradients are summed over the processes."""
+
+    def own_range(self, rows: int) -> range:
+        """Which of a parameter's rows this process holds."""
+
+    def local(self, parameter: Tensor) -> Tensor:
+        """Those rows."""
+
+    def gather(self, parameters: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        """Each parameter whole, one at a time."""
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """The sum over all processes."""
+
+    def exchange(self, value: T) -> list[T]:
+        """Every process's value, by rank."""
+
+    def save(self, tensors: Mapping[str, Tensor], folder: Path, finish: Callable[[], None]) -> None:
+        """Write safetensors files, then call `finish` on rank 0 while the others wait. Safe in a thread."""
+
+
+class Placer(Protocol):
+    def __call__(self, device: str, *, sharding: Any, cpu_offload: bool) -> Placement: ...
+
+
+class OneDevice:
+    rank = 0
+    world_size = replicas = 1
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = self.storage = device
+        if device.index is not None and device.type in ("cuda", "xpu"):
+            torch.get_device_module(device).set_device(device)
+
+    def shard(self, model: nn.Module, blocks: Sequence[nn.Module]) -> None:
+        """One device holds everything."""
+
+    def own_range(self, rows: int) -> range:
+        return range(rows)
+
+    def local(self, parameter: Tensor) -> Tensor:
+        return parameter
+
+    def gather(self, parameters: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        return iter(parameters)
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def exchange(self, value: T) -> list[T]:
+        return [value]
+
+    def save(self, tensors: Mapping[str, Tensor], folder: Path, finish: Callable[[], None]) -> None:
+        save_file(dict(tensors), folder / "state.safetensors")
+        finish()

@@ -1,0 +1,94 @@
+"""From an architecture to a model that is ready to train: the one order of all transforms."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+import ft_memory
+import ft_models
+import ft_peft
+from ft_recipes.config import Config
+from ft_recipes.mechanics import Mechanics
+from ft_recipes.placement import Placement
+
+
+def build_trainable(
+    architecture: ft_models.ModelConfig, config: Config, dtype: torch.dtype
+) -> ft_models.CausalLM:
+    """On the meta device, with `requires_grad` telling what trains."""
+    model = ft_models.build_model(architecture, dtype)
+    if lora := config.lora:
+        if lora.quantize_base:
+            ft_peft.quantize_nf4(model)
+        ft_peft.add_lora(
+            model,
+            rank=lora.rank,
+            alpha=lora.alpha,
+            dropout=lora.dropout,
+            targets=lora.targets,
+            dora=lora.dora,
+        )
+    return model
+
+
+def materialise(
+    model: ft_models.CausalLM,
+    weights: ft_models.Weights,
+    config: Config,
+    mechanics: Mechanics,
+    placement: Placement,
+    scratch_dir: Path,
+) -> None:
+    """Apply the techniques to a model from `build_trainable`, then give it memory and values."""
+    blocks = ft_memory.find_blocks(model)
+    if mechanics.compute_dtype != mechanics.dtype:
+        ft_memory.compute_in(model, mechanics.compute_dtype)
+    ft_memory.checkpoint_blocks(
+        blocks[: mechanics.checkpointed_blocks], selective=config.selective_checkpointing
+    )
+    if mechanics.compile:
+        ft_memory.compile_blocks(blocks)
+    if mechanics.offloading:
+        use_stream = config.offload_with_stream is not False
+        ft_memory.offload_activations(model, blocks, use_stream=use_stream, scratch_dir=scratch_dir)
+    if placement.device.type == "cpu":
+        _tune_heap(blocks, mechanics, placement)
+    placement.shard(model, blocks)
+
+    stream = ft_peft.quantized_weights(model, _own_rows(weights, placement), placement.device)
+    mapped: frozenset[str] = frozenset()
+    adapters = itertools.chain(
+        _own_rows(ft_peft.initial_factors(model, config.seed), placement),
+        ft_peft.initial_magnitudes(model, placement.local),
+    )
+    stream = itertools.chain(stream, adapters)
+    if mechanics.stream_weights:
+        streamed = ft_memory.stream_weights(
+            model, blocks, device=placement.device, files=weights.files, scratch_dir=scratch_dir
+        )
+        stream, mapped = streamed.loading(stream), streamed.mapped
+    ft_models.allocate(model, placement.storage)
+    ft_models.fill(model, stream, filled=mapped, local=placement.local)
+
+
+def _tune_heap(blocks: list[torch.nn.Module], mechanics: Mechanics, placement: Placement) -> None:
+    saves_memory = (
+        mechanics.checkpointed_blocks
+        or mechanics.offloading
+        or mechanics.stream_weights
+        or mechanics.optimizer_in_bwd
+        or placement.world_size > placement.replicas
+    )
+    if saves_memory:
+        ft_memory.return_freed_memory(blocks)
+    else:
+        ft_memory.reuse_freed_memory()
+
+
+def _own_rows(weights: Iterable[tuple[str, Tensor]], placement: Placement) -> Iterator[tuple[str, Tensor]]:
+    for name, whole in weights:
+        rows = placement.own_range(len(whole))
+        yield name, whole[rows.start : rows.stop]

@@ -1,0 +1,64 @@
+"""What must be the same for a run to continue from a checkpoint, and what may change."""
+
+import json
+import logging
+from typing import Any
+
+from ft_recipes.config import Config
+from ft_recipes.errors import InputError
+from ft_recipes.inputs import Inputs
+from ft_recipes.mechanics import Mechanics
+from ft_recipes.schedule import Schedule
+from ft_recipes.storage.checkpoint import Checkpoint
+
+logger = logging.getLogger(__name__)
+
+_GLOBAL_BATCH = "global batch (batch_size x gradient_accumulation_steps x processes)"
+_MODEL, _DATA, _VALIDATION = "base model", "training data", "validation data"
+# These leave the saved tensors and the position in the data meaningful.
+_MAY_CHANGE = ("epochs", "max_steps", "clip_grad_norm", "lr_scheduler.", "optimizer.", "lora.dropout")
+
+
+def result_settings(
+    config: Config, inputs: Inputs, model: str, schedule: Schedule, mechanics: Mechanics
+) -> dict[str, Any]:
+    """Everything that decides the result. `model` is the base's fingerprint."""
+    settings: dict[str, Any] = {
+        _MODEL: model,
+        _DATA: inputs.train.fingerprint,
+        _VALIDATION: inputs.val.fingerprint if inputs.val else None,
+        _GLOBAL_BATCH: schedule.global_batch,
+        "dtype": str(mechanics.dtype).removeprefix("torch."),
+    }
+    dumped = config.model_dump()
+    for key in ("seed", "shuffle", "epochs", "max_steps", "max_steps_per_epoch", "clip_grad_norm"):
+        settings[key] = dumped[key]
+    for section in ("lora", "optimizer", "lr_scheduler"):
+        settings |= {f"{section}.{key}": value for key, value in (dumped[section] or {}).items()}
+    return json.loads(json.dumps(settings))
+
+
+def check_resumable(checkpoint: Checkpoint, settings: dict[str, Any], steps: int) -> None:
+    fatal, tolerated = [], []
+    for key in dict.fromkeys([*checkpoint.settings, *settings]):
+        before, now = checkpoint.settings.get(key), settings.get(key)
+        if before != now:
+            text = (
+                f"the {key} changed"
+                if key in (_MODEL, _DATA, _VALIDATION)
+                else f"{key} was {before} and is {now}"
+            )
+            (tolerated if key.startswith(_MAY_CHANGE) and key != "optimizer.name" else fatal).append(text)
+    if checkpoint.progress.step > steps:
+        fatal += [*tolerated, f"the run now ends at step {steps}"]
+    if fatal:
+        raise InputError(
+            f"The run cannot continue from {checkpoint.path}: {'; '.join(fatal)}. "
+            "Restore the earlier settings, or start anew in another output_dir."
+        )
+    if tolerated:
+        logger.warning(
+            "Since %s was saved, %s. The remaining steps follow the new settings.",
+            checkpoint.path,
+            "; ".join(tolerated),
+        )

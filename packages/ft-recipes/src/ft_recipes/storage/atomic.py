@@ -1,0 +1,50 @@
+"""Writing so that a crash at any moment leaves either the old state or the new one."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+PARTIAL = ".partial"
+
+
+def partial_path(path: Path) -> Path:
+    return path.with_name(path.name + PARTIAL)
+
+
+def sync(path: Path) -> None:
+    if sys.platform == "win32" and path.is_dir():  # Windows cannot open a folder.
+        return
+    descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_text(path: Path, text: str) -> None:
+    partial_path(path).write_text(text, encoding="utf-8")
+    publish(path)
+
+
+def publish(path: Path) -> None:
+    """Put the file or folder at `partial_path(path)` on disk, then in the place of `path`."""
+    partial = partial_path(path)
+    for written in (*(partial.rglob("*") if partial.is_dir() else ()), partial):
+        sync(written)
+    if path.is_dir():
+        remove(path)
+    partial.replace(path)
+    sync(path.parent)
+
+
+def remove(path: Path) -> None:
+    """A folder is renamed first, so that a crash leaves no part of it under its own name."""
+    if path.is_symlink() or not path.is_dir():
+        path.unlink(missing_ok=True)
+    elif path.name.endswith(PARTIAL):
+        shutil.rmtree(path)
+    else:
+        doomed = path.with_name(f"{path.name}.removed{PARTIAL}")
+        remove(doomed)
+        shutil.rmtree(path.rename(doomed))

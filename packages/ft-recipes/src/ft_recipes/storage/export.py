@@ -1,0 +1,39 @@
+"""Writing a run's result: an adapter for PEFT, or a whole model for transformers and vLLM."""
+
+import collections
+from pathlib import Path
+
+import ft_models
+import ft_peft
+from ft_recipes.config import Config
+from ft_recipes.config.loading import absolute
+from ft_recipes.placement import Placement
+from ft_recipes.storage import atomic
+
+
+def export(
+    model: ft_models.CausalLM,
+    tokenizer: ft_models.Tokenizer,
+    source: Path,
+    config: Config,
+    placement: Placement,
+    folder: Path,
+) -> Path:
+    result = folder / ("adapter" if config.lora else "model")
+    weights = placement.gather((name, p) for name, p in model.named_parameters() if p.requires_grad)
+    if placement.rank != 0:
+        collections.deque(weights, maxlen=0)  # Every process takes part in each gather.
+        return result
+    partial = atomic.partial_path(result)
+    try:
+        if config.lora:
+            ft_peft.save_adapter(model, partial, base_model=absolute(config.model), weights=weights)
+        else:
+            ft_models.save_model(
+                model, partial, source=source, weights=weights, stop_ids=sorted(tokenizer.stop_ids)
+            )
+        tokenizer.save(partial)
+        atomic.publish(result)
+    finally:
+        atomic.remove(partial)
+    return result

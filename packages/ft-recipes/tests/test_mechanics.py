@@ -1,0 +1,243 @@
+"""Memory and speed switches, in every pair, against the plain path."""
+
+import functools
+import gc
+import itertools
+
+import pytest
+import torch
+
+import ft_memory
+import ft_models
+import ft_peft
+import ft_recipes
+from ft_recipes import mechanics, preparation
+
+METHODS = {"lora": [], "qlora": ["lora.quantize_base=nf4"], "dora": ["lora.dora=true"], "full": []}
+SWITCHES = {
+    "checkpoint": "enable_activation_checkpointing=true",
+    "offload": "enable_activation_offloading=true",
+    "in_bwd": "optimizer_in_bwd=true",
+    "stream": "stream_weights=true",
+}
+# With the rows below that lack compile, these hold every pair of values.
+COMPILED = [
+    ("lora", True, ("checkpoint", "offload", "in_bwd", "stream")),
+    ("qlora", False, ("offload",)),
+    ("dora", False, ("checkpoint", "stream")),
+    ("full", True, ("in_bwd",)),
+    ("lora", False, ()),
+    ("qlora", True, ("checkpoint", "in_bwd", "stream")),
+    ("dora", True, ("offload", "in_bwd")),
+    ("full", False, ("checkpoint", "offload", "in_bwd")),
+]
+EAGER = [
+    (method, tied, switches)
+    for method, tied in itertools.product(METHODS, [True, False])
+    for count in range(1, 5)
+    for switches in itertools.combinations(SWITCHES, count)
+    if not (method == "full" and "stream" in switches)
+]
+
+
+@pytest.fixture(autouse=True)
+def _offload_even_tiny_tensors(monkeypatch):
+    monkeypatch.setattr(
+        ft_memory, "offload_activations", functools.partial(ft_memory.offload_activations, min_bytes=1)
+    )
+
+
+@pytest.fixture(scope="module")
+def run(train, tiny_model):
+    @functools.cache
+    def cached(method, tied, *overrides):
+        model = f"model={tiny_model(tie_word_embeddings=tied)}"
+        recipe = "full-single" if method == "full" else "lora-single"
+        return train(
+            model, *METHODS[method], "lr_scheduler.warmup_steps=1", "epochs=2", *overrides, recipe=recipe
+        )
+
+    return cached
+
+
+@pytest.fixture
+def graphs():
+    from torch._dynamo.utils import counters
+
+    torch._dynamo.reset()
+    counters.clear()
+    return lambda: counters["stats"]["unique_graphs"]
+
+
+@pytest.mark.parametrize(("method", "tied", "switches"), EAGER, ids=str)
+def test_every_combination_equals_the_plain_path(run, method, tied, switches):
+    run(method, tied, *map(SWITCHES.get, switches)).assert_same_training(run(method, tied))
+
+
+@pytest.mark.parametrize(
+    ("method", "tied", "switches"),
+    [COMPILED[0], *(pytest.param(*case, marks=pytest.mark.slow) for case in COMPILED[1:])],
+    ids=str,
+)
+def test_compiled_combinations_equal_the_plain_path(run, graphs, method, tied, switches):
+    run(method, tied, "compile=true", *map(SWITCHES.get, switches)).assert_same_training(run(method, tied))
+    assert graphs() >= 2
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("partly", ["checkpointed_blocks=1", "selective_checkpointing=true"])
+def test_partial_checkpointing_equals_the_plain_path(run, method, partly):
+    run(method, True, partly, SWITCHES["offload"]).assert_same_training(run(method, True))
+
+
+@pytest.mark.parametrize("method", ["lora", "qlora", "full"])
+def test_bf16_weights_give_the_same_result_with_every_switch(run, method):
+    switches = [value for name, value in SWITCHES.items() if (method, name) != ("full", "stream")]
+    run(method, True, "dtype=bf16", *switches).assert_same_training(
+        run(method, True, "dtype=bf16"), tolerance=1e-6
+    )
+
+
+def test_optimizer_in_backward_serves_accumulation(run, caplog):
+    cut = "batch_size=1", "gradient_accumulation_steps=3", "micro_batch_tokens=1"
+    run("full", True, SWITCHES["in_bwd"], *cut).assert_same_training(run("full", True))
+    assert "optimizer_in_bwd saves memory only" in caplog.text
+
+
+@pytest.mark.parametrize("compile", ["false", pytest.param("true", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", [SWITCHES["checkpoint"], "selective_checkpointing=true"])
+def test_checkpointing_changes_nothing_under_dropout(run, compile, kind):
+    dropout = "lora.dropout=0.5", f"compile={compile}"
+    checkpointed = run("lora", True, *dropout, kind)
+
+    checkpointed.assert_same_training(run("lora", True, *dropout))
+    assert checkpointed.column("loss")[-1] != run("lora", True).column("loss")[-1]
+    assert all(tensor.any() for tensor in checkpointed.weights.values())
+
+
+def test_dora_starts_as_the_base_and_its_magnitudes_move(run, tiny_model):
+    dora, base = run("dora", True), ft_models.load_model(tiny_model(tie_word_embeddings=True))
+    lengths = base.model.layers[0].mlp.up_proj.weight.norm(dim=1)
+    moved = dora.weights["base_model.model.model.layers.0.mlp.up_proj.lora_magnitude_vector"] - lengths
+
+    assert dora.steps[0]["loss"] == pytest.approx(run("full", True).steps[0]["loss"], abs=1e-6)
+    assert 1e-3 < moved.abs().max() < 0.1
+
+
+@pytest.mark.parametrize("dora", ["false", "true"])
+def test_qlora_merged_onto_the_decoded_base_has_the_runs_loss(train, base_settings, tiny_model, dora):
+    run = train(
+        "lora.quantize_base=nf4", f"lora.dora={dora}", base_settings[1].replace("dataset.", "dataset_val.")
+    )
+    model = ft_models.load_model(tiny_model())
+    ft_peft.quantize_nf4(model)
+    ft_peft.load_adapter(model, run.folder / "adapter")
+    assert ft_peft.merge_lora(model) == "decoded nf4"
+
+    rows = ft_recipes.preview_data(ft_recipes.load_config("lora-single", None, base_settings))["examples"]
+    logits = torch.cat([model(torch.tensor(row["ids"][:-1])) for row in rows])
+    loss = torch.nn.functional.cross_entropy(
+        logits, torch.tensor([t for row in rows for t in row["labels"][1:]])
+    )
+    assert loss.item() == pytest.approx(run.summary["val_loss"], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "technique", ["checkpoint_blocks", "offload_activations", "stream_weights", "step_in_backward"]
+)
+def test_each_switch_reaches_its_technique(train, monkeypatch, technique):
+    calls, real = [], getattr(ft_memory, technique)
+    monkeypatch.setattr(
+        ft_memory, technique, lambda first, *a, **k: calls.append(first) or real(first, *a, **k)
+    )
+    train()
+    assert not any(calls)
+    train(*SWITCHES.values())
+    assert any(calls)
+
+
+@pytest.mark.slow
+def test_compile_needs_few_graphs_for_any_lengths_and_does_not_leak(
+    train, graphs, tiny_model, write_rows, tmp_path
+):
+    rows = write_rows(tmp_path / "rows.jsonl", range(2, 62, 3))
+    seen = {}
+
+    def note(record):
+        if record.step in (20, 100):
+            gc.collect()
+            tensors = [each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter)]
+            seen[record.step] = graphs(), len(tensors), sum(tensor.numel() for tensor in tensors)
+
+    overrides = [
+        f"model={tiny_model(num_hidden_layers=5)}",
+        f"dataset.path={rows}",
+        "batch_size=1",
+        "epochs=6",
+    ]
+    train(*overrides, "compile=true", on_step=note)
+
+    assert 2 <= seen[20][0] <= 4
+    assert seen[100] == seen[20]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["lora", "qlora", "full"])
+def test_compiled_blocks_keep_no_decoded_weight(base_settings, tiny_model, graphs, tmp_path, method):
+    recipe = "full-single" if method == "full" else "lora-single"
+    overrides = [*base_settings, *METHODS[method], "dtype=bf16", "compute_dtype=fp32", "compile=true"]
+    config = ft_recipes.load_config(recipe, None, [*overrides, f"output_dir={tmp_path}"])
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: saved.append((t.shape, t.dtype)) or t, lambda t: t
+    ):
+        list(ft_recipes.Run(recipe, config).train())
+
+    assert graphs()
+    assert saved
+    assert not [shape for shape, dtype in saved if dtype == torch.float32 and sorted(shape) == [64, 128]]
+
+
+def test_with_bf16_every_base_parameter_is_bf16(train, monkeypatch):
+    models, real = [], preparation.ft_models.fill
+    monkeypatch.setattr(
+        ft_models, "fill", lambda model, *a, **k: models.append(model) or real(model, *a, **k)
+    )
+    train("dtype=bf16")
+
+    assert {p.dtype for name, p in models[0].named_parameters() if "lora_" not in name} == {torch.bfloat16}
+
+
+def choose(base_settings, tiny_model, *overrides, device="cpu", longest=100):
+    config = ft_recipes.load_config("lora-single", None, [*base_settings, *overrides])
+    architecture = ft_models.read_config(tiny_model())
+    return mechanics.choose_mechanics(config, architecture, torch.bfloat16, torch.device(device), longest)
+
+
+@pytest.mark.parametrize(("native", "compute"), [(True, torch.bfloat16), (False, torch.float32)])
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_compute_follows_the_hardware(base_settings, tiny_model, monkeypatch, native, compute, device):
+    monkeypatch.setattr(ft_memory, "has_native_bf16", lambda _: native)
+    chosen = choose(base_settings, tiny_model, device=device)
+
+    assert (chosen.dtype, chosen.compute_dtype) == (torch.bfloat16, compute)
+
+
+def test_a_gpu_without_bf16_refuses_it(base_settings, tiny_model, monkeypatch):
+    monkeypatch.setattr(ft_memory, "has_native_bf16", lambda _: False)
+    with pytest.raises(ft_recipes.InputError, match=r"has no bf16\. Set dtype=fp32"):
+        choose(base_settings, tiny_model, "dtype=bf16", device="cuda")
+
+
+def test_compile_without_a_compiler_is_refused(base_settings, tiny_model, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(ft_recipes.InputError, match=r"needs a C\+\+ compiler.*compile=false"):
+        choose(base_settings, tiny_model, "compile=true")
+
+
+def test_offloading_is_suggested_only_where_it_would_help(base_settings, tiny_model, caplog):
+    choose(base_settings, tiny_model, SWITCHES["checkpoint"])
+    choose(base_settings, tiny_model, SWITCHES["checkpoint"], SWITCHES["offload"], longest=10**7)
+    assert "offloading" not in caplog.text
+    choose(base_settings, tiny_model, SWITCHES["checkpoint"], longest=10**7)
+    assert "enable_activation_offloading=true" in caplog.text
