@@ -1,0 +1,3 @@
+"""The ft command."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+from ft_cli.main import main
+
+main()

@@ -1,0 +1,85 @@
+"""torchrun's options, and running a distributed recipe as the launcher or as one of its processes."""
+
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from ft_cli.terminal import silence
+from ft_recipes import InputError, RunError
+
+if TYPE_CHECKING:
+    from ft_recipes import Config
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+_OPTIONS = {
+    "nproc_per_node": "Processes on this machine: a number, gpu, cpu or auto. Default: one per GPU, else 1.",
+    "nnodes": "Machines in the run.",
+    "node_rank": "This machine's number, from 0.",
+    "master_addr": "The address of machine 0.",
+    "master_port": "A free port on machine 0.",
+    "rdzv_backend": "The rendezvous backend, such as c10d.",
+    "rdzv_endpoint": "HOST:PORT of the rendezvous.",
+    "rdzv_id": "The run's name at the rendezvous.",
+    "rdzv_conf": "Further rendezvous settings, as KEY=VALUE,...",
+    "local_addr": "This machine's address, as the others reach it.",
+}
+
+
+def torchrun_options(command: Command) -> Command:
+    click.option(
+        "--standalone", flag_value="", default=None, help="One machine, on a free port: the default."
+    )(command)
+    for name, text in reversed(_OPTIONS.items()):
+        spellings = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
+        click.option(*spellings, name, metavar="VALUE", help=text)(command)
+    return command
+
+
+def refuse_options(recipe: str, options: dict[str, str]) -> None:
+    """A single-device recipe takes torchrun's options only where they say "one process"."""
+    harmless = {"nproc_per_node": "1", "nnodes": "1", "node_rank": "0", "standalone": ""}
+    for name, value in options.items():
+        if harmless.get(name) != value:
+            twin = recipe.replace("-single", "-distributed")
+            raise InputError(
+                f"{recipe} runs in one process, so --{name} {value} cannot take effect. Use {twin}."
+            )
+
+
+def run_distributed(
+    train: Callable[[Any], None],
+    config: "Config",
+    options: dict[str, str],
+    arguments: list[str],
+    exit_status: Callable[[BaseException], int | None],
+) -> None:
+    """Train if this process is one of a launcher's. Otherwise start processes that run `ft ARGUMENTS`."""
+    import ft_distributed
+
+    rank = None if options and "LOCAL_RANK" not in os.environ else ft_distributed.launched_rank()
+    if rank is None:
+        try:
+            ft_distributed.launch(
+                [sys.executable, "-m", "ft_cli", *arguments], device=config.device, **options
+            )
+        except ValueError as error:
+            raise InputError(str(error)) from None
+        except ft_distributed.RankFailure as failure:
+            raise (InputError if failure.status == 2 else RunError)(str(failure)) from None
+        return
+    if options:
+        raise InputError(
+            f"A launcher already started this process, so --{next(iter(options))} cannot take effect."
+        )
+    if rank != 0:
+        silence()
+        warnings.simplefilter("ignore")
+        logging.disable(logging.WARNING)
+    with ft_distributed.reporting(exit_status):
+        train(ft_distributed.Sharded)

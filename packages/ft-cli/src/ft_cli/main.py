@@ -1,0 +1,149 @@
+"""The commands. torch is imported only by those that need it."""
+
+import difflib
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+import ft_recipes
+from ft_cli import launching, run_view
+from ft_cli.terminal import err, out, plain, show_logs
+from ft_recipes import RECIPES, InputError, RunError
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+def exit_status(error: BaseException) -> int | None:
+    """For an error whose message says all there is to say."""
+    models = sys.modules.get("ft_models")
+    if isinstance(error, InputError) or (models is not None and isinstance(error, models.ModelError)):
+        return 2
+    return 1 if isinstance(error, RunError) else None
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        show_logs()
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            status = exit_status(error)
+            if status is None:
+                raise
+            err.print(f"Error: {plain(error)}", style="red")
+            ctx.exit(status)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="ft-cli", prog_name="ft")
+def main() -> None:
+    """Fine-tune language models.
+
+    \b
+    ft run lora-single model=HuggingFaceTB/SmolLM2-135M-Instruct dataset.path=train.jsonl
+    """
+
+
+def _takes_config(command: Command) -> Command:
+    click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")(command)
+    click.option("--config", metavar="NAME|FILE", help="A named config or a YAML file.")(command)
+    return click.argument("recipe")(command)
+
+
+@main.command()
+@_takes_config
+@launching.torchrun_options
+def run(recipe: str, config: str | None, overrides: tuple[str, ...], **torchrun: str | None) -> None:
+    """Train. Needs model= and dataset.path=; `ft ls` lists the recipes."""
+    settings = ft_recipes.load_config(recipe, config, overrides)
+
+    def train(place: Any = None) -> None:
+        with run_view.tokenising() as progress:
+            job = ft_recipes.Run(recipe, settings, place=place, progress=progress)
+        run_view.show_opening(job.overview)
+        run_view.follow(job.train(), job.overview.steps)
+        assert job.summary is not None
+        run_view.show_close(job.summary)
+
+    options = {name: value for name, value in torchrun.items() if value is not None}
+    if RECIPES[recipe].distributed:
+        arguments = ["run", recipe, *([f"--config={config}"] if config else []), "--", *overrides]
+        launching.run_distributed(train, settings, options, arguments, exit_status)
+    else:
+        launching.refuse_options(recipe, options)
+        train()
+
+
+@main.command()
+@_takes_config
+@click.option("--keys-only", is_flag=True, help="Check the settings alone, and look for no model or data.")
+def validate(recipe: str, config: str | None, overrides: tuple[str, ...], keys_only: bool) -> None:
+    """Check a config, its model and its data, without training."""
+    settings = ft_recipes.load_config(recipe, config, overrides)
+    if not keys_only:
+        ft_recipes.check_config(settings)
+    out.print(f"The config is valid for {recipe}.")
+
+
+@main.command()
+@_takes_config
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def data(recipe: str, config: str | None, overrides: tuple[str, ...], as_json: bool) -> None:
+    """Show what will be trained on."""
+    from ft_cli.data_view import show_data
+
+    with run_view.tokenising() as progress:
+        description = ft_recipes.preview_data(ft_recipes.load_config(recipe, config, overrides), progress)
+    if as_json:
+        click.echo(json.dumps(description))
+    else:
+        show_data(description, out)
+
+
+@main.command()
+def ls() -> None:
+    """List the recipes and the named configs."""
+    out.print("Recipes", style="bold")
+    for recipe in RECIPES.values():
+        out.print(f"  {recipe.name:<20} {recipe.description}")
+    out.print("\nNamed configs", style="bold")
+    for name, path in ft_recipes.named_configs().items():
+        out.print(f"  {name:<20} {path.read_text(encoding='utf-8').splitlines()[0].removeprefix('# ')}")
+
+
+@main.command()
+@click.argument("name")
+@click.argument("file", type=click.Path(path_type=Path))
+def cp(name: str, file: Path) -> None:
+    """Copy the named config NAME to a new FILE."""
+    named = ft_recipes.named_configs()
+    if name not in named:
+        likely = difflib.get_close_matches(name, named, n=1)
+        raise InputError(
+            f"{name} is not a named config. " + (f"Did you mean {likely[0]}?" if likely else "See `ft ls`.")
+        )
+    target = file / named[name].name if file.is_dir() else file
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with target.open("xb") as copy:
+            copy.write(named[name].read_bytes())
+    except OSError as error:
+        raise InputError(f"{target} cannot be created: {error.strerror}. Choose another name.") from None
+    out.print(plain(target))
+
+
+@main.command()
+@click.argument("model")
+def download(model: str) -> None:
+    """Fetch MODEL into the Hugging Face cache, and print its folder."""
+    import ft_models
+
+    # Finds an unsupported model before gigabytes are fetched.
+    architecture = ft_models.read_config(ft_models.model_folder(model, weights=False))
+    folder = ft_models.model_folder(model)
+    ft_models.Weights(folder, ft_models.build_model(architecture))
+    out.print(plain(folder))

@@ -1,0 +1,87 @@
+"""What a run shows: its opening, its progress and its close."""
+
+import contextlib
+import datetime
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from ft_cli.terminal import err, out, plain
+
+if TYPE_CHECKING:
+    from ft_recipes import Overview, StepRecord
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+def show_opening(run: "Overview") -> None:
+    held_out = f"; {run.val_rows:,} held out" if run.val_rows else ""
+    processes = f" x {run.processes}" if run.processes > 1 else ""
+    lines = {
+        "Model": plain(run.model),
+        "Trainable": f"{run.trainable_parameters:,} of {run.parameters:,} parameters",
+        "Data": f"{run.rows:,} rows, {run.tokens:,} tokens, {run.target_tokens:,} of them targets{held_out}",
+        "Steps": f"{run.steps:,} of up to {run.rows_per_step:,} rows",
+        "Device": ", ".join(
+            [run.device + processes, f"{run.dtype} weights", f"{run.compute_dtype} compute", *run.techniques]
+        ),
+    }
+    for label, text in lines.items():
+        err.print(f"{label:<10} {text}")
+
+
+@contextlib.contextmanager
+def tokenising() -> Iterator[Callable[[int], None]]:
+    with _live(TextColumn("Tokenising: {task.completed:,.0f} rows")) as progress:
+        task = progress.add_task("", total=None, visible=False)
+        yield lambda rows: progress.update(task, completed=rows, visible=True)
+
+
+def _live(*columns: Any) -> Progress:
+    return Progress(
+        *columns, console=err, transient=True, refresh_per_second=2, disable=err.quiet or not err.is_terminal
+    )
+
+
+def follow(records: Iterable["StepRecord"], steps: int) -> None:
+    """A bar on a terminal; in a log, a line every few seconds."""
+    taken = tokens = 0
+    seconds, shown = 0.0, -float("inf")
+    with _live(BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}")) as progress:
+        task = progress.add_task("loading", total=steps)
+        for record in records:
+            taken, tokens, seconds = taken + 1, tokens + record.tokens, seconds + record.seconds
+            left = datetime.timedelta(seconds=round(seconds / taken * (steps - record.step)))
+            status = f"loss {record.loss:.4f}  {_speed(tokens / seconds, record.peak_memory_bytes, '  ')}  {left} left"
+            progress.update(task, completed=record.step, description=status)
+            if progress.disable and (
+                record.step == steps or time.monotonic() - shown > _SECONDS_BETWEEN_LINES
+            ):
+                err.print(f"step {record.step}/{steps}  {status}")
+                shown = time.monotonic()
+            if record.val_loss is not None and record.step < steps:
+                err.print(f"step {record.step}/{steps}  held-out loss {record.val_loss:.4f}")
+
+
+def _speed(tokens_per_s: float, peak_bytes: int, separator: str) -> str:
+    return f"{tokens_per_s:,.0f} tokens/s{separator}{peak_bytes / 2**30:.2f} GiB"
+
+
+def show_close(summary: dict[str, Any]) -> None:
+    speed = _speed(summary["tokens_per_s"], summary["peak_memory_bytes"], ", ")
+    early = ", then stopped early" if summary["stopped_early"] else ""
+    out.print(
+        f"Trained {summary['steps']:,} steps in {summary['train_seconds']:,.0f} s ({speed} at peak){early}."
+    )
+    if summary["val_loss"] is None:
+        out.print("No held-out loss: set val_fraction=0.05 or dataset_val.path to measure the gain.")
+    else:
+        out.print(f"Held-out loss: {summary['val_loss_before']:.4f} before, {summary['val_loss']:.4f} after.")
+    best = (
+        f" (from step {summary['result_step']}, the best)"
+        if summary["result_step"] != summary["steps"]
+        else ""
+    )
+    out.print(f"Result: {plain(summary['result'])}{best}")

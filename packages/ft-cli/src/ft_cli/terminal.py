@@ -1,0 +1,39 @@
+"""Results go to stdout, progress and warnings to stderr, and users' text stays text on both."""
+
+import logging
+import re
+
+from rich.console import Console
+
+out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+
+_CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def plain(text: object) -> str:
+    """With control characters spelt out, so that none reaches the terminal."""
+    return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), str(text))
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warns = record.levelno >= logging.WARNING
+        err.print(
+            ("Warning: " if warns else "") + plain(record.getMessage()), style="yellow" if warns else None
+        )
+
+
+_handler = _Handler()
+
+
+def show_logs() -> None:
+    for package in ("ft_distributed", "ft_models", "ft_recipes"):
+        logger = logging.getLogger(package)
+        logger.setLevel(logging.INFO)
+        logger.addHandler(_handler)
+
+
+def silence() -> None:
+    """For every process of a distributed run but the first."""
+    out.quiet = err.quiet = True

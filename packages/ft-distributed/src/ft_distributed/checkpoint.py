@@ -1,0 +1,47 @@
+"""Sharded checkpoints through DCP, as safetensors files: nothing in them is a pickle."""
+
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+import torch.distributed as dist
+from torch import Tensor
+
+from ft_distributed.processes import side_group
+
+# DCP builds each file in memory before it writes it.
+_FILE_BYTES = 64 * 2**20
+_writer = ThreadPoolExecutor(1, "ft-sharded-checkpoint")
+
+
+def save_sharded(tensors: Mapping[str, Tensor], folder: str | Path) -> Future[None]:
+    """Copy this process's part of `tensors` to the host and write it in the background.
+
+    Every process must call it. The future is done when all of them have written.
+    """
+    snapshot = {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
+    return _writer.submit(write, snapshot, Path(folder), side_group("checkpoint"))
+
+
+def load_sharded(tensors: dict[str, Tensor], folder: str | Path) -> None:
+    """Fill `tensors` in place from what any number of processes saved."""
+    import torch.distributed.checkpoint as dcp
+
+    dcp.load(tensors, storage_reader=dcp.HuggingFaceStorageReader(str(folder)))
+
+
+def write(tensors: Mapping[str, Tensor], folder: Path, group: dist.ProcessGroup) -> None:
+    """A plain tensor that several processes hold under one name is written once."""
+    import torch.distributed.checkpoint as dcp
+
+    sizes: list[dict[str, int]] = [{}] * group.size()
+    dist.all_gather_object(sizes, {name: t.numel() * t.element_size() for name, t in tensors.items()}, group)
+    file_of, written = {}, 0
+    for name, size in {name: size for held in sizes for name, size in held.items()}.items():
+        file_of[name] = 1 + written // _FILE_BYTES
+        written += size
+    writer = dcp.HuggingFaceStorageWriter(str(folder), fqn_to_index_mapping=file_of, save_distributed=True)
+    try:
+        dcp.save(dict(tensors), storage_writer=writer, process_group=group)
+    except dcp.CheckpointException as error:
+        raise next(iter(error.failures.values()))[0] from None

@@ -1,0 +1,188 @@
+"""Sharding a model by its blocks with FSDP2. It has run over gloo on CPUs, and never on a GPU."""
+
+import collections
+import logging
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ft_distributed import checkpoint, processes
+from ft_distributed.launcher import too_few_gpus
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Sharding = Literal["full", "grad_op", "none", "hybrid"]
+
+
+class Sharded:
+    """This process's place in a model whose parameters are split by rows over all processes.
+
+    "full" gathers a block for its forward and again for its backward; "grad_op" keeps it in between;
+    "none" gives each process everything; "hybrid" shards within a machine and replicates across machines.
+    """
+
+    def __init__(
+        self, device: str = "cpu", *, sharding: Sharding = "full", cpu_offload: bool = False
+    ) -> None:
+        self.device = _own_device(device)
+        processes.join()
+        self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
+        self.storage = torch.device("cpu") if cpu_offload else self.device
+        self._sharding, self._cpu_offload = sharding, cpu_offload
+        self._objects, self._saves = processes.side_group("objects"), processes.side_group("checkpoint")
+        self._shards = self._count_shards()
+        self.replicas = self.world_size // self._shards
+        if cpu_offload and self.device.type == "cpu":
+            logger.warning("cpu_offload saves nothing when the device is the CPU.")
+
+    def _count_shards(self) -> int:
+        if self._sharding not in ("full", "grad_op", "none", "hybrid"):
+            raise ValueError(f"sharding must be full, grad_op, none or hybrid, not {self._sharding!r}.")
+        if self._sharding != "hybrid":
+            return 1 if self._sharding == "none" else self.world_size
+        per_machine = set(self.exchange(processes.local_world_size()))
+        if len(per_machine) > 1:
+            raise ValueError(
+                f"hybrid sharding needs equally many processes on each machine, not {per_machine}."
+            )
+        if per_machine == {self.world_size}:
+            logger.warning("On one machine, hybrid sharding is the same as full.")
+        return per_machine.pop()
+
+    def _mesh(self) -> "DeviceMesh":
+        from torch.distributed.device_mesh import init_device_mesh
+
+        if self.replicas == 1:
+            return init_device_mesh(self.device.type, (self.world_size,))
+        return init_device_mesh(
+            self.device.type, (self.replicas, self._shards), mesh_dim_names=("copy", "shard")
+        )
+
+    def shard(self, model: nn.Module, blocks: Sequence[nn.Module]) -> None:
+        """Shard in place, usually on the meta device. Gradients are summed over the processes, not averaged."""
+        from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+
+        options: dict[str, Any] = {
+            "mesh": self._mesh(),
+            # A sum of many bf16 gradients in bf16 would depend on the number of processes.
+            "mp_policy": MixedPrecisionPolicy(reduce_dtype=torch.float32, cast_forward_inputs=False),
+        }
+        if self._cpu_offload:
+            options["offload_policy"] = CPUOffloadPolicy(pin_memory=self.device.type != "cpu")
+        regather = self._sharding != "grad_op"
+        units = [
+            fully_shard(unit, reshard_after_forward=regather, **options) for unit in _units(model, blocks)
+        ]
+        units.append(fully_shard(model, reshard_after_forward=False, **options))
+        for unit in units:
+            unit.set_gradient_divide_factor(1)
+            unit.set_force_sum_reduction_for_comms(True)
+
+        def reshard_unless_training(*_: Any) -> None:
+            # With no backward to come, FSDP would leave gathered parameters in the sharded ones' place.
+            if not torch.is_grad_enabled():
+                for unit in units:
+                    unit.reshard()
+
+        model.register_forward_hook(reshard_unless_training)
+
+    def own_range(self, rows: int) -> range:
+        """Which of a parameter's rows this process holds."""
+        each = math.ceil(rows / self._shards)
+        start = self.rank % self._shards * each
+        return range(min(start, rows), min(start + each, rows))
+
+    def local(self, parameter: Tensor) -> Tensor:
+        """Those rows, sharing the parameter's memory."""
+        with torch.no_grad():
+            return parameter.to_local().detach()  # type: ignore[attr-defined]
+
+    @torch.no_grad()
+    def load(self, model: nn.Module, weights: Iterable[tuple[str, Tensor]]) -> None:
+        """Allocate a sharded meta model's parameters and copy in this process's rows of each weight.
+
+        Of a mapped safetensors file, only those rows are read. Buffers are left to the caller.
+        """
+        model._apply(lambda t: torch.empty_like(t, device=self.storage) if hasattr(t, "to_local") else t)
+        parameters = dict(model.named_parameters(remove_duplicate=False))
+        waiting = {id(parameter): name for name, parameter in parameters.items()}
+        for name, whole in weights:
+            if name not in parameters or whole.shape != parameters[name].shape:
+                raise ValueError(f"The model has no parameter {name} of shape {tuple(whole.shape)}.")
+            rows = self.own_range(len(whole))
+            self.local(parameters[name]).copy_(whole[rows.start : rows.stop])
+            waiting.pop(id(parameters[name]), None)
+        if waiting:
+            raise ValueError(f"No weights were given for {', '.join(waiting.values())}.")
+
+    def gather(self, parameters: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        """Each parameter whole, one at a time. Every process must run through it."""
+        for name, parameter in parameters:
+            yield name, parameter.detach().to(self.device).full_tensor()  # type: ignore[attr-defined]
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        total = tensor.clone()
+        dist.all_reduce(total)
+        return total
+
+    def exchange(self, value: T) -> list[T]:
+        """Every process's value, by rank."""
+        values = [value] * self.world_size
+        dist.all_gather_object(values, value, self._objects)
+        return values
+
+    def save(self, tensors: Mapping[str, Tensor], folder: Path, finish: Callable[[], None]) -> None:
+        """Write each process's tensors, then call `finish` on rank 0 while the others wait. Safe in a thread."""
+        checkpoint.write(tensors, folder, self._saves)
+        failure: list[Exception | None] = [None]
+        if self.rank == 0:
+            try:
+                finish()
+            except Exception as error:
+                failure = [error]
+        dist.broadcast_object_list(failure, 0, self._saves)
+        if failure[0] is not None:
+            raise failure[0]
+
+
+def _own_device(name: str) -> torch.device:
+    device = torch.device(name)
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if device.type not in ("cuda", "xpu") or device.index is not None:
+        raise ValueError(
+            f"device={name} cannot be sharded over. Use cuda, xpu or cpu: each process takes its own."
+        )
+    processes.join()
+    module = torch.get_device_module(device)
+    # Slurm can show each task only the GPU that it was given.
+    alone = module.device_count() == 1 and processes.bound_to_own_gpu()
+    if processes.local_world_size() > module.device_count() and not alone:
+        raise ValueError(too_few_gpus(processes.local_world_size(), module.device_count()))
+    device = torch.device(device.type, 0 if alone else processes.local_rank())
+    module.set_device(device)
+    return device
+
+
+def _units(model: nn.Module, blocks: Sequence[nn.Module]) -> list[nn.Module]:
+    """What is gathered by itself: blocks and embeddings, unless tied to something else. The root takes the rest."""
+    head = getattr(model, "get_output_embeddings", lambda: None)()
+    inside = {module for block in blocks for module in block.modules()}
+    embeddings = [m for m in model.modules() if isinstance(m, nn.Embedding) and m not in inside]
+    # Without a known head, an embedding's weight may be read outside its own forward.
+    candidates = [*blocks, *(m for m in embeddings if head is not None and m is not head)]
+
+    def uses(module: nn.Module) -> collections.Counter[int]:
+        return collections.Counter(id(p) for _, p in module.named_parameters(remove_duplicate=False))
+
+    everywhere = uses(model)
+    return [unit for unit in candidates if all(everywhere[key] == count for key, count in uses(unit).items())]
