@@ -8,6 +8,7 @@ import pytest
 from transformers import PreTrainedTokenizerFast
 
 from ft_models.text import ChatError, load_tokenizer
+from ft_models.text.template import ChatTemplate
 
 
 class Family(NamedTuple):
@@ -299,3 +300,47 @@ def test_train_on_input_spares_only_turns_without_weight(real_template, tokenize
         "<s>[INST] 1 [/INST]",
         "[INST] 2 [/INST]Good</s>",
     ]
+
+
+@pytest.fixture
+def rendered_sizes(monkeypatch):
+    """The number of messages in each rendering: a measure of work that no busy computer changes."""
+    sizes, render = [], ChatTemplate.render
+
+    def counting(self, messages, *tools, **options):
+        sizes.append(len(messages))
+        return render(self, messages, *tools, **options)
+
+    monkeypatch.setattr(ChatTemplate, "render", counting)
+    return sizes
+
+
+def test_thousands_of_empty_turns_are_refused_early(real_template, tokenizer_folder, rendered_sizes):
+    tokenizer = load_tokenizer(tokenizer_folder(real_template("smollm2")))
+    with pytest.raises(ChatError, match="too many empty turns"):
+        tokenizer.render_chat([say("user", ""), say("assistant", "")] * 1000)
+    assert sum(rendered_sizes) < 60_000
+
+
+@pytest.mark.parametrize("result", ["RESULT", "RESULT\n", "<out>RESULT</out>"])
+def test_a_long_run_of_tool_calls_takes_linear_work(result, real_template, tokenizer_folder, rendered_sizes):
+    tokenizer = load_tokenizer(tokenizer_folder(real_template("qwen2_5")))
+    steps = [message for number in range(400) for message in (call(str(number)), say("tool", result))]
+    assert targets(tokenizer, [say("user", "Go"), *steps]) == [
+        f'<tool_call>\n{{"name": "weather", "arguments": {{"city": "{number}"}}}}\n</tool_call><|im_end|>'
+        for number in range(400)
+    ]
+    assert sum(rendered_sizes) < 3 * len(steps)
+
+
+@pytest.mark.parametrize("name", ["smollm2", "qwen2_5", "llama3_1"])
+def test_the_assistant_may_speak_first(name, real_template, tokenizer_folder):
+    tokenizer = load_tokenizer(tokenizer_folder(real_template(name)))
+    found = targets(tokenizer, [say("assistant", "Hello"), say("user", "Hi"), say("assistant", "Ok")])
+    assert found == [answer + FAMILIES[name].terminator for answer in ("Hello", "Ok")]
+
+
+def test_a_default_system_turn_is_not_taken_for_an_empty_first_answer(real_template, tokenizer_folder):
+    tokenizer = load_tokenizer(tokenizer_folder(real_template("smollm2")))
+    with pytest.raises(ChatError, match="opens with an assistant turn"):
+        tokenizer.render_chat([say("assistant", ""), say("user", "Hi"), say("assistant", "Ok")])

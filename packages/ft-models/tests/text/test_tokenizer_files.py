@@ -144,3 +144,17 @@ def test_broken_folders(file, content, complaint, tokenizer_folder):
         (folder / file).write_text(content)
     with pytest.raises(ModelError, match=complaint):
         load_tokenizer(folder)
+
+
+def test_a_special_token_inside_a_text_is_reported(tokenizer_folder):
+    tokenizer = load_tokenizer(tokenizer_folder(None))
+    assert "special tokens" in tokenizer.render_text("Was <s>ten</s>, now five").notes[0]
+    assert not tokenizer.render_text("<s>Yes</s>\n").notes
+
+
+def test_an_end_token_known_only_by_its_id_is_saved(tokenizer_folder, tmp_path):
+    (end,) = load_tokenizer(tokenizer_folder(None)).stop_ids
+    folder = tokenizer_folder(None, eos_token=None)
+    (folder / "config.json").write_text(json.dumps({"eos_token_id": end}))
+    load_tokenizer(folder).save(tmp_path)
+    assert "1. a</s>" in AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(CHAT, tokenize=False)

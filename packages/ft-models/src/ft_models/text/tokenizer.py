@@ -15,7 +15,7 @@ from ft_models.errors import ModelError
 from ft_models.text import files
 from ft_models.text.masks import Masker
 from ft_models.text.template import ChatTemplate, Message, default_template
-from ft_models.text.turns import TEXT_TERMINATOR, Rendered, TurnFinder
+from ft_models.text.turns import SPECIAL_TEXT, TEXT_TERMINATOR, Rendered, TurnFinder
 from ft_models.text.vocabulary import Vocabulary
 
 
@@ -55,7 +55,8 @@ class Tokenizer:
                 f"{folder} names no end-of-text token that its tokenizer has, so the model could not learn "
                 "to stop. Set eos_token in its tokenizer_config.json."
             )
-        self._names.setdefault("eos_token", self._stop_tokens[0])
+        if "eos_token" not in self._names:
+            self._names["eos_token"] = self._settings["eos_token"] = self._stop_tokens[0]
         self._start_ids = vocabulary.start_of_text()
         self._start_of_text = vocabulary.decode(self._start_ids)
         own_templates = files.read_templates(folder, self._settings)
@@ -108,8 +109,10 @@ class Tokenizer:
         """Put a document between its start and end tokens, unless it has them. All of it is a target."""
         # As ids, not as text: SentencePiece treats a text's first word differently from one after a token.
         first_ids = () if text.startswith(self._start_of_text) else self._start_ids
-        notes = []
-        if not text.rstrip().endswith(tuple(self._stop_tokens)):
+        body = text.removeprefix(self._start_of_text).rstrip()
+        own_end = next((token for token in self._stop_tokens if body.endswith(token)), "")
+        notes = [SPECIAL_TEXT] if self._vocabulary.special_pattern.search(body.removesuffix(own_end)) else []
+        if not own_end:
             text += self._stop_tokens[0]
             if not self._vocabulary.ends_with_token(text, len(text), self._stop_tokens[0]):
                 notes.append(TEXT_TERMINATOR)

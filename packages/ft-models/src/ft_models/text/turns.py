@@ -8,6 +8,7 @@ looked up in the whole text, so it does not matter that some templates rewrite e
 import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ft_models.text.marks import MARK, Layout, Marked, left_out, mark_conversation
@@ -21,8 +22,10 @@ REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _TAG_OR_LINE_END = re.compile(r"</?\w+>|\n")
 _LONGEST_REMEMBERED_GAP = 200
 _MOST_REMEMBERED_GAPS = 1000
+# About a second's work.
+_MOST_MESSAGES_IN_PROMPTS = 50_000
 
-_SPECIAL_TEXT = (
+SPECIAL_TEXT = (
     "the text spells one of the model's special tokens, which is read as that token, as it is at inference. "
     "Remove it if it is not meant as one."
 )
@@ -54,6 +57,15 @@ class Rendered(NamedTuple):
     """Tokens to put before those of the text."""
 
 
+@dataclass
+class _Prompts:
+    """One conversation's prompts. Rendering one for each turn would take quadratic time."""
+
+    lead_ins: dict[tuple[str, str], str] = field(default_factory=dict)
+    """By the role of the message before, and what follows its mark."""
+    messages_rendered: int = 0
+
+
 class TurnFinder:
     def __init__(self, template: ChatTemplate, vocabulary: Vocabulary, stop_tokens: Sequence[str]) -> None:
         self._template = template
@@ -78,13 +90,13 @@ class TurnFinder:
 
         find_special = self._vocabulary.special_pattern.findall
         spelt = [token for message in messages for token in find_special(message["content"])]
-        notes = [_SPECIAL_TEXT] if spelt else []
+        notes = [SPECIAL_TEXT] if spelt else []
         trained, untrained = [], []
-        lead_ins: dict[str, str] = {}
+        prompts = _Prompts()
         for index, message in enumerate(messages):
             if message["role"] != "assistant":
                 continue
-            marked_start = self._start(index, marked, layout, lead_ins)
+            marked_start = self._start(index, marked, layout, prompts)
             marked_end, terminator = self._end(index, marked, layout, marked_start)
             start, end = layout.unmarked(marked_start), layout.unmarked(marked_end)
             if terminator is None and index == len(messages) - 1 and self.terminators:
@@ -113,8 +125,7 @@ class TurnFinder:
             raise left_out("the arguments of tool calls")
         return mark_conversation(messages, tools, self._terminator)
 
-    def _start(self, index: int, marked: Marked, layout: Layout, lead_ins: dict[str, str]) -> int:
-        """`lead_ins` holds this conversation's last lead-in after each role."""
+    def _start(self, index: int, marked: Marked, layout: Layout, prompts: _Prompts) -> int:
         message = marked.messages[index]
         previous_role = marked.messages[index - 1]["role"] if index else ""
         previous_mark, after_previous = layout.before(index)
@@ -123,22 +134,30 @@ class TurnFinder:
         if content and not message.get("tool_calls") and not any(map(message.get, REASONING_KEYS)):
             text_start = layout.text.find(content, after_previous, layout.ends[index][0] + len(content))
 
+        # Many templates cannot write a prompt that follows no message.
+        if index == 0 and text_start >= 0:
+            return text_start
+
         if text_start < 0:
-            # Rendering a prompt for each turn would take a long conversation quadratic time.
-            adjoins = bool(previous_mark) and marked.messages[index - 1]["content"].endswith(previous_mark)
-            lead_in = lead_ins.get(previous_role) if adjoins else None
+            previous = marked.messages[index - 1]["content"] if index else ""
+            adjoins = bool(previous_mark) and previous_mark in previous
+            key = (previous_role, previous.partition(previous_mark)[2] if adjoins else "")
+            lead_in = prompts.lead_ins.get(key) if adjoins else None
             if lead_in is None or not layout.text.startswith(lead_in, after_previous):
-                lead_in = self._lead_in(index, marked, previous_mark)
+                lead_in = self._lead_in(index, marked, previous_mark, prompts)
             if adjoins:
-                lead_ins[previous_role] = lead_in
+                prompts.lead_ins[key] = lead_in
             following = layout.text[after_previous : after_previous + len(lead_in)]
+            # A default system turn, which that prompt lacks, would be taken for the assistant's.
+            if index == 0 and following != lead_in:
+                raise _cannot_tell("the conversation opens with an assistant turn that is not plain text")
             return after_previous + _shared_words(lead_in, following)
 
         gap = layout.text[after_previous:text_start]
         key = (previous_role, gap)
         if key in self._turn_starts:
             return after_previous + self._turn_starts[key]
-        lead_in = self._lead_in(index, marked, previous_mark)
+        lead_in = self._lead_in(index, marked, previous_mark, prompts)
         offset = len(lead_in) if gap.startswith(lead_in) else len(gap)
         if not self._habits.has_generation_prompt and gap[offset:].strip():
             offset = len(gap)
@@ -147,8 +166,14 @@ class TurnFinder:
             self._turn_starts[key] = offset
         return after_previous + offset
 
-    def _lead_in(self, index: int, marked: Marked, previous_mark: str) -> str:
+    def _lead_in(self, index: int, marked: Marked, previous_mark: str, prompts: _Prompts) -> str:
         """What the template writes between the previous mark and the point where generation starts."""
+        prompts.messages_rendered += index
+        if prompts.messages_rendered > _MOST_MESSAGES_IN_PROMPTS:
+            raise ChatError(
+                "the conversation has too many empty turns, or turns that the chat template rewrites, for "
+                "its length. Remove the empty turns, or split it."
+            )
         prompt = self._text(marked.messages[:index], marked.tools, prompt=True)
         if previous_mark not in prompt:
             raise _cannot_tell(f"its prompt for message {index + 1} lacks the message before")
