@@ -68,6 +68,11 @@ SAVED = {
     "header-case.csv": table([[" Question", "ANSWER "], *CELLS]),
     "indexed.csv": table([["", *HEADER], *([number, *cells] for number, cells in enumerate(CELLS))]),
     "joined.csv": table([HEADER, *CELLS[:2], HEADER, *CELLS[2:]]),
+    "joined-boms.csv": "".join(
+        "\ufeff" + table([HEADER, *cells], quoting=csv.QUOTE_ALL) for cells in (CELLS[:2], CELLS[2:])
+    ),
+    "joined-case.csv": table([HEADER, *CELLS[:2], ["Question", "Answer"], *CELLS[2:]]),
+    "margin-note.xlsx": lambda: workbook(Data=[HEADER, [*CELLS[0], None, "check this"], HEADER, *CELLS[1:]]),
     "zipped.csv.gz": gzip.compress(table().encode()),
     "lines.json": LINES,
     "array.jsonl": json.dumps(ROWS, indent=2),
@@ -122,6 +127,34 @@ def test_other_code_pages_must_be_named(text, encoding, write, load, shown):
     with pytest.raises(InputError, match=r"line 2: it is not UTF-8.*set encoding"):
         load(path)
     assert text in shown(load(path, encoding=encoding))[0]
+
+
+def test_utf8_under_another_encoding_is_reported(write, load, caplog):
+    load(write("question,answer\nQ,A\n", "ascii.csv"), encoding="cp1252")
+    load(write("question,answer\nQ,café\n".encode("cp1252"), "windows.csv"), encoding="cp1252")
+    assert not caplog.text
+    load(write("question,answer\nQ,café\n", "rows.csv"), encoding="cp1252")
+    assert "rows.csv: it looks like UTF-8" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("content", "warning"),
+    [
+        ("question,answer,topic\nQ,A,T\nQ,one\ntwo,T\n", "line 3 and 1 more: it has another number of cells"),
+        ("question,answer,topic\nQ,A,\nQ,yes, please,\n", "line 3: it has another number of cells"),
+        ("question,answer,\nQ,A,\nQ,yes, please\n", "line 3: a cell beyond the last named column"),
+        ("question,answer\nQ,A,\nR,B,\n", None),
+    ],
+)
+def test_rows_that_may_be_cut_in_the_wrong_place_are_reported(content, warning, write, load, caplog):
+    load(write(content, "rows.csv"))
+    assert warning in caplog.text if warning else not caplog.text
+
+
+@pytest.mark.parametrize("content", [{"system": "S", "data": ROWS}, {"data": ROWS, "system": "S"}])
+def test_a_prompt_beside_the_list_of_rows_is_reported(content, write, load, caplog):
+    load(write(json.dumps(content), "rows.json"))
+    assert "'system' is beside the list of rows" in caplog.text
 
 
 def test_windows_1252_is_reported(write, load, shown, caplog):
@@ -236,6 +269,17 @@ def test_folders_and_globs(write, load, shown, tmp_path, caplog):
     assert "'photo.png'" in caplog.text
     assert "'test.jsonl' is read together with the training files" in caplog.text
     assert shown(load(tmp_path / "data/**/*.jsonl")) == [EXPECTED[0], EXPECTED[3]]
+    assert shown(load(tmp_path / "data/*")) == EXPECTED[:3]
+
+
+def test_a_stray_text_and_a_linked_folder_are_reported(write, load, tmp_path, caplog):
+    write(ROWS[:1], "data/a.jsonl")
+    write("To do: more rows", "data/notes.txt")
+    write(ROWS[:1], "data/z.jsonl")
+    (tmp_path / "data/more").symlink_to(write(ROWS, "elsewhere/b.jsonl").parent)
+    assert len(load(tmp_path / "data")) == 3
+    assert "notes.txt: it is trained on as plain text" in caplog.text
+    assert "links to folders are not followed: 'more'" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -243,6 +287,7 @@ def test_folders_and_globs(write, load, shown, tmp_path, caplog):
     [
         ("row.jsonl", {}, "does not exist. Did you mean rows.jsonl"),
         ("nowhere/rows.csv", {}, "does not exist"),
+        ("~no-such-user/rows.csv", {}, "does not exist"),
         ("*.csv", {}, "No file matches"),
         ("pictures", {}, "holds no data files"),
         ("rows.jsonl", {"split": "train"}, "split is for hub datasets"),
@@ -286,5 +331,5 @@ def test_hub_datasets(write, load, shown, tokenizer, tmp_path, monkeypatch):
     with pytest.raises(InputError, match=r"could not be loaded.*validation"):
         load("owner/name", subset="main", split="test")
     monkeypatch.setitem(sys.modules, "datasets", None)
-    with pytest.raises(InputError, match=r"ft-recipes\[hub\]"):
+    with pytest.raises(InputError, match="pip install datasets"):
         load("owner/name")

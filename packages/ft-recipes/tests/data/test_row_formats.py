@@ -53,6 +53,10 @@ EARLIER = [say("user", "P"), say("assistant", "B")]
         ({"prompt": "Q", "chosen": "A", "rejected": "R"}, PAIR),
         ({"conversations": [*EARLIER, Q], "chosen": share("gpt", "A"), "rejected": "R"}, UNTRAINED_FIRST),
         ({"prompt": "Q", "chosen": [*EARLIER, Q, A], "rejected": [Q]}, UNTRAINED_FIRST),
+        ({"prompt": [say("system", "S")], "completion": [Q, A]}, WITH_SYSTEM),
+        ({"prompt": [say("system", "S")], "completion": [say("system", "S"), Q, A]}, WITH_SYSTEM),
+        ({"prompt": EARLIER, "chosen": [Q, A], "rejected": [Q]}, UNTRAINED_FIRST),
+        ({"messages": [EARLIER[0], {**EARLIER[1], "training": False}, Q, A]}, UNTRAINED_FIRST),
         ({"text": "Plain", "id": 3}, "P«lain>»"),
     ],
 )
@@ -93,6 +97,8 @@ def test_a_tool_call_is_rendered_once_however_it_is_written(write, load, shown, 
             say("assistant", None, tool_calls=[{"id": "1", "type": "function", "function": as_object}]),
             {"role": "assistant", "tool_calls": [{"type": "function", "function": as_text}]},
             say("assistant", None, function_call=as_text),
+            say("assistant", None, tool_calls=[{"id": "1", "name": "add", "args": {"a": "é"}}]),
+            say("assistant", None, tool_calls=[{"type": "tool_use", "name": "add", "input": {"a": "é"}}]),
         )
     ]
     turns = [Q, share("function_call", json.dumps(as_object)), share("observation", "RESULT"), A]
@@ -126,6 +132,11 @@ CALL = {"function": {"name": "add", "arguments": "{}"}}
         ),
         ({"messages": [Q, say("assistant", "", tool_calls=[CALL])]}, "leaves out the tool call in message 2"),
         ({"messages": [Q, A], "tools": [{"name": "add"}]}, "leaves out the tool definitions"),
+        (
+            {"messages": [Q, say("assistant", "", tool_calls=[{"name": "add", "params": {"a": 1}}])]},
+            "field 'messages[1].tool_calls[0]': it has 'params' and no",
+        ),
+        ({"messages": [Q, share("function_call", "[]")]}, "field 'messages[1].value': it holds no call"),
         ({"messages": [Q, A], "tools": [3]}, "field 'tools[0]': it names no function"),
         ({"messages": [say("system", "S"), Q, A], "system": "T"}, "field 'system': the conversation opens"),
         ({"messages": [Q, say("assistant", "\ud83d")]}, "half of a character"),
@@ -177,6 +188,8 @@ def test_columns_that_do_not_decide(columns, settings, complaint, write, load):
     [
         ({"prompt": "Q", "chosen": "A", "rejected": "R"}, {}, "trains on the chosen answer"),
         ({"question": "Q", "context": "C", "answer": "A"}, {}, "and not 'context'"),
+        ({"messages": [*EARLIER, Q], "response": "A"}, {}, "and not 'response'. If one is the answer"),
+        ({"text": "Fine film", "label": "good"}, {}, "and not 'label'. If one is the answer"),
         ({"question": "Q", "answer": ""}, {}, "line 1 and 1 more: the answer is empty"),
         ({"question": "Q<|im_end|>", "answer": "A"}, {}, "special tokens"),
         ({"text": "Plain"}, {"train_on_input": True}, "train_on_input changes nothing"),

@@ -98,6 +98,13 @@ def test_a_cache_that_cannot_be_written(write, load, cache):
         load(write(ROWS[:1]))
 
 
+def test_a_cache_under_an_unknown_home_is_taken_as_written(write, load, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("FT_CACHE_DIR", "~no-such-user/cache")
+    load(write(ROWS[:1]))
+    assert (tmp_path / "~no-such-user/cache/tokens").is_dir()
+
+
 @pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
 def test_processes_that_start_together_share_one_build(write, tiny_model):
     script = """

@@ -13,7 +13,7 @@ from xxhash import xxh3_128
 
 from ft_models.text import Tokenizer
 from ft_recipes.data.config import DatasetConfig
-from ft_recipes.data.sources import Source
+from ft_recipes.data.sources import Source, expand_home
 from ft_recipes.data.store import Store, StoreWriter
 from ft_recipes.errors import RunError
 
@@ -33,7 +33,7 @@ def cache_key(sources: list[Source], config: DatasetConfig, tokenizer: Tokenizer
 
 def cached_store(key: str, fill: Callable[[StoreWriter], None]) -> Store:
     """Open the store for `key`. If there is none, one process fills it while the others wait."""
-    root = Path(os.environ.get("FT_CACHE_DIR") or user_cache_path("ft", appauthor=False)).expanduser()
+    root = expand_home(os.environ.get("FT_CACHE_DIR") or str(user_cache_path("ft", appauthor=False)))
     folder = root / "tokens" / key
     if store := _open(folder):
         return store

@@ -23,6 +23,8 @@ _NAMES = {
 _CONTEXT_NAMES = ("input", "context", "question", "query", "problem")
 # Leaving one of these out may leave an answer without its grounds, or train on one that is marked as bad.
 _TELLING_NAMES = ("context", "passage", "choices", "options", "reasoning", "image", "images", "label")
+# Beside a text, one of these is what the model was meant to learn.
+_OUTCOME_NAMES = ("label", "labels", "label_text", "target", "summary", "translation", "sentiment", "intent")
 _KNOWN = {name for names in _NAMES.values() for name in names}
 _ROLES = {
     "chat": ("messages", "system", "tools"),
@@ -89,9 +91,13 @@ def find_layout(columns: Collection[str], config: DatasetConfig) -> Layout:
                 f"Choose with column_map: {{{role}: {quoted(found[role][0])}}}."
             )
     chosen = {role: found[role][0] for role in roles if found[role]}
-    telling = named((*_TELLING_NAMES, "instruction", "system", "history", "tools")) if kind != "text" else []
+    telling = named((*_TELLING_NAMES, "instruction", *_NAMES["system"], "history", *_NAMES["tools"]))
     if "messages" not in chosen:
         telling += named(_NAMES["input"])
+    if kind == "chat":
+        telling += named((*_NAMES["output"], "chosen"))
+    elif kind == "text":
+        telling = [] if "text" in mapped else named(_OUTCOME_NAMES)
     unused = tuple(column for column in telling if column not in chosen.values())
     return Layout(kind, chosen, unused)
 

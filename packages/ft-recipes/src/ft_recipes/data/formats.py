@@ -76,8 +76,16 @@ def _with_answer(prompt: list[Message], answer: _Cell) -> tuple[list[Message], i
         )
     # Some preference sets give each answer as the whole conversation, prompt included.
     if turns and turns[0]["role"] in ("system", "user"):
+        # A prompt that asks nothing, such as a system turn, leads up to them.
+        if prompt and prompt[-1]["role"] != "user" and not _is_among(prompt, turns):
+            turns = prompt + turns
         return turns, max((index for index, turn in enumerate(turns) if turn["role"] == "user"), default=0)
     return prompt + turns, len(prompt)
+
+
+def _is_among(prompt: list[Message], turns: list[Message]) -> bool:
+    said = {(turn["role"], turn["content"]) for turn in turns}
+    return all((turn["role"], turn["content"]) in said for turn in prompt)
 
 
 def _history(cell: _Cell) -> list[Message]:

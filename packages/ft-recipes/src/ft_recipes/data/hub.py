@@ -20,7 +20,7 @@ class HubDataset:
         except ImportError:
             raise InputError(
                 f"{config.path} is not a file or folder. If it is a hub dataset, install the `datasets` "
-                "library first: pip install 'ft-recipes[hub]'."
+                "library first: pip install datasets."
             ) from None
         for setting in ("sheet", "encoding", "delimiter"):
             if getattr(config, setting) is not None:

@@ -15,7 +15,9 @@ _ROLES = {
 }
 _TEXT_KEYS = ("name", "tool_call_id", "reasoning_content", "reasoning", "thinking")
 # OpenAI's switch for a turn that is only context, and those of other training tools.
-_UNTRAINED_WHEN = {"weight": 0, "masked": 1, "train": 0, "loss": 0, "loss_mask": 0}
+_UNTRAINED_WHEN = {"weight": 0, "masked": 1, "train": 0, "training": 0, "loss": 0, "loss_mask": 0}
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+_CALL_KEYS = ("name", "id", "call_id", "type", "index", *_ARGUMENT_KEYS)
 _TEXT_PARTS = ("text", "input_text", "output_text")
 
 
@@ -70,6 +72,8 @@ def read_message(turn: Any, field: str) -> Message:
     calls_key = "tool_calls" if turn.get("tool_calls") else "function_call"
     if speaker == "function_call":
         message["tool_calls"] = _read_calls(turn.get(text_key), text_field)
+        if not message["tool_calls"]:
+            raise BadRow("it holds no call. Write one, or remove the turn.", text_field)
     else:
         if turn.get(calls_key) and (calls := _read_calls(turn[calls_key], f"{field}.{calls_key}")):
             if message["role"] != "assistant":
@@ -130,17 +134,28 @@ def _read_calls(value: Any, field: str) -> list[Message]:
     for index, entry in enumerate(entries if isinstance(entries, list) else [entries]):
         place = f"{field}[{index}]"
         function = _function(entry, place)
-        # A template that gets JSON text where it expects an object would quote it a second time.
-        arguments = from_json(
-            function.get("arguments") or function.get("parameters") or {}, f"{place}.arguments"
-        )
-        if not isinstance(arguments, dict):
-            raise BadRow(f"it is {kind_of(arguments)}. Write a JSON object.", f"{place}.arguments")
+        arguments = _arguments({**entry, **function}, place)
         call = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
         if entry.get("id") is not None:
             call["id"] = as_text(entry["id"], f"{place}.id")
         calls.append(call)
     return calls
+
+
+def _arguments(call: Message, place: str) -> Message:
+    given = [key for key, value in call.items() if value not in (None, "", {}, []) and key != "function"]
+    key = next((key for key in _ARGUMENT_KEYS if key in given), None)
+    if key is None:
+        # Else the model would learn to call the tool with nothing.
+        unread = [key for key in given if key not in _CALL_KEYS]
+        if unread and all(call.get(key) is None for key in _ARGUMENT_KEYS):
+            raise BadRow(f'it has {listed(unread)} and no "arguments". Put the arguments there.', place)
+        return {}
+    # A template that gets JSON text where it expects an object would quote it a second time.
+    arguments = from_json(call[key], f"{place}.{key}")
+    if not isinstance(arguments, dict):
+        raise BadRow(f"it is {kind_of(arguments)}. Write a JSON object.", f"{place}.{key}")
+    return arguments
 
 
 def _function(entry: Any, field: str) -> Message:

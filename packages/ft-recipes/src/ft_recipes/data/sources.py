@@ -3,6 +3,7 @@
 import glob
 import hashlib
 import logging
+import os
 import re
 import zlib
 from collections.abc import Iterator
@@ -36,11 +37,15 @@ class Source(Protocol):
         """Raises InputError."""
 
 
+def expand_home(path: str) -> Path:
+    """As in a shell, an unknown `~user` stays as written; `Path.expanduser` would raise."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def find_sources(config: DatasetConfig, default_split: str) -> list[Source]:
     try:
-        files = _find_files(Path(config.path).expanduser(), config)
-    # RuntimeError is for the home folder of an unknown user.
-    except (OSError, RuntimeError) as error:
+        files = _find_files(expand_home(config.path), config)
+    except OSError as error:
         raise InputError(f"{printable(config.path)} cannot be opened ({error}). Check the path.") from error
     if files is None:
         return [HubDataset(config, default_split)]
@@ -60,6 +65,10 @@ def _find_files(path: Path, config: DatasetConfig) -> list[Path] | None:
         return [path]
     if path.is_dir():
         visible = [file for file in path.rglob("*") if not _is_hidden(file.relative_to(path))]
+        if links := [file.name for file in visible if file.is_symlink() and file.is_dir()]:
+            logger.warning(
+                "%s: links to folders are not followed: %s. Name each as a dataset.", name, listed(links)
+            )
         return _data_files(name, [file for file in visible if not _DESCRIPTIONS.fullmatch(file.name)])
     if path.exists():
         raise InputError(f"{name} is not a regular file, and data is read more than once. Save it to a file.")
@@ -67,7 +76,13 @@ def _find_files(path: Path, config: DatasetConfig) -> list[Path] | None:
         matches = [Path(match) for match in glob.glob(str(path), recursive=True)]  # noqa: PTH207
         if not matches:
             raise InputError(f"No file matches {name}. Check the pattern; paths start at {Path.cwd()}.")
-        return _data_files(name, matches, also=path.suffix.lower())
+        wanted = [
+            file
+            for file in matches
+            if not _is_hidden(Path(file.name)) and not _DESCRIPTIONS.fullmatch(file.name)
+        ]
+        # A pattern that matches nothing else was meant for these.
+        return _data_files(name, wanted or matches, also=path.suffix.lower())
     asks_for_hub = config.split or config.subset or not path.parent.is_dir()
     if _HUB_ID.fullmatch(config.path) and suffix_of(path) not in SUFFIXES and asks_for_hub:
         return None

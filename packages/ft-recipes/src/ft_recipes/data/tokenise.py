@@ -30,6 +30,13 @@ _PREFERENCE = "these are preference pairs. This recipe trains on the chosen answ
 _EMPTY_ANSWER = "the answer is empty, which teaches the model to say nothing. Fill it in or remove the row."
 _EMPTY_PROMPT = "the prompt is empty. Fill it in or remove the row, unless that is meant."
 _ALL_INPUT = "train_on_input changes nothing for plain text, where every token is a target."
+_TEXT_AMONG_CHATS = (
+    "it is trained on as plain text, beside files of conversations. If it is no training data, move it away."
+)
+_PROMPT_AND_ANSWER = "If one is the answer to the other, set column_map: {input: PROMPT, output: ANSWER}."
+_TWO_IN_PROMPT = (
+    "To put two columns in the prompt, set column_map: {instruction: FIRST, input: SECOND, output: ANSWER}."
+)
 
 
 def tokenised(
@@ -62,6 +69,7 @@ class _Job:
         self._layouts: dict[tuple[str, ...], Layout] = {}
         self._first_layout: Layout | None = None
         self._source = 0
+        self._first_text_source: int | None = None
         self._batch: list[Rendered] = []
         self._kinds: list[Kind] = []
         self._characters = 0
@@ -86,6 +94,9 @@ class _Job:
                 index, why = self._first_skipped[0]
                 raise InputError(f"Every row is bad. The first is {sources[index].name}, {why}")
             raise InputError(f"{printable(self._config.path)} has no rows. Name a file that holds examples.")
+        if self._first_text_source is not None and len(self._formats) > 1 and len(sources) > 1:
+            self._source = self._first_text_source
+            self._note(_TEXT_AMONG_CHATS)
         report = {
             "formats": sorted(self._formats),
             "columns": sorted(self._columns),
@@ -160,6 +171,8 @@ class _Job:
 
     def _introduce(self, layout: Layout) -> None:
         self._formats.add(layout.format)
+        if layout.format == "text" and self._first_text_source is None:
+            self._first_text_source = self._source
         self._columns.update(layout.columns.values())
         if layout.format == "text" and self._config.train_on_input:
             self._note(_ALL_INPUT)
@@ -168,10 +181,8 @@ class _Job:
         if layout.format == "preference":
             self._note(_PREFERENCE)
         if layout.unused:
-            self._note(
-                f"reading {listed(layout.columns.values())} and not {listed(layout.unused)}. To put two "
-                "columns in the prompt, set column_map: {instruction: FIRST, input: SECOND, output: ANSWER}."
-            )
+            fix = _PROMPT_AND_ANSWER if layout.format in ("chat", "text") else _TWO_IN_PROMPT
+            self._note(f"reading {listed(layout.columns.values())} and not {listed(layout.unused)}. {fix}")
 
     def _note(self, note: str, place: str = "") -> None:
         self._notes.setdefault(note, [0, self._source, place])[0] += 1

@@ -51,6 +51,8 @@ def find_encoding(path: Path, declared: str | None, note: Note) -> str:
         note(
             f"the file is marked as {marked.removesuffix('-sig')}, so it is read as that, not as {declared}."
         )
+    if declared and not marked and not declared.startswith("utf") and _is_utf8_beyond_ascii(path):
+        note(f"it looks like UTF-8, and is garbled if read as {declared}. If it is UTF-8, remove encoding.")
     encoding = marked or declared or _unmarked_utf16(start)
     line = _first_bad_line(path, encoding or "utf-8")
     if line is None:
@@ -64,6 +66,10 @@ def _blocks(path: Path) -> Iterator[bytes]:
     with open_bytes(path) as file:
         while block := file.read(_BLOCK):
             yield block
+
+
+def _is_utf8_beyond_ascii(path: Path) -> bool:
+    return _first_bad_line(path, "utf-8") is None and not all(block.isascii() for block in _blocks(path))
 
 
 def _unmarked_utf16(start: bytes) -> str | None:

@@ -43,7 +43,7 @@ def read_delimited(file: TextIO, config: DatasetConfig, usual: str, note: Note) 
         note("its quotation marks do not pair up as CSV's would, so they are read as part of the text.")
         dialect = dialect._replace(quoted=False)
         header = find_header(_top(file, dialect), config)
-    return read_table(_rows(file, dialect), header, config, note)
+    return read_table(_rows(file, dialect), header, config, note, separated=True)
 
 
 def _is_spaced(rows: list[Row]) -> bool:
@@ -74,6 +74,8 @@ def _rows(file: TextIO, dialect: Dialect) -> Iterator[Row]:
     def lines() -> Iterator[str]:
         nonlocal characters
         while text := file.readline(MAX_ROW_CHARACTERS + 1):
+            # Files that were joined keep their byte-order marks.
+            text = text if characters else text.removeprefix("\ufeff")
             characters += len(text)
             if characters > MAX_ROW_CHARACTERS:
                 raise BadFile(f"{too_large()} An unclosed quotation mark does this too.", f"line {line}")

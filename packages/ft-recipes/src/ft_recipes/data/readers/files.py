@@ -55,10 +55,10 @@ def read_file(path: Path, config: DatasetConfig, note: Note) -> Iterator[Record]
         named_json = suffix in _JSON and beginning.lstrip().startswith(("{", "["))
         if named_json or _JSON_ROWS.match(beginning):
             report_unused("JSON", "sheet", "delimiter")
-            yield from read_json(file, list((config.column_map or {}).values()))
+            yield from read_json(file, list((config.column_map or {}).values()), note)
         elif suffix in _JSON and not _is_table(file, config):
             file.seek(0)
-            yield from read_json(file, ())
+            yield from read_json(file, (), note)
         elif suffix in _PLAIN and _is_plain(file, config):
             report_unused("plain text", "sheet")
             yield from read_plain(file, note)

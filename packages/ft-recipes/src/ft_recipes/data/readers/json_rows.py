@@ -9,6 +9,7 @@ from ft_recipes.data.records import (
     MAX_ROW_CHARACTERS,
     BadFile,
     BadRow,
+    Note,
     Record,
     kind_of,
     quoted,
@@ -23,6 +24,7 @@ _WRAPPER = re.compile(
     r'\{\s*(?:"[^"]*"\s*:\s*(?:"[^"]*"|[\w.]+)\s*,\s*)*'
     r'"(data|rows|records|items|examples|instances|dataset|train)"\s*:\s*(?=\[\s*\{)'
 )
+_SHARED_PROMPT = re.compile(r'"(system|system_prompt|instruction|prompt|tools)"\s*:', re.IGNORECASE)
 
 
 class _WrittenFloat(float):
@@ -53,7 +55,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(parse_float=_WrittenFloat, object_pairs_hook=_object, strict=False)
 
 
-def read_json(file: TextIO, mapped_columns: Collection[str]) -> Iterator[Record]:
+def read_json(file: TextIO, mapped_columns: Collection[str], note: Note) -> Iterator[Record]:
     start = file.read(_BLOCK).lstrip(_BLANK)
     file.seek(0)
     lines = [line for line in start.split("\n") if line.strip()]
@@ -61,7 +63,7 @@ def read_json(file: TextIO, mapped_columns: Collection[str]) -> Iterator[Record]
         return _read_lines(file)
     wrapper = _WRAPPER.match(start)
     if wrapper and wrapper[1] not in mapped_columns:
-        return _Stream(file).wrapped_rows(wrapper.end())
+        return _Stream(file).wrapped_rows(wrapper[0], note)
     return _Stream(file).rows()
 
 
@@ -128,14 +130,16 @@ class _Stream:
             if self._peek() == ",":
                 self._move(1)
 
-    def wrapped_rows(self, header_length: int) -> Iterator[Record]:
+    def wrapped_rows(self, header: str, note: Note) -> Iterator[Record]:
         self._peek()
         self._read_more()
-        self._move(header_length)
+        self._move(len(header))
         yield from self._array()
         self._read_more()
         if re.search(r"\[\s*\{", self._text[self._position :]):
             raise BadFile("another list of rows follows. Save each list as a file.", f"line {self._line}")
+        if shared := _SHARED_PROMPT.search(header + self._text[self._position :]):
+            note(f"{quoted(shared[1])} is beside the list of rows, and is not read. Put it in each row.")
 
     def _array(self) -> Iterator[Record]:
         self._move(1)

@@ -9,6 +9,11 @@ from ft_recipes.data.records import BadFile, BadRow, Note, Record, quoted
 
 HEADER_SEARCH_ROWS = 30
 
+_RAGGED = (
+    "it has another number of cells than the header. If a cell holds the separator or a line break, "
+    "put quotes around it, or the row is misread."
+)
+
 
 class Row(NamedTuple):
     place: str
@@ -46,7 +51,10 @@ def find_header(rows: Sequence[Row], config: DatasetConfig) -> Header:
     return best
 
 
-def read_table(rows: Iterable[Row], header: Header, config: DatasetConfig, note: Note) -> Iterator[Record]:
+def read_table(
+    rows: Iterable[Row], header: Header, config: DatasetConfig, note: Note, *, separated: bool
+) -> Iterator[Record]:
+    """`separated` is for cells cut from a line of text, which may have been cut in the wrong place."""
     rows = iter(rows)
     for _ in range(-header.rank):
         above = next(rows)
@@ -61,19 +69,29 @@ def read_table(rows: Iterable[Row], header: Header, config: DatasetConfig, note:
         if plain_name(name) in wanted and names.count(name) > 1:
             raise BadFile(f"two columns are named {quoted(name)}. Rename one.", first.place)
     named_width = max((index + 1 for index, name in enumerate(names) if name), default=0)
+    folded = [name.casefold() for name in names[:named_width]]
+    first_width = 0
 
     for row in rows:
         if is_blank(row):
             continue
-        if row.cells[0] == first.cells[0] and _names(row) == names:
+        width = len(row.cells)
+        first_width = first_width or width
+        has_unnamed = not is_blank(Row("", row.cells[named_width:]))
+        if [name.casefold() for name in _names(row)[:named_width]] == folded:
             note("skipped as a repeat of the header.", row.place)
-        elif len(row.cells) > len(names) and not is_blank(Row("", row.cells[named_width:])):
+        elif separated and has_unnamed and width > len(names):
             reason = (
-                f"it has {len(row.cells)} cells and the header has {len(names)}. "
+                f"it has {width} cells and the header has {len(names)}. "
                 "Put quotes around a cell that holds the separator, or set delimiter."
             )
             yield Record(row.place, BadRow(reason))
         else:
+            if has_unnamed:
+                note("a cell beyond the last named column is not read.", row.place)
+            # Some programs end every row but the header with a separator.
+            elif separated and (width < named_width or len(names) < width != first_width):
+                note(_RAGGED, row.place)
             yield Record(
                 row.place, {name: cell for name, cell in zip(names, row.cells, strict=False) if name}
             )

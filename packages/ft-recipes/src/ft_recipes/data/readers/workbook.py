@@ -34,7 +34,8 @@ def read_workbook(path: Path, config: DatasetConfig, note: Note) -> Iterator[Rec
         tops = {sheet.title: list(islice(rows(sheet.title), HEADER_SEARCH_ROWS)) for sheet in sheets}
         name = _choose_sheet(tops, config, note)
         if name is not None:
-            yield from read_table(rows(name), find_header(tops[name], config), config, note)
+            header = find_header(tops[name], config)
+            yield from read_table(rows(name), header, config, note, separated=False)
 
 
 def _open(path: Path, stack: ExitStack, *, data_only: bool) -> Any:
