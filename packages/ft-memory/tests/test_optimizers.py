@@ -22,7 +22,8 @@ def take_steps(optimizer, weight, steps):
     drift = torch.randn(weight.shape, generator=torch.Generator().manual_seed(1000))
     for step in steps:
         noise = torch.randn(weight.shape, generator=torch.Generator().manual_seed(step))
-        weight.grad = (drift + noise).bfloat16().to(weight)
+        weight.grad = None
+        weight.backward((drift + noise).bfloat16().to(weight))
         optimizer.step()
     return weight.detach().float().cpu()
 
@@ -132,6 +133,7 @@ def test_an_imported_optimizer_is_cut_into_pieces_only_if_that_changes_nothing(n
         ("os.system", {}, "not a torch.optim.Optimizer"),
         ("sgd", {"betas": [0.9, 0.9]}, "betas is not an option of sgd"),
         ("adamw", {"betas": [2, 0.9]}, "betas must be"),
+        ("sgd", {"maximize": "no"}, "maximize is not true or false"),
         ("torch.optim.LBFGS", {}, "closure"),
     ],
 )
@@ -187,3 +189,38 @@ def test_clipping_equals_torchs(hf_llama, max_norm):
 
     torch.testing.assert_close(norm, nn.utils.clip_grad_norm_(theirs.parameters(), max_norm))
     torch.testing.assert_close(*([p.grad for p in model.parameters()] for model in (ours, theirs)))
+
+
+class CountsInItsGroup(torch.optim.SGD):
+    def step(self):
+        group = self.param_groups[0]
+        group["count"] = group.get("count", 0) + 1
+        group["lr"] /= group["count"]
+        super().step()
+
+
+def test_numbers_that_an_optimizer_adds_to_its_group_are_restored():
+    weight = matrix()
+    first, second = (
+        piecewise.PiecewiseOptimizer([("w", weight)], CountsInItsGroup, elementwise=False) for _ in range(2)
+    )
+    take_steps(first, weight, range(3))
+    second.load_state_dict(first.state_dict())
+
+    assert second.inner.param_groups[0]["count"] == 3
+
+
+def test_a_parameter_that_is_not_contiguous_is_refused():
+    with pytest.raises(ValueError, match="not contiguous"):
+        OptimizerChoice().build([("w", nn.Parameter(torch.ones(3, 4).T))])
+
+
+def test_hundreds_of_bf16_gradients_add_up():
+    used, unused = matrix(torch.bfloat16), matrix(torch.bfloat16)
+    unused.grad = torch.ones_like(unused)
+    for number in range(600):
+        with ft_memory.accumulate_without_bias([used, unused], str(number)):
+            used.sum().backward()
+
+    assert used.grad.float().mean() == pytest.approx(600, rel=0.005)  # To nearest, it would stop at 256.
+    assert unused.grad.eq(1).all()

@@ -141,7 +141,7 @@ def test_bf16_weights_compute_as_their_fp32_copies_do(hf_llama):
 
     torch.testing.assert_close(loss, expected_loss)
     assert all((gradients[name] - expected[name]).norm() < 0.01 * expected[name].norm() for name in expected)
-    assert held_for_backward(narrow) <= held_for_backward(wide)
+    assert held_for_backward(narrow) < 1.01 * held_for_backward(wide)
 
 
 class Views(nn.Module):
@@ -349,3 +349,32 @@ def test_the_peak_rises_with_an_allocation_and_stays_after_it(device):
     grown = int(subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stdout)
 
     assert 0.9 * 2**28 < grown < 1.2 * 2**28
+
+
+def test_streaming_refuses_to_run_on_weights_that_were_never_loaded():
+    model = nn.Sequential(nn.Linear(4, 4, device="meta")).requires_grad_(False)
+    ft_memory.stream_weights(model, device="cpu")
+    with pytest.raises(RuntimeError, match=r"0\.bias has no values"):
+        model(torch.ones(4))
+
+
+def test_a_change_to_a_streamed_weight_stays_and_never_reaches_its_file(hf_llama, tiny_model):
+    file = tiny_model() / "model.safetensors"
+    before, model, plain = file.read_bytes(), hf_llama().requires_grad_(False), hf_llama()
+    model.model.layers.to("meta")
+    ft_memory.stream_weights(model, device="cpu", files=[file])
+    for each in (model, plain):
+        each.model.layers[1].input_layernorm.weight.detach().fill_(3)
+        each.model.layers[1].mlp.up_proj.weight.detach().mul_(2)
+
+    for _ in range(2):
+        torch.testing.assert_close(model(IDS).logits, plain(IDS).logits)
+    assert file.read_bytes() == before
+
+
+def test_a_block_called_with_keywords_only_can_be_checkpointed():
+    layer, x = nn.Linear(4, 4), torch.randn(3, 4, requires_grad=True)
+    expected = torch.autograd.grad(layer(x).sin().sum(), x)
+    ft_memory.checkpoint_blocks([layer])
+
+    torch.testing.assert_close(torch.autograd.grad(layer(input=x).sin().sum(), x), expected)

@@ -93,10 +93,11 @@ def test_merging_keeps_the_logits_and_says_which_base_it_used(hf_llama, dora, nf
 
 def test_qlora_can_merge_onto_the_original_weights(hf_llama):
     original = hf_llama(attention_bias=True).state_dict()
-    _, model = base_and_adapted(hf_llama, dora=False, nf4=True)
+    model, unquantised = (disturb(base_and_adapted(hf_llama, False, nf4)[1]) for nf4 in (True, False))
+    ft_peft.merge_lora(unquantised)
 
     assert ft_peft.merge_lora(model, original=original.__getitem__) == "original"
-    torch.testing.assert_close(model.state_dict(), original)
+    torch.testing.assert_close(model.state_dict(), unquantised.state_dict())
 
 
 @pytest.mark.parametrize("dora", [False, True])

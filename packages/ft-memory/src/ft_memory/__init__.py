@@ -6,6 +6,7 @@ from ft_memory.compiling import compile_blocks, missing_compiler
 from ft_memory.cross_entropy import linear_cross_entropy
 from ft_memory.heap import return_freed_memory, reuse_freed_memory
 from ft_memory.offloading import offload_activations
+from ft_memory.optim.accumulation import accumulate_without_bias
 from ft_memory.optim.choice import OptimizerChoice
 from ft_memory.optim.gradients import clip_gradients, squared_gradient_norm
 from ft_memory.optim.in_backward import step_in_backward
@@ -16,6 +17,7 @@ from ft_memory.streaming import StreamedWeights, stream_weights
 __all__ = [
     "OptimizerChoice",
     "StreamedWeights",
+    "accumulate_without_bias",
     "checkpoint_blocks",
     "clip_gradients",
     "compile_blocks",

@@ -33,16 +33,20 @@ def _checkpointed(forward: Forward, selective: bool) -> Forward:
     def checkpointed(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return forward(block, *args, **kwargs)
-        if kwargs.get("use_cache"):
+        if any(hasattr(value, "get_seq_length") for value in (*args, *kwargs.values())):
             raise ValueError(
                 "Recomputing a block would write to its key-value cache twice. Set use_cache=False."
             )
+        # checkpoint finds the device's generator, and offloading the inputs, among positional tensors only.
+        names = [] if args else [name for name, value in kwargs.items() if isinstance(value, torch.Tensor)]
 
         def run(*inputs: Any) -> Any:
+            if names:
+                return forward(block, **{**kwargs, **dict(zip(names, inputs, strict=True))})
             return forward(block, *inputs, **kwargs)
 
         # The reentrant kind gives no gradients to a block whose input needs none.
-        return checkpoint(run, *args, use_reentrant=False, **options)
+        return checkpoint(run, *args, *[kwargs[name] for name in names], use_reentrant=False, **options)
 
     return checkpointed
 

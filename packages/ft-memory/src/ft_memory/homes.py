@@ -37,9 +37,19 @@ class _Region(NamedTuple):
 
     def advise(self, advice: str) -> None:
         # Windows has no such call, and evicts mapped pages by itself when memory runs short.
-        if hasattr(mmap, advice):
-            skew = self.start % mmap.PAGESIZE
-            self.mapping.madvise(getattr(mmap, advice), self.start - skew, self.size + skew)
+        # Only whole pages: one at the edge is shared with a neighbour, which may have been changed.
+        first = self.start + -self.start % mmap.PAGESIZE
+        size = (self.start + self.size - first) // mmap.PAGESIZE * mmap.PAGESIZE
+        if hasattr(mmap, advice) and size > 0:
+            self.mapping.madvise(getattr(mmap, advice), first, size)
+
+
+def _map_privately(descriptor: int) -> mmap.mmap:
+    if sys.platform != "linux":
+        return mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY)
+    # Otherwise Linux sets aside memory for changing every page, and refuses a file larger than memory.
+    no_reserve = getattr(mmap, "MAP_NORESERVE", 0x4000)
+    return mmap.mmap(descriptor, 0, flags=mmap.MAP_PRIVATE | no_reserve)
 
 
 class MappedFiles:
@@ -49,7 +59,7 @@ class MappedFiles:
         self._regions: dict[tuple[str, torch.dtype | None, tuple[int, ...]], _Region] = {}
         for path in files:
             with Path(path).open("rb") as file:
-                mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+                mapping = _map_privately(file.fileno())
             body = 8 + int.from_bytes(mapping[:8], "little")
             header = json.loads(mapping[8:body])
             header.pop("__metadata__", None)

@@ -39,7 +39,7 @@ def offload_activations(
         )
     offloader = _Offloader(min_bytes, look_ahead, use_stream, scratch_dir)
     for block in blocks:
-        if head not in block.modules():
+        if all(module is not head for module in block.modules()):
             block.register_forward_pre_hook(offloader.enter)
             block.register_forward_hook(offloader.leave, always_call=True)
 

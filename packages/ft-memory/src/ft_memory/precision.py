@@ -1,5 +1,6 @@
 """Computing in one dtype while the weights stay stored in another."""
 
+from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
@@ -31,19 +32,36 @@ def compute_in(model: nn.Module, dtype: torch.dtype) -> None:
     """Make embeddings give `dtype` and linear layers follow their input, in place.
 
     Each weight is converted where it is used and again in backward, so no converted copy is kept.
+    On a CPU it is worth calling for bf16 too: it makes the gradients of bf16 embeddings accurate.
     """
 
     def convert_output(_: nn.Module, __: Any, output: Tensor) -> Tensor:
         return output.to(dtype)
 
     for module in model.modules():
-        if type(module) is nn.Linear:
+        if isinstance(module, nn.Linear):
             module.forward = MethodType(_converting_forward, module)  # type: ignore[method-assign]
+        elif type(module) is nn.Embedding:
+            module.forward = MethodType(_embedding_forward(dtype), module)  # type: ignore[method-assign]
         elif isinstance(module, nn.Embedding):
             module.register_forward_hook(convert_output)
 
 
+def _embedding_forward(dtype: torch.dtype) -> Callable[[nn.Embedding, Tensor], Tensor]:
+    def forward(layer: nn.Embedding, input: Tensor) -> Tensor:
+        if not (input.is_cpu and layer.weight.requires_grad):
+            return nn.Embedding.forward(layer, input).to(dtype)
+        # A CPU adds up a token's gradients one by one in the weight's dtype, where those of a frequent
+        # token stop counting. This way they add up in fp32 and are rounded once.
+        distinct, places = input.unique(return_inverse=True)
+        return nn.functional.embedding(places, nn.Embedding.forward(layer, distinct).float()).to(dtype)
+
+    return forward
+
+
 def _converting_forward(layer: nn.Linear, input: Tensor) -> Tensor:
+    if type(layer) is not nn.Linear:  # An adapter's layer converts by itself, until it is merged.
+        return type(layer).forward(layer, input)
     output = _ConvertingLinear.apply(input.reshape(-1, layer.in_features), layer.weight)
     if layer.bias is not None:
         output = output + layer.bias.to(input.dtype)

@@ -17,15 +17,19 @@ class StreamedWeights:
     `mapped` names the parameters that are read straight from the checkpoint and so need no loading.
     """
 
-    def __init__(self, homes: list[Home], outside: Home | None, mapped: frozenset[str]) -> None:
+    def __init__(
+        self, homes: list[Home], outside: Home | None, mapped: frozenset[str], empty: set[str]
+    ) -> None:
         self.mapped = mapped
         self._homes, self._outside = homes, outside
+        self._unloaded = empty - mapped
         self._present: set[int] = set()
 
     def loading(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         """The weights that still have to be written, each leaving memory again once it has been."""
         for name, tensor in weights:
             if name not in self.mapped:
+                self._unloaded.discard(name)
                 yield name, tensor
                 self._release_all()
 
@@ -46,6 +50,11 @@ class StreamedWeights:
         self._present = set(wanted)
 
     def _run(self, index: int, upcoming: int, *_: object) -> None:
+        if self._unloaded:
+            raise RuntimeError(
+                f"{min(self._unloaded)} has no values: the files do not hold it in this shape and dtype. "
+                "Copy it in from the stream that `loading` yields."
+            )
         self._keep(index, upcoming)
         self._homes[index].wait()
 
@@ -77,15 +86,18 @@ def stream_weights(
         raise ValueError("The model is on the meta device, so name the device that it will run on.")
 
     if device.type == "cpu":
+        groups.append({name: parameter for parameter, name in frozen.items()})
+    empty = {name for group in groups for name, parameter in group.items() if parameter.is_meta}
+    if device.type == "cpu":
         checkpoint = MappedFiles(files)
-        rest = {name: parameter for parameter, name in frozen.items()}
-        *homes, outside = everywhere = [FileHome(group, checkpoint, scratch_dir) for group in (*groups, rest)]
-        streamed = StreamedWeights(
-            [*homes], outside, frozenset().union(*(home.mapped for home in everywhere))
-        )
+        homes = [FileHome(group, checkpoint, scratch_dir) for group in groups]
+        mapped = frozenset(name for home in homes for name in home.mapped)
+        streamed = StreamedWeights([*homes[:-1]], homes[-1], mapped, empty)
     else:
         stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        streamed = StreamedWeights([HostHome(group, device, stream) for group in groups], None, frozenset())
+        streamed = StreamedWeights(
+            [HostHome(group, device, stream) for group in groups], None, frozenset(), empty
+        )
 
     for index, block in enumerate(blocks):
         block.register_forward_pre_hook(functools.partial(streamed._run, index, index + 1), prepend=True)

@@ -55,9 +55,10 @@ def attend_anywhere(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, 
         # A loop over documents would need a graph for each number of them.
         index = torch.arange(query.shape[0], device=query.device)
         visible = (index <= index[:, None]) & (index >= (index - positions)[:, None])
-        return _flat(F.scaled_dot_product_attention(*map(_batched, (query, key, value)), attn_mask=visible))
+        query, key, value = map(_batched, (query, key, value))
+        return _flat(F.scaled_dot_product_attention(query, key, value, attn_mask=visible))
     parts = _split(offsets, query, key, value)
-    return torch.cat([_flat(F.scaled_dot_product_attention(*part, is_causal=True)) for part in parts])
+    return torch.cat([_flat(F.scaled_dot_product_attention(q, k, v, is_causal=True)) for q, k, v in parts])
 
 
 def _batched(stream: Tensor) -> Tensor:

@@ -29,10 +29,10 @@ def build_model(config: ModelConfig, dtype: torch.dtype | None = None) -> Causal
 def load_model(
     model: str | Path, *, dtype: torch.dtype | None = None, device: torch.device | str = "cpu"
 ) -> CausalLM:
-    """Load a hub id or a folder, one tensor at a time."""
+    """Load a hub id or a folder, one tensor at a time, in evaluation mode."""
     folder = model_folder(model)
     network = build_model(read_config(folder), dtype)
     weights = Weights(folder, network)
     allocate(network, device)
     fill(network, weights)
-    return network
+    return network.eval()

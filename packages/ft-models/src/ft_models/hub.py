@@ -1,6 +1,7 @@
 """From a hub id or a path to a local folder in Hugging Face layout."""
 
 import json
+import os
 import re
 import sys
 from pathlib import Path
@@ -21,7 +22,7 @@ def model_folder(model: str | Path, *, weights: bool = True) -> Path:
 
     With `weights=False` only the config and the tokenizer are fetched.
     """
-    path = Path(model).expanduser()
+    path = Path(os.path.expanduser(model))  # noqa: PTH111  (Path's own raises for an unknown user)
     if path.is_dir():
         return path
     if path.exists():

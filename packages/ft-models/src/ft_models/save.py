@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ft_models.build import build_model
+from ft_models.config import read_config
 from ft_models.hub import INDEX_FILE, SINGLE_FILE, read_json
 
 _DTYPE_CODES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
@@ -29,9 +31,14 @@ def save_model(
     """
     folder, source = Path(folder), Path(source)
     parameters = dict(model.named_parameters())
+    architecture = dict(build_model(read_config(source)).named_parameters())
+    if extra := sorted(parameters.keys() - architecture.keys()):
+        raise ValueError(
+            f"{extra[0]} is not part of the architecture, and would be ignored. Merge adapters first."
+        )
     dtypes = {parameter.dtype for parameter in parameters.values()}
     if len(dtypes) != 1 or not dtypes <= _DTYPE_CODES.keys():
-        raise ValueError(f"A saved model has one floating dtype, not {dtypes}. Merge adapters first.")
+        raise ValueError(f"A saved model has one floating dtype, not {dtypes}. Convert it first.")
     folder.mkdir(parents=True, exist_ok=True)
     _write_weights(folder, parameters, parameters.items() if weights is None else weights, shard_bytes)
 

@@ -1,6 +1,8 @@
 """Weights as a stream of (name, tensor): read from safetensors files, and written into a model."""
 
+import json
 import math
+import mmap
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -18,14 +20,19 @@ _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 class _Entry(NamedTuple):
     file: Path
-    stored_name: str
+    start: int
     shape: tuple[int, ...]
     dtype: str
 
     def read(self) -> Tensor:
-        # A mapping of its own, so that its pages leave resident memory with the tensor.
-        with safe_open(self.file, "pt") as tensors:
-            return tensors.get_tensor(self.stored_name)
+        # A mapping of its own, so that its pages leave resident memory with the tensor. safetensors maps
+        # the whole file as writable, which Linux refuses for a file larger than memory.
+        dtype, skew = _DTYPES[self.dtype], self.start % mmap.ALLOCATIONGRANULARITY
+        size = math.prod(self.shape) * dtype.itemsize
+        with self.file.open("rb") as file:
+            mapping = mmap.mmap(file.fileno(), skew + size, access=mmap.ACCESS_COPY, offset=self.start - skew)
+        raw = torch.frombuffer(mapping, dtype=torch.uint8, offset=skew)
+        return (raw.clone() if skew % dtype.itemsize else raw).view(dtype).view(self.shape)
 
 
 class Weights:
@@ -63,7 +70,8 @@ class Weights:
         if head is None:
             return
         embedding = self._entries.setdefault(_EMBEDDING, head)
-        if embedding is not head and not torch.equal(embedding.read(), head.read()):
+        readable = {embedding.dtype, head.dtype} <= _DTYPES.keys()
+        if embedding is not head and readable and not torch.equal(embedding.read(), head.read()):
             raise ModelError(
                 f"{folder}: config.json says tie_word_embeddings, but {_HEAD} differs from {_EMBEDDING}. "
                 "Set tie_word_embeddings to false."
@@ -101,22 +109,22 @@ def _weight_files(folder: Path) -> list[Path]:
 
 
 def _read_headers(files: list[Path]) -> dict[str, _Entry]:
-    entries = {}
+    entries: dict[str, _Entry] = {}
     for file in files:
         try:
-            with safe_open(file, "pt") as tensors:
-                names = tensors.keys()
-                for name in names:
-                    header = tensors.get_slice(name)
-                    if name in entries:
-                        raise ModelError(
-                            f"{name} is in both {entries[name].file} and {file}. Download again."
-                        )
-                    # Early Llama files hold a table that is computed from config.json.
-                    if not name.endswith("rotary_emb.inv_freq"):
-                        entries[name] = _Entry(file, name, tuple(header.get_shape()), header.get_dtype())
+            # Opening checks that the header is sound and accounts for every byte of the file.
+            with safe_open(file, "numpy"), file.open("rb") as stream:
+                header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+                body = stream.tell()
         except (OSError, SafetensorError) as error:
             raise ModelError(f"{file} cannot be read ({error}). Download the model again.") from error
+        for name, entry in header.items():
+            if name in entries:
+                raise ModelError(f"{name} is in both {entries[name].file} and {file}. Download again.")
+            # Early Llama files hold a table that is computed from config.json.
+            if name != "__metadata__" and not name.endswith("rotary_emb.inv_freq"):
+                start = body + entry["data_offsets"][0]
+                entries[name] = _Entry(file, start, tuple(entry["shape"]), entry["dtype"])
     return entries
 
 

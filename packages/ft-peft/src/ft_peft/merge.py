@@ -16,13 +16,13 @@ _SETTINGS = ("quantized", "adapted", "dora", "alpha", "scale", "dropout")
 
 @torch.no_grad()
 def merge_lora(
-    model: nn.Module, *, original: Callable[[str], Tensor] | None = None, dtype: torch.dtype | None = None
+    model: nn.Module, *, original: Callable[[str], Tensor] | None = None
 ) -> Literal["original", "decoded nf4"]:
     """Turn every adapted or quantised layer back into a plain `nn.Linear`, and say which base was used.
 
     An NF4 layer is merged onto its decoded weight, which is what the adapter was trained against, unless
-    `original` maps a parameter's name to its unquantised value. Merged weights take `dtype`, by default
-    that of the model's other weights.
+    `original` maps a parameter's name to its unquantised value. Merged weights are rounded to the
+    model's dtype, so merge in fp32 to keep a small adapter's every detail.
     """
     layers = converted_layers(model)
     if not layers:
@@ -36,7 +36,7 @@ def merge_lora(
         else:
             base = kernels.decode(layer.stored, layer.in_features, torch.float32)
         merged = _merged(layer, base) if layer.adapted else base
-        merged = merged.to(dtype or (other_dtype if layer.quantized else layer.weight.dtype))
+        merged = merged.to(other_dtype if layer.quantized else layer.weight.dtype)
         _make_plain(layer, merged.contiguous())
     return "decoded nf4" if decoded else "original"
 

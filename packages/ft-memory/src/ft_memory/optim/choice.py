@@ -1,10 +1,11 @@
 """Choosing an optimizer by name or import path, and checking its options before any weights exist."""
 
+import contextlib
 import functools
 import inspect
 import pkgutil
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -31,25 +32,26 @@ class OptimizerChoice:
 
     def __init__(self, name: str = "adamw", **options: Any) -> None:
         self.name = name
-        self._class = _resolve(name)
-        parameters = list(inspect.signature(self._class).parameters.values())[1:]
-        known = [parameter.name for parameter in parameters if parameter.kind != parameter.VAR_KEYWORD]
-        if len(known) == len(parameters):
-            if "weight_decay" not in known and not options.get("weight_decay"):
-                options.pop("weight_decay", None)
-            for key in options:
-                if key not in known:
-                    raise ValueError(
-                        f"{key} is not an option of {name}. Remove it, or use: {', '.join(known)}"
-                    )
-        options = {key: tuple(value) if isinstance(value, list) else value for key, value in options.items()}
+        self._class: Any = _resolve(name)
+        options = _checked_options(name, self._class, options)
         self._make: Callable[[list[Tensor]], Optimizer] = functools.partial(self._class, **options)
-        try:
+        with self._explained(f"the options {options}"):
             self._make([torch.zeros(2, 2, requires_grad=True)])
             self.elementwise = self._is_elementwise()
+
+    def check(self, parameters: Iterable[Tensor]) -> None:
+        """Raise `ValueError` if it cannot train tensors shaped like these, which may be on the meta device."""
+        dimensions = {parameter.ndim for parameter in parameters if parameter.requires_grad}
+        with self._explained("this model"):
+            self._make([torch.zeros([2] * count, requires_grad=True) for count in dimensions])
+
+    @contextlib.contextmanager
+    def _explained(self, what: str) -> Iterator[None]:
+        try:
+            yield
         # Each library signals a wrong option with an exception of its own choosing.
         except Exception as error:
-            raise ValueError(f"{name} does not work with these options: {error}") from error
+            raise ValueError(f"{self.name} does not work with {what}: {error}") from error
 
     @property
     def compiles(self) -> bool:
@@ -72,7 +74,7 @@ class OptimizerChoice:
                         optimizer.step()
                         part.grad = None
             moves.append(torch.cat(parts).detach() - values)
-        return bool(moves[0].any()) and torch.allclose(*moves, rtol=1e-4, atol=0)
+        return bool(moves[0].any()) and torch.allclose(moves[0], moves[1], rtol=1e-4, atol=0)
 
     def build(self, named_parameters: Iterable[tuple[str, Tensor]]) -> Optimizer:
         """An optimizer over those of `named_parameters` that train."""
@@ -83,6 +85,25 @@ class OptimizerChoice:
 
             return OffloadedOptimizer(trainable, make)
         return make(trainable)
+
+
+def _checked_options(name: str, optimizer: type[Optimizer], options: dict[str, Any]) -> dict[str, Any]:
+    parameters = list(inspect.signature(optimizer).parameters.values())[1:]
+    defaults = {each.name: each.default for each in parameters if each.kind != each.VAR_KEYWORD}
+    takes_anything = len(defaults) < len(parameters)
+    checked = {}
+    for key, value in options.items():
+        if key not in defaults and not takes_anything:
+            if key == "weight_decay" and not value:
+                continue
+            raise ValueError(f"{key} is not an option of {name}. Remove it, or use: {', '.join(defaults)}")
+        # Any text counts as true, "no" and "off" included.
+        default = defaults.get(key)
+        is_switch = isinstance(default, bool) or str(value).lower() in ("yes", "no", "on", "off")
+        if isinstance(value, str) and (is_switch or isinstance(default, int | float)):
+            raise ValueError(f"{key} is not {'true or false' if is_switch else 'a number'}, but {value!r}")
+        checked[key] = tuple(value) if isinstance(value, list) else value
+    return checked
 
 
 def _resolve(name: str) -> type[Optimizer]:

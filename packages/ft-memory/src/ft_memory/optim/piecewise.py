@@ -118,7 +118,7 @@ class PiecewiseOptimizer(LightOptimizer):
 
     def state_dict(self) -> dict[str, Tensor]:
         """Plain tensors keyed "name@first:end/entry", so that the dicts of several processes can be joined."""
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for pieces in self.pieces.values():
             for piece in pieces:
                 if piece.steps:
@@ -127,7 +127,7 @@ class PiecewiseOptimizer(LightOptimizer):
         return tensors | dict(flatten(self._shared_state(), "@"))
 
     @torch.no_grad()
-    def load_state_dict(self, state_dict: Mapping[str, Tensor]) -> None:  # type: ignore[override]
+    def load_state_dict(self, state_dict: Mapping[str, Tensor]) -> None:
         """Take this process's rows from the joined state of any number of processes."""
         saved: dict[str, list[range]] = {}
         for key in state_dict:
@@ -139,7 +139,9 @@ class PiecewiseOptimizer(LightOptimizer):
                     self._load_piece(
                         piece, sorted(saved[piece.name], key=lambda span: span.start), state_dict
                     )
-        self.inner.param_groups[0].update(restore(self._shared_state(), state_dict.__getitem__, "@"))
+        for key in state_dict:
+            if key.startswith("@/"):
+                self.inner.param_groups[0][key.removeprefix("@/")] = state_dict[key].item()
 
     def _load_piece(self, piece: Piece, saved: list[range], tensors: Mapping[str, Tensor]) -> None:
         span, sources = piece.span, []
@@ -147,7 +149,10 @@ class PiecewiseOptimizer(LightOptimizer):
             if source.start < span.stop and span.start < source.stop:
                 key = _key(piece.name, source)
                 shape = torch.Size((len(source), *piece.stand_in.shape[1:]))
-                state = restore(self._blank_state(piece, shape), tensors.__getitem__, f"{key}/inner")
+                try:
+                    state = restore(self._blank_state(piece, shape), tensors.__getitem__, f"{key}/inner")
+                except KeyError as error:
+                    raise ValueError(f"The saved state lacks {error}, which these options need.") from None
                 sources.append(
                     (state, shape, slice(max(span.start - source.start, 0), span.stop - source.start))
                 )
@@ -188,6 +193,10 @@ def _cut(name: str, parameter: Tensor, elementwise: bool) -> list[Piece]:
     if parameter.dtype not in (torch.float32, torch.bfloat16):
         raise ValueError(f"{name} is {parameter.dtype}. Train it in float32 or bfloat16.")
     held = torch.atleast_1d(local(parameter))
+    if not held.is_contiguous():
+        raise ValueError(
+            f"{name} is not contiguous, which fused optimizers need. Call contiguous() on its data."
+        )
     if not held.numel():
         return []
     narrow, step = parameter.dtype == torch.bfloat16, len(held)

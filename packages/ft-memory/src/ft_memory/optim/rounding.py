@@ -7,7 +7,11 @@ import torch
 from torch import Tensor
 
 _PERIOD = 2**16
-_CPU_CHUNK, _ACCELERATOR_CHUNK = 2**18, 2**23
+
+
+def chunk_elements(device: torch.device) -> int:
+    """What fits a CPU's cache, or keeps a GPU busy."""
+    return 2**18 if device.type == "cpu" else 2**23
 
 
 @functools.cache
@@ -16,8 +20,7 @@ def _noise(device: torch.device) -> Tensor:
     period = torch.randperm(
         _PERIOD, generator=torch.Generator().manual_seed(0), dtype=torch.int32, device="cpu"
     )
-    chunk = _CPU_CHUNK if device.type == "cpu" else _ACCELERATOR_CHUNK
-    return period.to(device).repeat(chunk // _PERIOD + 1)
+    return period.to(device).repeat(chunk_elements(device) // _PERIOD + 1)
 
 
 def round_into(target: Tensor, wide: Tensor, draw: str, offset: int) -> None:

@@ -12,7 +12,7 @@ _BITSANDBYTES_BLOCK = 256
 
 def flatten(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
     if isinstance(value, bool | int | float):
-        yield path, torch.tensor(value, dtype=torch.float64)
+        yield path, torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else torch.int64)
     elif (children := _children(value)) is not None:
         for key, child in children:
             yield from flatten(child, f"{path}/{key}")
