@@ -94,6 +94,7 @@ def test_a_file_that_spells_out_the_defaults_is_accepted(file):
         ("teacher=big", "no teacher"),
         ("memory_budget=12GiB", "memory_budget cannot take effect"),
         ("metric_logger=[wandb]", "metric_logger cannot take effect"),
+        ("optimizer.lr=", "optimizer.lr=None: should be a valid number"),
         ("lora=null", "Use full-single"),
         ("run_val_every_n_steps=5", "nothing to validate on"),
         ("resume_from_checkpoint=true", "Set output_dir"),
@@ -160,8 +161,10 @@ def test_switching_optimizer_names_the_stale_option(file, base_settings):
 
 @pytest.mark.parametrize("name", ft_recipes.named_configs())
 def test_every_named_config_loads_for_its_recipe(name):
-    recipe = "full-single" if name.endswith("_full") else "lora-single"
+    recipe, other = ("full-single", "lora-single")[:: 1 if name.endswith("_full") else -1]
     assert "/" in ft_recipes.load_config(recipe, name, ["dataset.path=d"]).model
+    with pytest.raises(InputError, match=f"Use {recipe}"):
+        ft_recipes.load_config(other, name, ["dataset.path=d"])
 
 
 def test_a_runs_own_config_repeats_it_from_anywhere(train, finished, tmp_path, monkeypatch):
@@ -175,3 +178,8 @@ def test_a_runs_own_config_repeats_it_from_anywhere(train, finished, tmp_path, m
 
     (second,) = (tmp_path / "runs").iterdir()
     finished(second).assert_same_training(first, exactly=True)
+
+
+def test_a_dotted_key_in_a_file_is_shown_its_nested_form(file):
+    with pytest.raises(InputError, match=r"write optimizer: \{lr: \.\.\.\}"):
+        load(config=file("optimizer.lr: 1e-3"))

@@ -208,10 +208,20 @@ def test_with_bf16_every_base_parameter_is_bf16(train, monkeypatch):
     assert {p.dtype for name, p in models[0].named_parameters() if "lora_" not in name} == {torch.bfloat16}
 
 
-def choose(base_settings, tiny_model, *overrides, device="cpu", longest=100):
-    config = ft_recipes.load_config("lora-single", None, [*base_settings, *overrides])
-    architecture = ft_models.read_config(tiny_model())
-    return mechanics.choose_mechanics(config, architecture, torch.bfloat16, torch.device(device), longest)
+def choose(base_settings, tiny_model, *overrides, device="cpu", longest=100, recipe="lora-single"):
+    config = ft_recipes.load_config(recipe, None, [*base_settings, *overrides])
+    architecture, workload = ft_models.read_config(tiny_model()), mechanics.Workload(longest, 3 * longest, 1)
+    return mechanics.choose_mechanics(config, architecture, torch.bfloat16, torch.device(device), workload)
+
+
+def test_optimizer_in_backward_enlarges_a_pass_only_by_what_it_saves(base_settings, tiny_model):
+    lora, full = (
+        choose(base_settings, tiny_model, SWITCHES["in_bwd"], recipe=r)
+        for r in ("lora-single", "full-single")
+    )
+    assert (
+        lora.one_pass_tokens == lora.micro_batch_tokens < full.one_pass_tokens < 2 * full.micro_batch_tokens
+    )
 
 
 @pytest.mark.parametrize(("native", "compute"), [(True, torch.bfloat16), (False, torch.float32)])
@@ -241,3 +251,96 @@ def test_offloading_is_suggested_only_where_it_would_help(base_settings, tiny_mo
     assert "offloading" not in caplog.text
     choose(base_settings, tiny_model, SWITCHES["checkpoint"], longest=10**7)
     assert "enable_activation_offloading=true" in caplog.text
+
+
+@pytest.mark.parametrize("micro_batch_tokens", [1, 100_000])
+def test_a_large_bf16_step_has_the_gradient_of_fp32_however_it_is_cut(
+    train, tiny_model, write_rows, tmp_path, micro_batch_tokens
+):
+    rows = write_rows(tmp_path / "rows.jsonl", [4] * 400)
+    step = [f"model={tiny_model('bfloat16')}", f"dataset.path={rows}", "batch_size=400", "compute_dtype=fp32"]
+    narrow = train(*step, f"micro_batch_tokens={micro_batch_tokens}", recipe="full-single")
+
+    assert narrow.column("grad_norm") == pytest.approx(
+        train(*step, "dtype=fp32", recipe="full-single").column("grad_norm"), rel=0.01
+    )
+
+
+def test_optimizer_in_backward_and_unbiased_accumulation_combine(run, write_rows, tmp_path):
+    many = (
+        f"dataset.path={write_rows(tmp_path / 'rows.jsonl', [4] * 12)}",
+        "batch_size=12",
+        "micro_batch_tokens=1",
+    )
+    run("full", True, *many, "dtype=bf16", SWITCHES["in_bwd"]).assert_same_training(
+        run("full", True, *many, "dtype=bf16"), tolerance=1e-6
+    )
+
+
+@pytest.mark.parametrize("compile", ["false", pytest.param("true", marks=pytest.mark.slow)])
+def test_under_lora_each_kind_of_checkpointing_keeps_less(train, monkeypatch, graphs, compile):
+    """Offloading sees all that blocks keep for backward, compiled or not."""
+    from ft_memory.stores import ScratchStore
+
+    sizes, real = [], ScratchStore.put
+    monkeypatch.setattr(ScratchStore, "put", lambda store, raw: sizes.append(len(raw)) or real(store, raw))
+
+    def kept(*overrides):
+        sizes.clear()
+        train(SWITCHES["offload"], "max_steps=1", f"compile={compile}", *overrides)
+        return sum(sizes)
+
+    plain = kept()
+    assert 0 < kept(SWITCHES["checkpoint"]) < 0.2 * plain
+    assert kept("selective_checkpointing=true") < 0.9 * plain
+
+
+@pytest.mark.slow
+def test_a_second_run_takes_its_graphs_from_the_cache(train, graphs):
+    from torch._dynamo.utils import counters
+
+    train("compile=true")
+    torch._dynamo.reset()
+    counters.clear()
+    train("compile=true")
+
+    assert counters["inductor"]["fxgraph_cache_hit"] > 0
+    assert counters["inductor"]["fxgraph_cache_miss"] == 0
+
+
+@pytest.mark.parametrize("selective", [False, True])
+def test_adapters_and_techniques_combine_on_a_transformers_model(hf_llama, selective):
+    def gradients(model):
+        torch.manual_seed(0)
+        model(ids, labels=ids).loss.backward()
+        return [p.grad for p in model.parameters() if p.requires_grad]
+
+    ids, plain, model = torch.arange(40)[None], hf_llama(), hf_llama()
+    for each in (plain, model):
+        ft_peft.quantize_nf4(each)
+        ft_peft.add_lora(each, dora=True, dropout=0.3)
+    ft_memory.checkpoint_blocks(ft_memory.find_blocks(model), selective=selective)
+    ft_memory.offload_activations(model)
+    ft_memory.stream_weights(model)
+
+    torch.testing.assert_close(gradients(model), gradients(plain))
+
+
+def test_a_merged_bf16_model_still_computes_in_fp32_and_only_then_can_be_saved(tiny_model, tmp_path):
+    source, ids = tiny_model("bfloat16"), torch.arange(9)
+    model = ft_models.load_model(source)
+    ft_peft.add_lora(model, dropout=0.5, dora=True)
+    ft_memory.compute_in(model, torch.float32)
+    before = model(ids)
+    with pytest.raises(ValueError, match="Merge adapters first"):
+        ft_models.save_model(model, tmp_path, source=source)
+    ft_peft.merge_lora(model)
+
+    torch.testing.assert_close(model(ids), before)
+    ft_models.save_model(model, tmp_path, source=source)
+
+
+def test_an_optimizer_that_cannot_take_the_models_shapes_is_refused_before_loading(base_settings):
+    config = ft_recipes.load_config("full-single", None, [*base_settings, "optimizer.name=torch.optim.Muon"])
+    with pytest.raises(ft_recipes.InputError, match="does not work with this model"):
+        ft_recipes.Run("full-single", config)

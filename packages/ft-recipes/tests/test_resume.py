@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 import ft_memory
 from ft_recipes import InputError, RunError, placement
 from ft_recipes.objective import NextToken
+from ft_recipes.storage import checkpoint
 
 RESUME = "resume_from_checkpoint=true"
 LORA = ["epochs=3", "lora.dropout=0.3", "lr_scheduler.warmup_steps=2", "val_fraction=0.15", "batch_size=2"]
@@ -27,24 +28,26 @@ CASES = {
 }
 
 
-def stop_at(step, number=signal.SIGTERM):
-    return lambda record: signal.raise_signal(number) if record.step == step - 1 else None
-
-
 def saved_steps(folder):
     return sorted(int(path.name.removeprefix("step-")) for path in (folder / "checkpoints").iterdir())
 
 
 @pytest.mark.parametrize(("recipe", "overrides"), CASES.values(), ids=CASES)
 def test_stopping_inside_an_epoch_and_at_its_end_changes_nothing(train, tmp_path, recipe, overrides):
-    for step, number in ((4, signal.SIGINT), (6, signal.SIGTERM)):
-        with pytest.raises(RunError, match=f"stopped after step {step}.*step-{step}.*{RESUME}"):
-            train(*overrides, RESUME, recipe=recipe, folder=tmp_path, on_step=stop_at(step, number))
-    resumed, unbroken = (
-        train(*overrides, RESUME, recipe=recipe, folder=tmp_path),
-        train(*overrides, recipe=recipe),
-    )
+    taken = []
 
+    def watch(step, number):
+        return lambda record: (
+            taken.append(record.step) or (record.step == step - 1 and signal.raise_signal(number))
+        )
+
+    for step, number in ((4, signal.SIGINT), (6, signal.SIGTERM), (8, signal.SIGTERM)):
+        with pytest.raises(RunError, match=f"stopped after step {step}.*step-{step}.*{RESUME}"):
+            train(*overrides, RESUME, recipe=recipe, folder=tmp_path, on_step=watch(step, number))
+    resumed = train(*overrides, RESUME, recipe=recipe, folder=tmp_path, on_step=watch(0, None))
+    unbroken = train(*overrides, recipe=recipe)
+
+    assert taken == list(range(1, 10))
     resumed.assert_same_training(unbroken, exactly=True)
     for key in ("steps", "tokens", "val_loss_before"):
         assert resumed.summary[key] == unbroken.summary[key]
@@ -68,7 +71,7 @@ def truncate(path):
     os.truncate(path, path.stat().st_size // 2)
 
 
-@pytest.mark.parametrize("file", [None, "state.safetensors", "checkpoint.json"])
+@pytest.mark.parametrize("file", [None, "state-1.safetensors", "checkpoint.json"])
 @pytest.mark.parametrize("damage", [truncate, Path.unlink])
 def test_a_crash_resumes_from_the_last_whole_checkpoint_and_says_so(train, crashed, caplog, file, damage):
     if file:
@@ -94,7 +97,7 @@ def test_a_crash_resumes_from_the_last_whole_checkpoint_and_says_so(train, crash
     ],
 )
 def test_a_change_that_spoils_the_resume_is_named_and_touches_nothing(train, crashed, change, message):
-    before = {path: path.read_bytes() for path in crashed.rglob("*.*") if path.name != ".lock"}
+    before = {path: path.read_bytes() for path in crashed.rglob("*.*") if not path.name.startswith(".")}
     with pytest.raises(InputError, match=message):
         train(*LORA, RESUME, change, folder=crashed)
     assert before == {path: path.read_bytes() for path in before}
@@ -110,7 +113,10 @@ def test_the_base_model_may_move_but_not_change(train, crashed, tiny_model, tmp_
 def test_a_finished_run_can_train_on_and_keeps_its_earlier_result(train, tmp_path, caplog):
     constant = "lr_scheduler.name=constant"
     first = (train(constant, folder=tmp_path).folder / "adapter/adapter_model.safetensors").read_bytes()
-    train(constant, RESUME, folder=tmp_path)
+    (tmp_path / "adapter/mine.gguf").touch()
+    train(constant, RESUME, "optimizer.lr=0.5", folder=tmp_path)
+    assert (tmp_path / "adapter/mine.gguf").exists()
+    assert "lr: 0.01" in (tmp_path / "config.yaml").read_text()
     longer = train(constant, RESUME, "epochs=2", folder=tmp_path)
 
     longer.assert_same_training(train(constant, "epochs=2"), exactly=True)
@@ -127,7 +133,7 @@ def test_a_checkpoint_from_a_later_release_is_refused_and_not_skipped(train, cra
 
 def test_a_lora_checkpoint_holds_no_base_weights_and_no_pickle(crashed):
     files = sorted((crashed / "checkpoints/step-6").iterdir())
-    assert [file.name for file in files] == ["checkpoint.json", "state.safetensors"]
+    assert [file.name for file in files] == ["checkpoint.json", "state-1.safetensors"]
     assert all(".lora_" in key for key in load_file(files[1]))
     assert files[0].stat().st_mode == files[1].stat().st_mode
 
@@ -245,6 +251,48 @@ def test_a_folder_is_overwritten_only_when_asked_and_only_what_a_run_wrote(train
 @pytest.mark.parametrize("insist", [RESUME, "overwrite=true"])
 def test_a_users_own_files_are_never_replaced(train, tmp_path, insist):
     (tmp_path / "config.yaml").write_text("mine")
-    with pytest.raises(InputError, match=r"config\.yaml, which no run wrote"):
+    with pytest.raises(InputError, match=r"config\.yaml and no \.ft-run"):
         train(insist, folder=tmp_path)
     assert (tmp_path / "config.yaml").read_text() == "mine"
+
+
+@pytest.mark.parametrize("name", ["adapter.partial", "checkpoints", "adapter"])
+@pytest.mark.parametrize("insist", ["seed=0", "overwrite=true"])
+def test_a_copied_config_does_not_make_a_users_folders_a_runs(train, tmp_path, name, insist):
+    shutil.copy(train().folder / "config.yaml", tmp_path)
+    (tmp_path / name).mkdir()
+    with pytest.raises(InputError):
+        train(insist, folder=tmp_path)
+    assert (tmp_path / name).is_dir()
+
+
+def test_a_disk_too_full_for_the_last_checkpoint_still_gets_the_result(train, monkeypatch, caplog):
+    expected = train()
+    fail_from_call(monkeypatch, placement, "save_file", 1, fill_disk)
+
+    train().assert_same_training(expected, exactly=True)
+    assert "no room for the last checkpoint" in caplog.text
+
+
+def test_a_read_error_is_not_taken_for_damage(train, crashed, monkeypatch):
+    def unreadable(*_):
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    metrics = (crashed / "metrics.jsonl").read_text()
+    monkeypatch.setattr(checkpoint, "safe_open", unreadable)
+    with pytest.raises(RunError, match="step-6 cannot be read"):
+        train(*LORA, RESUME, folder=crashed)
+    assert (crashed / "metrics.jsonl").read_text() == metrics
+
+
+def test_an_option_that_needs_state_the_checkpoint_lacks_is_refused(train, tmp_path):
+    sgd = "optimizer={name: sgd, eps: null}"
+    train(sgd, folder=tmp_path)
+    with pytest.raises(InputError, match="momentum_buffer"):
+        train(sgd, "optimizer.momentum=0.9", "epochs=2", RESUME, folder=tmp_path)
+
+
+def test_a_last_update_that_overflows_is_not_exported(train, tmp_path):
+    with pytest.raises(RunError, match="non-finite weights"):
+        train("optimizer.lr=1e39", "max_steps=1", folder=tmp_path)
+    assert not (tmp_path / "adapter").exists()

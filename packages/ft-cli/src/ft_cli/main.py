@@ -83,9 +83,7 @@ def run(recipe: str, config: str | None, overrides: tuple[str, ...], **torchrun:
 @click.option("--keys-only", is_flag=True, help="Check the settings alone, and look for no model or data.")
 def validate(recipe: str, config: str | None, overrides: tuple[str, ...], keys_only: bool) -> None:
     """Check a config, its model and its data, without training."""
-    settings = ft_recipes.load_config(recipe, config, overrides)
-    if not keys_only:
-        ft_recipes.check_config(settings)
+    ft_recipes.check_config(ft_recipes.load_config(recipe, config, overrides), files=not keys_only)
     out.print(f"The config is valid for {recipe}.")
 
 

@@ -5,8 +5,15 @@ import re
 
 from rich.console import Console
 
+
+class _Commentary(Console):
+    def on_broken_pipe(self) -> None:
+        """Ctrl-C ends a `tee` before it ends the run, which still has a checkpoint to write."""
+        self.quiet = True
+
+
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+err = _Commentary(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 

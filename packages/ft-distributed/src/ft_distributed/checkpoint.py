@@ -1,5 +1,6 @@
 """Sharded checkpoints through DCP, as safetensors files: nothing in them is a pickle."""
 
+import time
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -11,10 +12,12 @@ from ft_distributed.processes import side_group
 
 # DCP builds each file in memory before it writes it.
 _FILE_BYTES = 64 * 2**20
+# How long a network file system may take to show one machine what another wrote.
+_LISTING_DELAY_SECONDS = 90
 _writer = ThreadPoolExecutor(1, "ft-sharded-checkpoint")
 
 
-def save_sharded(tensors: Mapping[str, Tensor], folder: str | Path) -> Future[None]:
+def save_sharded(tensors: Mapping[str, Tensor], folder: str | Path) -> Future[list[str]]:
     """Copy this process's part of `tensors` to the host and write it in the background.
 
     Every process must call it. The future is done when all of them have written.
@@ -30,8 +33,8 @@ def load_sharded(tensors: dict[str, Tensor], folder: str | Path) -> None:
     dcp.load(tensors, storage_reader=dcp.HuggingFaceStorageReader(str(folder)))
 
 
-def write(tensors: Mapping[str, Tensor], folder: Path, group: dist.ProcessGroup) -> None:
-    """A plain tensor that several processes hold under one name is written once."""
+def write(tensors: Mapping[str, Tensor], folder: Path, group: dist.ProcessGroup) -> list[str]:
+    """Return the files' names. A plain tensor that several processes hold under one name is written once."""
     import torch.distributed.checkpoint as dcp
 
     sizes: list[dict[str, int]] = [{}] * group.size()
@@ -41,7 +44,19 @@ def write(tensors: Mapping[str, Tensor], folder: Path, group: dist.ProcessGroup)
         file_of[name] = 1 + written // _FILE_BYTES
         written += size
     writer = dcp.HuggingFaceStorageWriter(str(folder), fqn_to_index_mapping=file_of, save_distributed=True)
+    # Its overlapped copies wait on this thread's device, which is GPU 0 whatever GPU the tensors are on.
+    writer.per_thread_copy_ahead = 0
     try:
         dcp.save(dict(tensors), storage_writer=writer, process_group=group)
     except dcp.CheckpointException as error:
         raise next(iter(error.failures.values()))[0] from None
+    seen: list[set[str]] = [set()] * group.size()
+    dist.all_gather_object(seen, {file.name for file in folder.iterdir()}, group)
+    deadline = time.monotonic() + _LISTING_DELAY_SECONDS
+    while missing := [name for name in set().union(*seen) if not (folder / name).exists()]:
+        if time.monotonic() > deadline:
+            raise OSError(
+                f"{folder / missing[0]} was written elsewhere. Use a file system that all machines share."
+            )
+        time.sleep(1)
+    return sorted(set().union(*seen))

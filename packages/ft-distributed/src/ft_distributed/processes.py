@@ -64,7 +64,9 @@ def join() -> None:
 def side_group(purpose: str) -> dist.ProcessGroup:
     """A gloo group for one background thread, whose collectives must not interleave with training's."""
     timeout = datetime.timedelta(days=365) if purpose == "lifeline" else PATIENCE
-    return dist.new_group(backend="gloo", timeout=timeout)
+    group = dist.new_group(backend="gloo", timeout=timeout)
+    assert isinstance(group, dist.ProcessGroup)
+    return group
 
 
 def _adopt_slurm_settings() -> None:

@@ -140,13 +140,13 @@ class Sharded:
         dist.all_gather_object(values, value, self._objects)
         return values
 
-    def save(self, tensors: Mapping[str, Tensor], folder: Path, finish: Callable[[], None]) -> None:
-        """Write each process's tensors, then call `finish` on rank 0 while the others wait. Safe in a thread."""
-        checkpoint.write(tensors, folder, self._saves)
+    def save(self, tensors: Mapping[str, Tensor], folder: Path, finish: Callable[[list[str]], None]) -> None:
+        """Write each process's tensors, then give rank 0's `finish` the files' names. Safe in a thread."""
+        files = checkpoint.write(tensors, folder, self._saves)
         failure: list[Exception | None] = [None]
         if self.rank == 0:
             try:
-                finish()
+                finish(files)
             except Exception as error:
                 failure = [error]
         dist.broadcast_object_list(failure, 0, self._saves)

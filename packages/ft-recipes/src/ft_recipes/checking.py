@@ -1,26 +1,33 @@
 """Checking a config as far as that is possible without the weights."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import ft_models
 from ft_recipes.config import Config
 from ft_recipes.data import describe_data
 from ft_recipes.inputs import read_inputs
-from ft_recipes.mechanics import choose_device, choose_mechanics, choose_optimizer
+from ft_recipes.mechanics import Workload, choose_device, choose_mechanics, choose_optimizer
+from ft_recipes.paths import user_path
 from ft_recipes.storage.run_folder import RunFolder
 
 
-def check_config(config: Config) -> None:
-    """Raise the InputError or ModelError that a run would, but download no weights and write no run."""
+def check_config(config: Config, *, files: bool = True) -> None:
+    """Raise the InputError or ModelError that a run would, but download no weights and write no run.
+
+    Without `files`, look for no model, data or folder.
+    """
     device = choose_device(config.device)
     choose_optimizer(config, device)
+    if not files:
+        return
     if config.output_dir is not None:
-        RunFolder(Path(config.output_dir).expanduser()).check(config)
+        RunFolder(user_path(config.output_dir), config).check()
     inputs = read_inputs(config)
-    choose_mechanics(config, inputs.architecture, inputs.architecture.dtype, device, inputs.train.longest)
-    if (folder := Path(config.model).expanduser()).is_dir():
+    choose_mechanics(
+        config, inputs.architecture, inputs.architecture.dtype, device, Workload.of(config, inputs.train, 1)
+    )
+    if (folder := user_path(config.model)).is_dir():
         ft_models.Weights(folder, ft_models.build_model(inputs.architecture))
 
 

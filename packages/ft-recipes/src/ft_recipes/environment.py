@@ -1,4 +1,4 @@
-"""The versions and hardware that summary.json records."""
+"""The machine that a run is on."""
 
 import contextlib
 import importlib.metadata
@@ -10,6 +10,11 @@ import psutil
 import torch
 
 from ft_recipes.placement import Placement
+
+_CGROUP_FILES = {
+    "": ("/sys/fs/cgroup", "memory.max", "memory.current"),
+    "memory": ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes"),
+}
 
 
 def environment(placement: Placement) -> dict[str, Any]:
@@ -34,6 +39,21 @@ def environment(placement: Placement) -> dict[str, Any]:
         "platform": platform.platform(),
     }
     return {"versions": versions, "hardware": hardware}
+
+
+def free_host_memory() -> int:
+    """In bytes, within the limits of a container or a Slurm job."""
+    free = [psutil.virtual_memory().available]
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if controllers in _CGROUP_FILES:
+                root, limit, used = _CGROUP_FILES[controllers]
+                for level in (Path(group), *Path(group).parents):
+                    folder = Path(root + str(level))
+                    with contextlib.suppress(OSError, ValueError):  # No limit reads "max".
+                        free.append(int((folder / limit).read_text()) - int((folder / used).read_text()))
+    return min(free)
 
 
 def _device_name(device: torch.device) -> str:

@@ -22,19 +22,23 @@ _OUT_OF_MEMORY = ("can't allocate memory", "out of memory", "Cannot allocate mem
 
 @contextlib.contextmanager
 def deferred_signals(impatient: bool) -> Iterator[threading.Event]:
-    """Turn Ctrl-C and SIGTERM into a request to stop. If `impatient`, a second Ctrl-C stops at once."""
+    """Turn Ctrl-C, SIGTERM and SIGHUP into a request to stop. If `impatient`, a second Ctrl-C stops at once."""
     requested = threading.Event()
 
     def request(number: int, _: FrameType | None) -> None:
         if not requested.is_set():
             requested.set()
-            logger.warning("Stopping after this step, with a checkpoint.")
+            with contextlib.suppress(OSError):  # After a hang-up there is no terminal to tell.
+                logger.warning("Stopping after this step, with a checkpoint.")
         elif impatient and number == signal.SIGINT:
             raise KeyboardInterrupt
 
     # Only the main thread may handle signals.
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, request) for number in numbers}
+    names = ("SIGINT", "SIGTERM", "SIGHUP") if threading.current_thread() is threading.main_thread() else ()
+    numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
+    # nohup ignores hang-ups on purpose.
+    heeded = [n for n in numbers if n.name != "SIGHUP" or signal.getsignal(n) != signal.SIG_IGN]
+    previous = {number: signal.signal(number, request) for number in heeded}
     try:
         yield requested
     finally:
@@ -50,14 +54,9 @@ def explained(checkpoints: Path) -> Iterator[None]:
     except RunError as error:
         raise RunError(f"{error} {_way_back(checkpoints)}") from None
     except Exception as error:
-        code = error.errno if isinstance(error, OSError) else None
-        if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or any(
-            text in str(error) for text in _DISK_FULL
-        ):
-            cause = f"The disk that holds {checkpoints.parent} is full. Free some space, or lower keep_last_n_checkpoints."
-        elif isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
-            t in str(error) for t in _OUT_OF_MEMORY
-        ):
+        if is_disk_full(error):
+            cause = f"The disk that holds {checkpoints.parent} is full. Free some space."
+        elif isinstance(error, MemoryError | torch.OutOfMemoryError) or _says(error, _OUT_OF_MEMORY):
             cause = (
                 "The run is out of memory. These save memory and change no result: "
                 "enable_activation_checkpointing=true, enable_activation_offloading=true, a lower "
@@ -66,6 +65,16 @@ def explained(checkpoints: Path) -> Iterator[None]:
         else:
             raise
         raise RunError(f"{cause} {_way_back(checkpoints)}") from error
+
+
+def is_disk_full(error: Exception) -> bool:
+    codes = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
+    return (isinstance(error, OSError) and error.errno in codes) or _says(error, _DISK_FULL)
+
+
+def _says(error: Exception, phrases: tuple[str, ...]) -> bool:
+    """torch and safetensors raise their own classes, with the system's words inside."""
+    return any(phrase in str(error) for phrase in phrases)
 
 
 def _way_back(checkpoints: Path) -> str:

@@ -19,6 +19,8 @@ from ft_recipes.placement import Placement
 from ft_recipes.schedule import Schedule
 
 _VALIDATION_ROWS_AT_ONCE = 256
+# Up to here, bf16 gradients lose under 0.3% to ordinary rounding.
+_PLAINLY_ADDED_PASSES = 8
 
 
 @dataclass
@@ -57,24 +59,30 @@ class Loop:
 
             examples = [example for row in schedule.rows(step) for example in data[row]]
             targets = count_targets(examples)
-            loss, grad_norm = self._update(
-                self._cut(examples, self.mechanics.micro_batch_tokens), targets
-            ).tolist()
+            batches = self._cut(examples, self.mechanics.one_pass_tokens)
+            if len(batches) > 1:
+                batches = self._cut(examples, self.mechanics.micro_batch_tokens)
+            loss, grad_norm = self._update(batches, targets, step).tolist()
 
             tokens = sum(len(example.ids) for example in examples)
             peak = max(self.placement.exchange(ft_memory.peak_memory_bytes(self.placement.device)))
             yield StepRecord(step, loss, lr, grad_norm, tokens, targets, time.perf_counter() - started, peak)
 
-    def _update(self, batches: list[MicroBatch], targets: int) -> Tensor:
+    def _update(self, batches: list[MicroBatch], targets: int, step: int) -> Tensor:
         """Take one optimizer step, and return its loss and gradient norm."""
         in_backward = self.mechanics.optimizer_in_bwd
-        shares = [self._backward(batch, targets) for batch in batches[:-1]]
-        with (
-            ft_memory.step_in_backward(self.optimizer)
-            if in_backward
-            else contextlib.nullcontext([]) as squares
-        ):
-            shares.append(self._backward(batches[-1], targets))
+        shares, squares = [], []
+        for number, batch in enumerate(batches, 1):
+            share = self.objective(self.model, batch) / targets
+            with contextlib.ExitStack() as stack:
+                if number > _PLAINLY_ADDED_PASSES:
+                    stack.enter_context(
+                        ft_memory.accumulate_without_bias(self.model.parameters(), f"{step} {number}")
+                    )
+                if in_backward and number == len(batches):
+                    squares = stack.enter_context(ft_memory.step_in_backward(self.optimizer))
+                share.backward()
+            shares.append(share.detach())
         if not in_backward:
             squares.append(ft_memory.squared_gradient_norm(self.model.parameters()))
         square = torch.stack(squares).sum().to(self.placement.device) / self.placement.replicas
@@ -86,16 +94,11 @@ class Loop:
             self.optimizer.zero_grad()
         return torch.stack([loss, square.sqrt()])
 
-    def _backward(self, batch: MicroBatch, targets: int) -> Tensor:
-        share = self.objective(self.model, batch) / targets
-        share.backward()
-        return share.detach()
-
     @torch.no_grad()
     def validate(self, data: Dataset) -> float:
         """The mean loss of a target token."""
         self.model.eval()
-        most_tokens = min(self.mechanics.micro_batch_tokens, self.config.max_seq_len)
+        most_tokens = self.mechanics.micro_batch_tokens
         losses = []
         for start in range(0, len(data), _VALIDATION_ROWS_AT_ONCE):
             rows = range(start, min(start + _VALIDATION_ROWS_AT_ONCE, len(data)))

@@ -1,14 +1,16 @@
 """The settings that decide time and memory, resolved for this machine and this model."""
 
+import inspect
 import logging
-import sys
 from dataclasses import dataclass
 
 import torch
+import torch.utils.checkpoint
 
 import ft_memory
-from ft_models import ModelConfig
+from ft_models import ModelConfig, build_model
 from ft_recipes.config import Config
+from ft_recipes.data import Dataset
 from ft_recipes.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -25,11 +27,26 @@ class Mechanics:
     dtype: torch.dtype
     compute_dtype: torch.dtype
     micro_batch_tokens: int
+    # A step of up to this many tokens runs as one micro-batch.
+    one_pass_tokens: int
     compile: bool
     checkpointed_blocks: int
     offloading: bool
     optimizer_in_bwd: bool
     stream_weights: bool
+
+
+@dataclass(frozen=True)
+class Workload:
+    longest_row: int
+    # The average for one process.
+    step_tokens: int
+    processes: int
+
+    @classmethod
+    def of(cls, config: Config, data: Dataset, processes: int) -> "Workload":
+        rows = min(config.batch_size * config.gradient_accumulation_steps, len(data) / processes)
+        return cls(data.longest, round(data.tokens / len(data) * rows), processes)
 
 
 def choose_device(name: str) -> torch.device:
@@ -54,7 +71,7 @@ def choose_optimizer(config: Config, device: torch.device) -> ft_memory.Optimize
         choice = ft_memory.OptimizerChoice(name, **options)
     except ValueError as error:
         key = next((key for key in options if str(error).startswith(f"{key} is not")), None)
-        raise InputError(f"optimizer.{error}." if key else f"optimizer.name: {error}.") from None
+        raise InputError(f"optimizer.{error}." if key else f"optimizer: {error}.") from None
     if not choice.elementwise and (
         config.optimizer_in_bwd is True or (config.fsdp and config.fsdp.sharding != "none")
     ):
@@ -74,7 +91,7 @@ def choose_optimizer(config: Config, device: torch.device) -> ft_memory.Optimize
 
 
 def choose_mechanics(
-    config: Config, model: ModelConfig, stored: torch.dtype, device: torch.device, longest_row: int
+    config: Config, model: ModelConfig, stored: torch.dtype, device: torch.device, workload: Workload
 ) -> Mechanics:
     """`stored` is the checkpoint's dtype."""
     dtype, compute_dtype = _choose_dtypes(config, stored, device)
@@ -90,24 +107,59 @@ def choose_mechanics(
     blocks = config.checkpointed_blocks or model.num_hidden_layers
     if blocks > model.num_hidden_layers:
         raise InputError(f"checkpointed_blocks={blocks}, but the model has {model.num_hidden_layers} blocks.")
+    blocks = blocks if checkpointing else 0
+    default = _CPU_MICRO_BATCH if device.type == "cpu" else _ACCELERATOR_MICRO_BATCH
+    micro_batch = one_pass = default if config.micro_batch_tokens == "auto" else config.micro_batch_tokens
+    if config.optimizer_in_bwd is True and config.micro_batch_tokens == "auto" and not config.lora:
+        # Only in a single pass are gradients never held, so spend up to their size on its activations.
+        gradients = sum(p.nbytes for p in build_model(model, dtype).parameters()) // workload.processes
+        one_pass += gradients // (_activations_per_token(model, blocks) * compute_dtype.itemsize)
     mechanics = Mechanics(
         dtype=dtype,
         compute_dtype=compute_dtype,
-        micro_batch_tokens=_choose_micro_batch(config, device),
+        micro_batch_tokens=micro_batch,
+        one_pass_tokens=one_pass,
         compile=config.compile is True,
-        checkpointed_blocks=blocks if checkpointing else 0,
+        checkpointed_blocks=blocks,
         offloading=config.enable_activation_offloading is True,
         optimizer_in_bwd=config.optimizer_in_bwd is True,
         stream_weights=config.stream_weights is True,
     )
-    block_inputs = mechanics.checkpointed_blocks * longest_row * model.hidden_size * compute_dtype.itemsize
+    _advise(config, model, mechanics, workload)
+    return mechanics
+
+
+def _activations_per_token(model: ModelConfig, checkpointed: int) -> int:
+    """Roughly how many numbers backward needs."""
+    whole_blocks = max(1, model.num_hidden_layers - checkpointed)
+    return checkpointed * model.hidden_size + whole_blocks * (
+        7 * model.hidden_size + 3 * model.intermediate_size
+    )
+
+
+def _advise(config: Config, model: ModelConfig, mechanics: Mechanics, workload: Workload) -> None:
+    in_one_pass = workload.step_tokens <= mechanics.one_pass_tokens
+    if mechanics.optimizer_in_bwd and not in_one_pass:
+        logger.warning(
+            "optimizer_in_bwd saves memory only in steps of up to %d tokens, which run as one micro-batch, and "
+            "these have about %d. The result is the same; a smaller batch or checkpointing would make it pay.",
+            *(mechanics.one_pass_tokens, workload.step_tokens),
+        )
+    tokens = max(workload.longest_row, workload.step_tokens if in_one_pass else mechanics.micro_batch_tokens)
+    block_inputs = (
+        mechanics.checkpointed_blocks * tokens * model.hidden_size * mechanics.compute_dtype.itemsize
+    )
     if block_inputs >= _WORTH_OFFLOADING and config.enable_activation_offloading == "auto":
         logger.warning(
-            "Checkpointing still keeps %.1f GiB of block inputs for the longest row. "
+            "Checkpointing still keeps %.1f GiB of block inputs. "
             "enable_activation_offloading=true moves them out of the device's memory.",
             block_inputs / 2**30,
         )
-    return mechanics
+    hookable = (
+        "respect_saved_tensors_hooks" in inspect.signature(torch.utils.checkpoint.checkpoint).parameters
+    )
+    if config.selective_checkpointing and mechanics.offloading and not (hookable or mechanics.compile):
+        logger.warning("This torch cannot offload what selective_checkpointing keeps. Upgrade it to do so.")
 
 
 def _choose_dtypes(
@@ -126,16 +178,3 @@ def _choose_dtypes(
     if config.compute_dtype == "bf16" and not native:
         logger.warning("compute_dtype=bf16 is emulated on this CPU, and many times slower than fp32.")
     return dtype, DTYPES.get(config.compute_dtype, dtype if native else torch.float32)
-
-
-def _choose_micro_batch(config: Config, device: torch.device) -> int:
-    if config.optimizer_in_bwd is True:
-        if config.micro_batch_tokens == "auto" and config.gradient_accumulation_steps == 1:
-            return sys.maxsize
-        logger.warning(
-            "optimizer_in_bwd saves memory only in a step of one micro-batch. With gradient_accumulation_steps "
-            "or micro_batch_tokens, gradients wait for the last one; the result is the same."
-        )
-    if config.micro_batch_tokens != "auto":
-        return config.micro_batch_tokens
-    return _CPU_MICRO_BATCH if device.type == "cpu" else _ACCELERATOR_MICRO_BATCH

@@ -9,6 +9,8 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 T = TypeVar("T")
+# safetensors copies a whole file's tensors from a GPU to the host at once.
+_FILE_BYTES = 2**30
 
 
 class Placement(Protocol):
@@ -40,8 +42,8 @@ class Placement(Protocol):
     def exchange(self, value: T) -> list[T]:
         """Every process's value, by rank."""
 
-    def save(self, tensors: Mapping[str, Tensor], folder: Path, finish: Callable[[], None]) -> None:
-        """Write safetensors files, then call `finish` on rank 0 while the others wait. Safe in a thread."""
+    def save(self, tensors: Mapping[str, Tensor], folder: Path, finish: Callable[[list[str]], None]) -> None:
+        """Write safetensors files, then give rank 0's `finish` their names. Safe in a thread."""
 
 
 class Placer(Protocol):
@@ -75,6 +77,12 @@ class OneDevice:
     def exchange(self, value: T) -> list[T]:
         return [value]
 
-    def save(self, tensors: Mapping[str, Tensor], folder: Path, finish: Callable[[], None]) -> None:
-        save_file(dict(tensors), folder / "state.safetensors")
-        finish()
+    def save(self, tensors: Mapping[str, Tensor], folder: Path, finish: Callable[[list[str]], None]) -> None:
+        parts: dict[str, dict[str, Tensor]] = {}
+        written = 0
+        for key, tensor in tensors.items():
+            parts.setdefault(f"state-{written // _FILE_BYTES + 1}.safetensors", {})[key] = tensor
+            written += tensor.nbytes
+        for name, part in parts.items():
+            save_file(part, folder / name)
+        finish(list(parts))

@@ -44,7 +44,8 @@ def materialise(
 ) -> None:
     """Apply the techniques to a model from `build_trainable`, then give it memory and values."""
     blocks = ft_memory.find_blocks(model)
-    if mechanics.compute_dtype != mechanics.dtype:
+    narrow_on_cpu = mechanics.dtype == torch.bfloat16 and placement.device.type == "cpu"
+    if mechanics.compute_dtype != mechanics.dtype or narrow_on_cpu:
         ft_memory.compute_in(model, mechanics.compute_dtype)
     ft_memory.checkpoint_blocks(
         blocks[: mechanics.checkpointed_blocks], selective=config.selective_checkpointing

@@ -1,4 +1,4 @@
-"""What must be the same for a run to continue from a checkpoint, and what may change."""
+"""The settings that must be the same across a resume, and across a run's processes."""
 
 import json
 import logging
@@ -8,6 +8,7 @@ from ft_recipes.config import Config
 from ft_recipes.errors import InputError
 from ft_recipes.inputs import Inputs
 from ft_recipes.mechanics import Mechanics
+from ft_recipes.placement import Placement
 from ft_recipes.schedule import Schedule
 from ft_recipes.storage.checkpoint import Checkpoint
 
@@ -38,8 +39,20 @@ def result_settings(
     return json.loads(json.dumps(settings))
 
 
+def check_agreement(placement: Placement, settings: dict[str, Any]) -> None:
+    """Processes that differ would train silently on a mixture, or wait for each other for ever."""
+    first, *others = placement.exchange(settings)
+    for rank, other in enumerate(others, 1):
+        if different := [key for key in first | other if first.get(key) != other.get(key)]:
+            raise InputError(
+                f"Rank {rank} and rank 0 differ in: {', '.join(different)}. Give every machine the same "
+                "command and files, and an output_dir on a file system that they share."
+            )
+
+
 def check_resumable(checkpoint: Checkpoint, settings: dict[str, Any], steps: int) -> None:
-    fatal, tolerated = [], []
+    fatal: list[str] = []
+    tolerated: list[str] = []
     for key in dict.fromkeys([*checkpoint.settings, *settings]):
         before, now = checkpoint.settings.get(key), settings.get(key)
         if before != now:

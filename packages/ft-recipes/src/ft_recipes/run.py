@@ -1,10 +1,12 @@
 """A run from its config to its result."""
 
 import contextlib
+import dataclasses
 import logging
 import math
 import os
-from collections.abc import Callable, Iterator
+import shutil
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +16,17 @@ from ft_recipes.config import Config
 from ft_recipes.config.rules import check_rules
 from ft_recipes.environment import environment
 from ft_recipes.errors import InputError, RunError
-from ft_recipes.failures import deferred_signals, explained
+from ft_recipes.failures import deferred_signals, explained, is_disk_full
 from ft_recipes.inputs import fingerprint, read_inputs, warn_of_untrained_tokens
 from ft_recipes.loop import Loop, StepRecord
-from ft_recipes.mechanics import choose_device, choose_mechanics, choose_optimizer
+from ft_recipes.mechanics import Workload, choose_device, choose_mechanics, choose_optimizer
 from ft_recipes.objective import NextToken
 from ft_recipes.overview import Overview, describe
+from ft_recipes.paths import user_path
 from ft_recipes.placement import OneDevice, Placement, Placer
 from ft_recipes.preparation import build_trainable, materialise
 from ft_recipes.recipes import find_recipe, refuse_processes
-from ft_recipes.resuming import check_resumable, result_settings
+from ft_recipes.resuming import check_agreement, check_resumable, result_settings
 from ft_recipes.schedule import Schedule
 from ft_recipes.storage.checkpoint import Checkpoint, Progress, newest_whole
 from ft_recipes.storage.export import export
@@ -31,6 +34,10 @@ from ft_recipes.storage.run_folder import RunFolder, new_run_path
 from ft_recipes.storage.saver import Saver
 
 logger = logging.getLogger(__name__)
+
+# The weights and two moments in a checkpoint, and the weights again in the result.
+_COPIES_ON_DISK = 4
+_SHARED_BY_PROCESSES = {"fsdp", "save_every_n_steps", "run_val_every_n_steps", "early_stopping_patience"}
 
 
 class Run:
@@ -53,18 +60,24 @@ class Run:
         self._placement = placement = _place(recipe, config, place)
         self._optimizer = choose_optimizer(config, placement.device)
         if config.output_dir is not None and placement.rank == 0:
-            RunFolder(Path(config.output_dir).expanduser()).check(config)
+            RunFolder(user_path(config.output_dir), config).check()
         self._inputs = inputs = read_inputs(config, progress)
         self._schedule = Schedule(config, len(inputs.train), placement.world_size)
 
         self._source = ft_models.model_folder(config.model)
         self._weights = ft_models.Weights(self._source, ft_models.build_model(inputs.architecture))
+        workload = Workload.of(config, inputs.train, placement.world_size)
         self._mechanics = choose_mechanics(
-            config, inputs.architecture, self._weights.dtype, placement.device, inputs.train.longest
+            config, inputs.architecture, self._weights.dtype, placement.device, workload
         )
         if config.lora:
             warn_of_untrained_tokens(inputs, self._weights)
         self._model = build_trainable(inputs.architecture, config, self._mechanics.dtype)
+        try:
+            self._optimizer.check(self._model.parameters())
+        except ValueError as error:
+            raise InputError(f"optimizer: {error}.") from None
+        self._started = False
 
         self.overview: Overview = describe(
             config, inputs, self._model, self._schedule, self._mechanics, placement
@@ -74,57 +87,84 @@ class Run:
 
     def train(self) -> Iterator[StepRecord]:
         """Load the weights, yield each step's record, and write the result. Raises RunError."""
-        if not next(self._model.parameters()).is_meta:
+        if self._started:
             raise RuntimeError("A Run trains once. Make another, with resume_from_checkpoint to continue.")
+        self._started = True
         config, placement, leads = self._config, self._placement, self._placement.rank == 0
-        path = placement.exchange(config.output_dir or (leads and str(new_run_path(self._recipe))))[0]
-        self._config = config = config.model_copy(update={"output_dir": path})
-        folder = RunFolder(Path(str(path)).expanduser())
+        path = str(placement.exchange(config.output_dir or (leads and new_run_path(self._recipe)))[0])
+        folder = RunFolder(user_path(path), config.model_copy(update={"output_dir": path}))
+        settings = result_settings(
+            config, self._inputs, fingerprint(self._weights), self._schedule, self._mechanics
+        )
         with explained(folder.checkpoints), contextlib.ExitStack() as stack:
             stack.callback(folder.release)
-            if leads:
-                folder.claim(config)
-            placement.exchange(None)
-            if not all(placement.exchange(folder.path.is_dir())):
-                raise InputError(
-                    f"Some processes cannot see {folder.path}. Put output_dir on a shared file system."
-                )
-
-            settings = result_settings(
-                config, self._inputs, fingerprint(self._weights), self._schedule, self._mechanics
-            )
-            checkpoint = self._find_checkpoint(folder, settings)
+            checkpoint = self._enter(folder, settings)
             progress = checkpoint.progress if checkpoint else Progress()
-            records = folder.begin(config, progress.step, self._is_over(progress)) if leads else []
+            finished, earlier = self._is_over(progress), placement.exchange(folder.read_summary())[0]
+            if (
+                finished
+                and earlier.get("steps") == progress.step
+                and placement.exchange(folder.result.exists())[0]
+            ):
+                logger.info("This run has already finished.")
+                self.summary = earlier | {"result": str(folder.result)}
+                return
+            records = folder.begin(progress.step, finished) if leads else []
             loop = self._load(checkpoint, folder.path)
             if self._inputs.val and not checkpoint:
                 progress = Progress(val_loss_before=loop.validate(self._inputs.val))
 
-            saver = Saver(folder.checkpoints, placement, settings, config.keep_last_n_checkpoints)
-            stack.callback(saver.wait)
-            stop = stack.enter_context(deferred_signals(impatient=placement.world_size == 1))
-            steps = (
-                ()
-                if self._is_over(progress)
-                else loop.train(self._inputs.train, self._schedule, progress.step + 1)
-            )
-            for record in steps:
+            if not finished:
+                saver = Saver(folder.checkpoints, placement, settings, config.keep_last_n_checkpoints)
+                stack.callback(saver.wait)
+                progress = yield from self._take_steps(loop, folder, saver, progress, records)
+            self._finish(folder, records, progress)
+
+    def _take_steps(
+        self, loop: Loop, folder: RunFolder, saver: Saver, progress: Progress, records: list[StepRecord]
+    ) -> Generator[StepRecord, None, Progress]:
+        placement = self._placement
+        with deferred_signals(impatient=placement.world_size == 1) as stop:
+            for record in loop.train(self._inputs.train, self._schedule, progress.step + 1):
                 progress = self._assess(record, loop, progress)
-                records.append(record)
                 over, interrupted = self._is_over(progress), any(placement.exchange(stop.is_set()))
-                if leads:
-                    folder.log(record)
-                saver.wait(block=False)
-                if over or interrupted or self._should_save(progress):
-                    if leads:
-                        folder.sync_metrics()
-                    saver.save(self._model, loop.optimizer, progress, last=over or interrupted)
+                saves = over or interrupted or self._should_save(progress)
+                records.append(record)
+                if placement.rank == 0:
+                    folder.log(record, sync=saves)
+                try:
+                    saver.wait(block=False)
+                    if saves:
+                        saver.save(self._model, loop.optimizer, progress, last=over or interrupted)
+                except Exception as error:
+                    if not (over and is_disk_full(error)):
+                        raise
+                    logger.warning("The disk has no room for the last checkpoint. Trying the result alone.")
                 yield record
                 if over:
                     break
                 if interrupted:
                     raise RunError(f"The run was stopped after step {record.step}.")
-            self._finish(folder, records, progress)
+        return progress
+
+    def _enter(self, folder: RunFolder, settings: dict[str, Any]) -> Checkpoint | None:
+        """Claim the folder, and find the checkpoint that all processes continue from."""
+        placement = self._placement
+        if placement.rank == 0:
+            folder.claim()
+            needed = _COPIES_ON_DISK * sum(p.nbytes for p in self._model.parameters() if p.requires_grad)
+            if shutil.disk_usage(folder.path).free < needed:
+                logger.warning(
+                    "%s may lack the %.1f GB for a checkpoint and the result.", folder.path, needed / 1e9
+                )
+        placement.exchange(None)
+        mechanics = dataclasses.asdict(self._mechanics) | self._config.model_dump(
+            include=_SHARED_BY_PROCESSES
+        )
+        check_agreement(placement, settings | mechanics | {"output_dir": folder.token()})
+        checkpoint = self._find_checkpoint(folder, settings)
+        check_agreement(placement, {"the checkpoint to resume": checkpoint and checkpoint.progress})
+        return checkpoint
 
     def _find_checkpoint(self, folder: RunFolder, settings: dict[str, Any]) -> Checkpoint | None:
         if not self._config.resume_from_checkpoint:
@@ -144,6 +184,9 @@ class Run:
         if checkpoint:
             checkpoint.load_weights(model, placement)
             checkpoint.load_optimizer(optimizer)
+        placement.exchange(
+            None
+        )  # Waits for the slowest loader with more patience than training's collectives.
         objective = NextToken(placement.device, mechanics.compile)
         return Loop(model, optimizer, objective, placement, self._config, mechanics)
 
@@ -171,7 +214,7 @@ class Run:
         return (
             self._schedule.ends_epoch(progress.step)
             or (every is not None and progress.step % every == 0)
-            or (self._config.early_stopping_patience is not None and progress.best_step == progress.step)
+            or progress.best_step == progress.step
         )
 
     def _finish(self, folder: RunFolder, records: list[StepRecord], progress: Progress) -> None:
@@ -184,7 +227,7 @@ class Run:
                 logger.warning(
                     "Step %s was the best but has no checkpoint, so the last is kept.", progress.best_step
                 )
-        result = export(self._model, inputs.tokenizer, self._source, self._config, placement, folder.path)
+        export(self._model, inputs.tokenizer, self._source, self._config, placement, folder.result)
         peaks = placement.exchange(ft_memory.peak_memory_bytes(placement.device))
         tokens, seconds = sum(record.tokens for record in records), sum(record.seconds for record in records)
         self.summary = {
@@ -197,12 +240,14 @@ class Run:
             "val_loss_before": progress.val_loss_before,
             "val_loss": kept.val_loss,
             "stopped_early": progress.step < self._schedule.steps,
-            "result": str(result),
+            "result": str(folder.result),
             "result_step": kept.step,
             "rows": len(inputs.train),
             "dropped": inputs.train.dropped,
             "truncated": inputs.train.truncated,
             "skipped": inputs.train.skipped,
+            "dtype": self.overview.dtype,
+            "compute_dtype": self.overview.compute_dtype,
             **environment(placement),
         }
         if placement.rank == 0:

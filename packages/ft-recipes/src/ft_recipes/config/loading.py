@@ -1,7 +1,6 @@
 """From a recipe's defaults, a YAML file and `key=value` overrides to a checked config, and back to YAML."""
 
 import difflib
-import glob
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -11,8 +10,9 @@ from pydantic import ValidationError
 from ft_recipes.config import yaml_text
 from ft_recipes.config.messages import explain
 from ft_recipes.config.rules import check_rules
-from ft_recipes.config.schema import Config, FsdpConfig
+from ft_recipes.config.schema import Config, FsdpConfig, OptimizerConfig
 from ft_recipes.errors import InputError
+from ft_recipes.paths import absolute, user_path
 from ft_recipes.recipes import Recipe, find_recipe, named_configs
 
 # Taken as typed, since a path may hold anything that YAML gives a meaning to.
@@ -41,7 +41,7 @@ def load_config(recipe: str, config: str | Path | None = None, overrides: Iterab
 
 
 def _find_file(config: str | Path) -> Path:
-    path, named = Path(config).expanduser(), named_configs()
+    path, named = user_path(config), named_configs()
     if path.exists() and not path.is_dir():
         return path
     if str(config) in named:
@@ -71,10 +71,7 @@ def _names_own_folder(settings: dict[str, Any], path: Path) -> bool:
     folder = settings.get("output_dir")
     if not isinstance(folder, str) or settings.get("resume_from_checkpoint") or settings.get("overwrite"):
         return False
-    return (
-        Path(folder).expanduser().resolve() == path.resolve().parent
-        and path.with_name("metrics.jsonl").exists()
-    )
+    return user_path(folder).resolve() == path.resolve().parent and path.with_name("metrics.jsonl").exists()
 
 
 def _apply(settings: dict[str, Any], override: str) -> str:
@@ -118,7 +115,11 @@ def _validate(recipe: Recipe, settings: dict[str, Any]) -> Config:
         settings["fsdp"] = {}
     optimizer = settings.setdefault("optimizer", {})
     if isinstance(optimizer, dict):  # null removes an option that a config set for another optimizer.
-        settings["optimizer"] = {key: value for key, value in optimizer.items() if value is not None}
+        settings["optimizer"] = {
+            key: value
+            for key, value in optimizer.items()
+            if value is not None or key in OptimizerConfig.model_fields
+        }
     try:
         config = Config.model_validate(settings)
     except ValidationError as error:
@@ -127,15 +128,9 @@ def _validate(recipe: Recipe, settings: dict[str, Any]) -> Config:
     return config
 
 
-def absolute(place: str) -> str:
-    """A local path made absolute; a hub id as it is."""
-    path = Path(place).expanduser()
-    return str(path.absolute()) if path.exists() or glob.glob(str(path), recursive=True) else place  # noqa: PTH207
-
-
 def as_yaml(config: Config) -> str:
     """The config in a form that repeats the run from any working directory."""
-    settings = config.model_dump() | {"overwrite": False, "resume_from_checkpoint": False}
+    settings: dict[str, Any] = config.model_dump() | {"overwrite": False, "resume_from_checkpoint": False}
     for key in ("model", "output_dir"):
         settings[key] = settings[key] and absolute(settings[key])
     for key in ("dataset", "dataset_val"):

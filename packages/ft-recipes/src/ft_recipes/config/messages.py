@@ -60,6 +60,9 @@ def _line(key: str, problems: list[Any]) -> str:
 
 def unknown_key(key: str) -> str:
     keys = list(_keys(Config))
+    if key in keys:
+        section, _, inner = key.partition(".")
+        return f"{key} is written with a dot only on the command line. In a file, write {section}: {{{inner}: ...}}"
     plain = re.sub(r"\.\d+", "", key)
     last = plain.rpartition(".")[2]
     likely = (

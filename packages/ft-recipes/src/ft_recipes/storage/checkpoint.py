@@ -16,7 +16,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from ft_recipes.errors import InputError
+from ft_recipes.errors import InputError, RunError
 from ft_recipes.placement import Placement
 
 logger = logging.getLogger(__name__)
@@ -65,8 +65,13 @@ class Checkpoint:
                     return None
                 _Tensors(list(sizes), WEIGHTS)
                 return cls(path, Progress(**manifest["progress"]), manifest["settings"], list(sizes))
-        except (OSError, ValueError, KeyError, TypeError, AttributeError, SafetensorError):
+        except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError, SafetensorError):
             return None
+        # Not damage: passing over it would throw away steps that may be there on the next try.
+        except OSError as error:
+            raise RunError(
+                f"{path} cannot be read ({error}). Try again, or remove it to fall back."
+            ) from None
         raise InputError(
             f"{path} has format {version}, and this ft reads format {FORMAT_VERSION}. Upgrade ft."
         )
@@ -94,7 +99,12 @@ class Checkpoint:
                     held[first - own.start : end - own.start] = saved[first - span.start : end - span.start]
 
     def load_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        optimizer.load_state_dict(_Tensors(self.files, OPTIMIZER))  # type: ignore[arg-type]
+        try:
+            optimizer.load_state_dict(_Tensors(self.files, OPTIMIZER))  # type: ignore[arg-type]
+        except ValueError as error:
+            raise InputError(
+                f"{self.path} does not fit the optimizer: {error} Restore its options."
+            ) from None
 
 
 def weights_key(name: str, rows: range) -> str:
@@ -124,7 +134,7 @@ class _Tensors(Mapping[str, Tensor]):
 
 
 def newest_first(folder: Path) -> list[Path]:
-    paths = [path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
+    paths = [path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name) and path.is_dir()]
     return sorted(paths, key=lambda path: -int(path.name.removeprefix("step-")))
 
 

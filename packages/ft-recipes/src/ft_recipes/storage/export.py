@@ -6,7 +6,7 @@ from pathlib import Path
 import ft_models
 import ft_peft
 from ft_recipes.config import Config
-from ft_recipes.config.loading import absolute
+from ft_recipes.paths import absolute
 from ft_recipes.placement import Placement
 from ft_recipes.storage import atomic
 
@@ -17,13 +17,12 @@ def export(
     source: Path,
     config: Config,
     placement: Placement,
-    folder: Path,
-) -> Path:
-    result = folder / ("adapter" if config.lora else "model")
+    result: Path,
+) -> None:
     weights = placement.gather((name, p) for name, p in model.named_parameters() if p.requires_grad)
     if placement.rank != 0:
         collections.deque(weights, maxlen=0)  # Every process takes part in each gather.
-        return result
+        return
     partial = atomic.partial_path(result)
     try:
         if config.lora:
@@ -36,4 +35,3 @@ def export(
         atomic.publish(result)
     finally:
         atomic.remove(partial)
-    return result

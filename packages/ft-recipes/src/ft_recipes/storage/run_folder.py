@@ -6,6 +6,8 @@ import itertools
 import json
 import os
 import re
+import shutil
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +17,14 @@ from ft_recipes.config import Config
 from ft_recipes.config.loading import as_yaml
 from ft_recipes.errors import InputError
 from ft_recipes.loop import StepRecord
+from ft_recipes.paths import user_path
 from ft_recipes.storage import atomic
 
-RESULTS = ("adapter", "model")
 _LOCK = ".lock"
-_HEADER = "# The resolved config of an ft run.\n"
-_WRITTEN = ("config.yaml", "metrics.jsonl", "summary.json", "checkpoints", *RESULTS)
-_LEFTOVER = re.compile(rf"({'|'.join(_WRITTEN)}|step-\d+)(\.removed|{atomic.PARTIAL})+")
+# Marks a folder as a run's. Hidden, so that it is not copied along with config.yaml.
+_MARKER = ".ft-run"
+_RECORDS = ("config.yaml", "metrics.jsonl", "summary.json", "checkpoints")
+_LEFTOVER = re.compile(rf"({'|'.join(_RECORDS)}|adapter|model|step-\d+)(\.removed)?\{atomic.PARTIAL}")
 
 
 def new_run_path(recipe: str) -> Path:
@@ -40,15 +43,17 @@ def new_run_path(recipe: str) -> Path:
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, config: Config) -> None:
+        self.path, self._config = path, config
         self.checkpoints = path / "checkpoints"
+        self.result = path / ("adapter" if config.lora else "model")
         self._metrics = path / "metrics.jsonl"
         self._lock = filelock.FileLock(path / _LOCK, thread_local=False)
 
-    def check(self, config: Config) -> None:
+    def check(self) -> None:
         """Refuse a folder that the run could not use, or in which it would destroy something."""
-        existing = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
+        config = self._config
+        existing = next(path for path in (self.path, *self.path.absolute().parents) if os.path.lexists(path))
         if not existing.is_dir() or not os.access(existing, os.W_OK):
             raise InputError(f"output_dir={self.path}: {existing} is not a writable folder. Choose another.")
         if not self.path.exists():
@@ -56,35 +61,37 @@ class RunFolder:
         if (self.path / _LOCK).exists() and not self._lock.is_locked:
             self._acquire()
             self.release()
-        names = {entry.name for entry in self.path.iterdir() if not _LEFTOVER.fullmatch(entry.name)} - {_LOCK}
+        names = {entry.name for entry in self.path.iterdir()} - {_LOCK, _MARKER}
         if names and not (config.overwrite or config.resume_from_checkpoint):
             raise InputError(
                 f"output_dir={self.path} is not empty. Choose another folder, continue its run with "
                 "resume_from_checkpoint=true, or replace that run with overwrite=true."
             )
-        in_the_way = sorted(names.intersection(_WRITTEN))
-        if in_the_way and not self._holds_a_run():
+        replaced = {*_RECORDS, self.result.name, *(result.name for result in self._earlier_result())}
+        in_the_way = sorted(name for name in names if name in replaced or _LEFTOVER.fullmatch(name))
+        if in_the_way and self.token() is None:
             raise InputError(
-                f"output_dir={self.path} holds {in_the_way[0]}, which no run wrote. Choose another folder."
+                f"output_dir={self.path} holds {in_the_way[0]} and no {_MARKER}, the mark of a run's folder. "
+                "Choose another folder."
             )
         for place in (config.model, *(dataset.path for dataset in config.train_sets + config.val_sets)):
             if any(
-                Path(place).expanduser().resolve().is_relative_to(self.path.resolve() / name)
-                for name in in_the_way
+                user_path(place).resolve().is_relative_to(self.path.resolve() / name) for name in in_the_way
             ):
                 raise InputError(
                     f"{place} is an input of this run, which would replace it. Choose another output_dir."
                 )
 
-    def _holds_a_run(self) -> bool:
-        config = self.path / "config.yaml"
-        return config.is_file() and config.read_bytes().startswith(_HEADER.strip().encode())
-
-    def claim(self, config: Config) -> None:
+    def claim(self) -> None:
         """Keep other runs out until `release`, or until this process ends in any way."""
         self.path.mkdir(parents=True, exist_ok=True)
         self._acquire()
-        self.check(config)
+        self.check()
+        (self.path / _MARKER).write_text(uuid.uuid4().hex)
+
+    def token(self) -> str | None:
+        """New with each claim, so processes that read the same one see the same folder."""
+        return (self.path / _MARKER).read_text() if (self.path / _MARKER).exists() else None
 
     def _acquire(self) -> None:
         try:
@@ -97,31 +104,52 @@ class RunFolder:
     def release(self) -> None:
         self._lock.release()
 
-    def begin(self, config: Config, done: int, finished: bool) -> list[StepRecord]:
+    def read_summary(self) -> dict[str, Any]:
+        """Empty unless a run has finished here."""
+        try:
+            summary = json.loads((self.path / "summary.json").read_bytes())
+        except (FileNotFoundError, ValueError):
+            return {}
+        return summary if isinstance(summary, dict) else {}
+
+    def _earlier_result(self) -> list[Path]:
+        name = Path(str(self.read_summary().get("result"))).name
+        return [self.path / name] if name in ("adapter", "model") else []
+
+    def begin(self, done: int, finished: bool) -> list[StepRecord]:
         """Make the folder what it was after step `done`, and return the records of those steps."""
-        if config.overwrite:
-            for name in reversed(_WRITTEN[1:]):
-                atomic.remove(self.path / name)
+        if self._config.overwrite:
+            for path in (
+                self.checkpoints,
+                *self._earlier_result(),
+                self.path / "summary.json",
+                self._metrics,
+            ):
+                atomic.remove(path)
         for leftover in (*self.path.iterdir(), *self.checkpoints.glob("*")):
             if _LEFTOVER.fullmatch(leftover.name):
                 atomic.remove(leftover)
-        if not finished:
-            self._set_result_aside()
-        atomic.write_text(self.path / "config.yaml", _HEADER + as_yaml(config))
+        self._set_result_aside()
+        if not finished:  # Otherwise no step would follow the new settings.
+            atomic.write_text(self.path / "config.yaml", as_yaml(self._config))
         records = self._read_records()[:done]
         atomic.write_text(self._metrics, "".join(map(_line, records)))
         return records
 
     def _set_result_aside(self) -> None:
-        """A finished run that trains on keeps what it had produced."""
-        earlier = [self.path / name for name in (*RESULTS, "summary.json") if (self.path / name).exists()]
-        if earlier:
+        """A finished run that trains on keeps what it had produced, and the record of how."""
+        moved = [path for path in {self.result, *self._earlier_result()} if os.path.lexists(path)]
+        if moved:
             folder = next(
                 p for n in itertools.count(1) if not (p := self.path / f"earlier-result-{n}").exists()
             )
             folder.mkdir()
-            for path in earlier:
+            for name in ("config.yaml", "metrics.jsonl", "summary.json"):
+                if (self.path / name).exists():
+                    shutil.copy(self.path / name, folder)
+            for path in moved:
                 path.rename(folder / path.name)
+        atomic.remove(self.path / "summary.json")
 
     def _read_records(self) -> list[StepRecord]:
         records = []
@@ -132,19 +160,16 @@ class RunFolder:
                 break
         return records
 
-    def log(self, record: StepRecord) -> None:
+    def log(self, record: StepRecord, *, sync: bool) -> None:
         with self._metrics.open("a", encoding="utf-8") as file:
             file.write(_line(record))
-
-    def sync_metrics(self) -> None:
-        atomic.sync(self._metrics)
+        if sync:
+            atomic.sync(self._metrics)
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         atomic.write_text(self.path / "summary.json", json.dumps(summary, indent=2) + "\n")
 
 
 def _line(record: StepRecord) -> str:
-    return (
-        json.dumps({key: value for key, value in dataclasses.asdict(record).items() if value is not None})
-        + "\n"
-    )
+    measured = {key: value for key, value in dataclasses.asdict(record).items() if value is not None}
+    return json.dumps(measured) + "\n"

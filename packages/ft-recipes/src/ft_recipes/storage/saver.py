@@ -7,16 +7,18 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor, nn
 
+from ft_recipes.environment import free_host_memory
+from ft_recipes.errors import RunError
 from ft_recipes.placement import Placement
 from ft_recipes.storage import atomic
 from ft_recipes.storage.checkpoint import (
     FORMAT_VERSION,
     MANIFEST,
     OPTIMIZER,
+    WEIGHTS,
     Checkpoint,
     Progress,
     newest_first,
@@ -29,18 +31,14 @@ _MOST_OF_FREE_MEMORY = 0.25
 
 class Saver:
     def __init__(self, folder: Path, placement: Placement, settings: dict[str, Any], keep_last: int) -> None:
-        self._folder, self._placement, self._settings, self._keep_last = (
-            folder,
-            placement,
-            settings,
-            keep_last,
-        )
+        self._folder, self._placement = folder, placement
+        self._settings, self._keep_last = settings, keep_last
         self._thread = ThreadPoolExecutor(1, "ft-checkpoint")
         self._writing: Future[None] | None = None
 
     def save(
         self, model: nn.Module, optimizer: torch.optim.Optimizer, progress: Progress, *, last: bool
-    ) -> Path:
+    ) -> None:
         """With `last`, nothing is left to overlap with, so the state is written without being copied."""
         self.wait()
         tensors = {OPTIMIZER + key: tensor for key, tensor in optimizer.state_dict().items()}
@@ -48,17 +46,22 @@ class Saver:
             rows = self._placement.own_range(len(parameter))
             if parameter.requires_grad and rows:
                 tensors[weights_key(name, rows)] = self._placement.local(parameter).detach()
+        # A step's own numbers come from before its update, so they do not show that the update overflowed.
+        finite = all(tensor.sum().isfinite() for key, tensor in tensors.items() if key.startswith(WEIGHTS))
+        if not all(self._placement.exchange(finite)):
+            raise RunError(
+                f"Step {progress.step} left non-finite weights, which were not kept. Lower optimizer.lr."
+            )
         path = self._folder / f"step-{progress.step}"
         atomic.partial_path(path).mkdir(parents=True, exist_ok=True)
 
         size = sum(tensor.nbytes for tensor in tensors.values()) * self._placement.world_size
-        roomy = size < _MOST_OF_FREE_MEMORY * psutil.virtual_memory().available
+        roomy = size < _MOST_OF_FREE_MEMORY * free_host_memory()
         background = all(self._placement.exchange(roomy and not last))
         tensors = _separate(tensors, copy=background)
         self._writing = self._thread.submit(self._write, tensors, path, progress)
         if not background:
             self.wait()
-        return path
 
     def wait(self, *, block: bool = True) -> None:
         """Raise the error of the write in progress, if it had one."""
@@ -69,14 +72,14 @@ class Saver:
     def _write(self, tensors: dict[str, Tensor], path: Path, progress: Progress) -> None:
         partial = atomic.partial_path(path)
         try:
-            self._placement.save(tensors, partial, lambda: self._finish(path, progress))
+            self._placement.save(tensors, partial, lambda files: self._finish(path, progress, files))
         except BaseException:
             shutil.rmtree(partial, ignore_errors=True)
             raise
 
-    def _finish(self, path: Path, progress: Progress) -> None:
+    def _finish(self, path: Path, progress: Progress, names: list[str]) -> None:
         partial = atomic.partial_path(path)
-        files = sorted(partial.glob("*.safetensors"))
+        files = [partial / name for name in names]
         manifest = {
             "format_version": FORMAT_VERSION,
             "progress": dataclasses.asdict(progress),
@@ -87,14 +90,14 @@ class Saver:
         for file in files:  # safetensors ignores the umask.
             shutil.copymode(partial / MANIFEST, file)
         atomic.publish(path)
-        self._prune(progress.step)
+        self._prune()
 
-    def _prune(self, step: int) -> None:
+    def _prune(self) -> None:
         whole = [found for found in map(Checkpoint.open, newest_first(self._folder)) if found]
         validated = [(found.progress.val_loss, found.progress.step) for found in whole]
         best = min(((loss, at) for loss, at in validated if loss is not None), default=(None, None))[1]
         for found in whole[self._keep_last :]:
-            if found.progress.step not in (best, step):
+            if found.progress.step != best:
                 atomic.remove(found.path)
 
 

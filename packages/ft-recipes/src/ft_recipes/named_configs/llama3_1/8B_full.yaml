@@ -2,3 +2,4 @@
 model: meta-llama/Llama-3.1-8B-Instruct
 optimizer: {lr: 2e-5}
 enable_activation_checkpointing: true
+lora: null

@@ -1,0 +1,175 @@
+"""Any number of processes gives the single-device result."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+# A step with this duration was not run again.
+KEPT = 12345.0
+RESUME = "resume_from_checkpoint=true"
+# Seven rows in steps of six: the last step leaves every rank but one without a target.
+COMMON = ["epochs=2", "lr_scheduler.warmup_steps=1", "micro_batch_tokens=90"]
+NF4, CHECKPOINT = "lora.quantize_base=nf4", "enable_activation_checkpointing=true"
+EIGHT_BIT = ["optimizer.name=adamw_8bit", "optimizer.eps=1e-8", "optimizer.lr=1e-3"]
+# name: method, tied, keys for both runs, keys for the sharded run alone
+CASES = {
+    **{
+        f"{name}-{'tied' if tied else 'untied'}": (method, tied, keys, [])
+        for name, method, keys in (("lora", "lora", []), ("qlora", "lora", [NF4]), ("full", "full", []))
+        for tied in (True, False)
+    },
+    "qdora": ("lora", True, [NF4, "lora.dora=true"], [CHECKPOINT, "enable_activation_offloading=true"]),
+    "rank-1": ("lora", True, ["lora.rank=1"], ["optimizer_in_bwd=true"]),
+    "in-backward": ("full", True, [], ["optimizer_in_bwd=true", "selective_checkpointing=true"]),
+    "grad_op": ("full", False, ["clip_grad_norm=0.5"], ["fsdp.sharding=grad_op"]),
+    "none": ("full", True, ["clip_grad_norm=0.5"], ["fsdp.sharding=none"]),
+    "cpu_offload": ("full", True, [], ["fsdp.cpu_offload=true"]),
+    "bf16-lora": ("lora", True, ["dtype=bf16", "compute_dtype=fp32"], []),
+}
+ROUNDED = {
+    "bf16-full": ("full", False, ["dtype=bf16", "compute_dtype=fp32"], []),
+    "8-bit": ("full", True, EIGHT_BIT, []),
+}
+SLOW = {
+    "compile-qlora": ("lora", True, [NF4], ["compile=true", CHECKPOINT, "optimizer_in_bwd=true"]),
+    "compile-full": ("full", False, [], ["compile=true", "enable_activation_offloading=true"]),
+}
+SLOW_ROUNDED = {"torchao": ("full", True, [*EIGHT_BIT, "optimizer.name=torchao_adamw_8bit"], [])}
+pytestmark = pytest.mark.xdist_group("sharded")
+
+
+@pytest.fixture(scope="module")
+def keys(base_settings, tiny_model):
+    def of(case):
+        _, tied, both, _ = case
+        validation = base_settings[1].replace("dataset.", "dataset_val.")
+        return [f"model={tiny_model(tie_word_embeddings=tied)}", validation, *COMMON, *both]
+
+    return of
+
+
+@pytest.fixture(scope="module")
+def single(train, keys):
+    return lambda case, *extra, **options: train(
+        *keys(case), "batch_size=6", *extra, recipe=f"{case[0]}-single", **options
+    )
+
+
+@pytest.fixture(scope="module")
+def launch(base_settings, keys):
+    def run(cases, processes, folder, device="cpu"):
+        common = [f"batch_size={6 // processes}", f"device={device}", RESUME]
+        runs = [
+            (
+                f"{case[0]}-distributed",
+                [*base_settings, *keys(case), *case[3], *common, f"output_dir={folder / name}"],
+            )
+            for name, case in cases.items()
+        ]
+        (folder / "runs.json").write_text(json.dumps(runs))
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+        script = Path(__file__).with_name("sharded_runs.py")
+        subprocess.run(
+            [*torchrun, f"--nproc-per-node={processes}", script, folder / "runs.json"],
+            check=True,
+            timeout=900,
+        )
+
+    return run
+
+
+def rewound(run, target):
+    """A copy of a finished run as it was after its first epoch."""
+    shutil.copytree(run, target, ignore=shutil.ignore_patterns("step-4", "model", "adapter", "summary.json"))
+    first, *rest = (target / "metrics.jsonl").read_text().splitlines(keepends=True)
+    (target / "metrics.jsonl").write_text(
+        "".join([json.dumps(json.loads(first) | {"seconds": KEPT}), "\n", *rest])
+    )
+    return target
+
+
+@pytest.fixture(scope="module", params=[1, 2, 3])
+def sharded(request, launch, single, tmp_path_factory):
+    folder, cases = tmp_path_factory.mktemp("sharded"), CASES | ROUNDED
+    resumed = {f"resumed-{name}": cases[name] for name in ("qdora", "full-tied", "8-bit")}
+    for name, case in resumed.items():
+        rewound(single(case).folder, folder / name)
+    launch(cases | resumed, request.param, folder)
+    return folder
+
+
+def assert_same_but_for_rounding(run, expected, start):
+    """Low-precision weights and states round differently once they are cut differently."""
+    assert run.column("loss") == pytest.approx(expected.column("loss"), rel=2e-3)
+    assert run.column("grad_norm") == pytest.approx(expected.column("grad_norm"), rel=2e-2)
+    ours, theirs, start = (
+        torch.cat([w[name].float().flatten() for name in start])
+        for w in (run.weights, expected.weights, start)
+    )
+    assert (ours - theirs).norm() < 0.08 * (theirs - start).norm()
+
+
+@pytest.fixture(scope="module")
+def compare(single):
+    def check(run, name):
+        if name in CASES | SLOW:
+            return run.assert_same_training(single((CASES | SLOW)[name]))
+        case = (ROUNDED | SLOW_ROUNDED)[name]
+        return assert_same_but_for_rounding(run, single(case), single(case, "max_steps=1").weights)
+
+    return check
+
+
+@pytest.mark.parametrize("name", CASES | ROUNDED)
+def test_losses_norms_and_weights_equal_one_devices(sharded, finished, compare, name):
+    compare(finished(sharded / name), name)
+
+
+@pytest.mark.parametrize("name", ["qdora", "full-tied", "8-bit"])
+def test_a_single_device_checkpoint_resumes_sharded(sharded, finished, compare, name):
+    resumed = finished(sharded / f"resumed-{name}")
+    compare(resumed, name)
+    assert resumed.steps[0]["seconds"] == KEPT
+
+
+@pytest.mark.parametrize("name", ["rank-1", "qlora-untied", "in-backward", "none", "bf16-full", "8-bit"])
+def test_a_sharded_checkpoint_resumes_on_one_device(sharded, single, compare, tmp_path, name):
+    steps, folder = [], rewound(sharded / name, tmp_path / "run")
+    compare(single((CASES | ROUNDED)[name], RESUME, folder=folder, on_step=steps.append), name)
+    assert [record.step for record in steps] == [3, 4]
+
+
+@pytest.mark.slow
+def test_two_ranks_resume_exactly_on_two_and_closely_on_three(launch, finished, compare, tmp_path):
+    cases = {"dropout": ("lora", True, ["lora.dropout=0.3"], []), **ROUNDED, "full-tied": CASES["full-tied"]}
+    launch(cases, 2, tmp_path)
+    for processes in (2, 3):
+        for name in cases:
+            rewound(tmp_path / name, tmp_path / str(processes) / name)
+        launch(cases, processes, tmp_path / str(processes))
+    for name in cases:
+        finished(tmp_path / "2" / name).assert_same_training(finished(tmp_path / name), exactly=True)
+        assert {finished(tmp_path / count / name).steps[0]["seconds"] for count in "23"} == {KEPT}
+        if name != "dropout":
+            compare(finished(tmp_path / "3" / name), name)
+
+
+@pytest.mark.slow
+def test_compile_and_torchao_work_sharded(launch, finished, compare, tmp_path):
+    launch(SLOW | SLOW_ROUNDED, 2, tmp_path)
+    for name in SLOW | SLOW_ROUNDED:
+        compare(finished(tmp_path / name), name)
+
+
+@pytest.mark.gpu
+def test_gpus_give_the_cpus_result(launch, finished, single, tmp_path):
+    launch(CASES, min(2, torch.cuda.device_count()), tmp_path, "cuda")
+    for name, case in CASES.items():
+        finished(tmp_path / name).assert_same_training(single(case), tolerance=5e-4)
+        shutil.rmtree(tmp_path / name / ("adapter" if case[0] == "lora" else "model"))
+        single(case, RESUME, folder=tmp_path / name).assert_same_training(single(case), tolerance=5e-4)

@@ -1,0 +1,33 @@
+"""What earlier releases stored still opens. Each folder under formats/ is frozen."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import ft_models
+import ft_peft
+import ft_recipes
+
+STORED = sorted(Path(__file__).with_name("formats").glob("*/*-run"))
+
+
+@pytest.mark.parametrize("stored", STORED, ids=lambda path: f"{path.parent.name}/{path.name}")
+def test_a_stored_run_resumes_to_the_result_that_it_had(stored, finished, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(stored.parent, tmp_path / "copy"))
+    recipe, folder = stored.name.replace("-run", "-single"), Path(stored.name)
+    config = ft_recipes.load_config(recipe, folder / "config.yaml", ["resume_from_checkpoint=true"])
+
+    assert [record.step for record in ft_recipes.Run(recipe, config).train()] == [3, 4]
+    assert finished(folder).column("loss") == pytest.approx(finished(stored).column("loss"), rel=1e-3)
+    torch.testing.assert_close(finished(folder).weights, finished(stored).weights, atol=1e-4, rtol=2e-2)
+
+
+@pytest.mark.parametrize("stored", [path for path in STORED if path.name == "lora-run"])
+def test_a_stored_adapter_loads(stored):
+    model, ids = ft_models.load_model(stored.with_name("model"), dtype=torch.float32), torch.arange(9)
+    before = model(ids)
+    ft_peft.load_adapter(model, stored / "adapter")
+
+    assert not torch.allclose(model(ids), before, atol=1e-3)
