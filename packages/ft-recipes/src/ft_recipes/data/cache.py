@@ -13,9 +13,10 @@ from xxhash import xxh3_128
 
 from ft_models.text import Tokenizer
 from ft_recipes.data.config import DatasetConfig
-from ft_recipes.data.sources import Source, expand_home
+from ft_recipes.data.sources import Source
 from ft_recipes.data.store import Store, StoreWriter
 from ft_recipes.errors import RunError
+from ft_recipes.paths import user_path
 
 # These apply after tokenising. Any other setting, a future one too, is part of the key.
 _NOT_IN_KEY = {"path", "packed", "weight"}
@@ -33,7 +34,7 @@ def cache_key(sources: list[Source], config: DatasetConfig, tokenizer: Tokenizer
 
 def cached_store(key: str, fill: Callable[[StoreWriter], None]) -> Store:
     """Open the store for `key`. If there is none, one process fills it while the others wait."""
-    root = expand_home(os.environ.get("FT_CACHE_DIR") or str(user_cache_path("ft", appauthor=False)))
+    root = user_path(os.environ.get("FT_CACHE_DIR") or str(user_cache_path("ft", appauthor=False)))
     folder = root / "tokens" / key
     if store := _open(folder):
         return store

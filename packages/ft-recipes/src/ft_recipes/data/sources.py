@@ -3,7 +3,6 @@
 import glob
 import hashlib
 import logging
-import os
 import re
 import zlib
 from collections.abc import Iterator
@@ -18,6 +17,7 @@ from ft_recipes.data.hub import HubDataset
 from ft_recipes.data.readers.files import SUFFIXES, read_file, suffix_of
 from ft_recipes.data.records import BadFile, Note, Record, listed, printable
 from ft_recipes.errors import InputError
+from ft_recipes.paths import user_path
 
 logger = logging.getLogger(__name__)
 
@@ -37,14 +37,9 @@ class Source(Protocol):
         """Raises InputError."""
 
 
-def expand_home(path: str) -> Path:
-    """As in a shell, an unknown `~user` stays as written; `Path.expanduser` would raise."""
-    return Path(os.path.expanduser(path))  # noqa: PTH111
-
-
 def find_sources(config: DatasetConfig, default_split: str) -> list[Source]:
     try:
-        files = _find_files(expand_home(config.path), config)
+        files = _find_files(user_path(config.path), config)
     except OSError as error:
         raise InputError(f"{printable(config.path)} cannot be opened ({error}). Check the path.") from error
     if files is None:
