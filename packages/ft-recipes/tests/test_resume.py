@@ -251,7 +251,7 @@ def test_a_folder_is_overwritten_only_when_asked_and_only_what_a_run_wrote(train
 @pytest.mark.parametrize("insist", [RESUME, "overwrite=true"])
 def test_a_users_own_files_are_never_replaced(train, tmp_path, insist):
     (tmp_path / "config.yaml").write_text("mine")
-    with pytest.raises(InputError, match=r"config\.yaml and no \.ft-run"):
+    with pytest.raises(InputError, match=r"config\.yaml, but nothing shows"):
         train(insist, folder=tmp_path)
     assert (tmp_path / "config.yaml").read_text() == "mine"
 
@@ -296,3 +296,12 @@ def test_a_last_update_that_overflows_is_not_exported(train, tmp_path):
     with pytest.raises(RunError, match="non-finite weights"):
         train("optimizer.lr=1e39", "max_steps=1", folder=tmp_path)
     assert not (tmp_path / "adapter").exists()
+
+
+def test_checkpoints_copied_to_a_new_folder_resume_there(train, crashed, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("elsewhere")
+    shutil.copytree(crashed / "checkpoints", folder / "checkpoints")
+    resumed = train(*LORA, RESUME, folder=folder)
+
+    assert resumed.column("step") == [7, 8, 9]
+    torch.testing.assert_close(resumed.weights, train(*LORA).weights, atol=0, rtol=0)

@@ -19,6 +19,7 @@ from ft_recipes.errors import InputError
 from ft_recipes.loop import StepRecord
 from ft_recipes.paths import user_path
 from ft_recipes.storage import atomic
+from ft_recipes.storage.checkpoint import MANIFEST
 
 _LOCK = ".lock"
 # Marks a folder as a run's. Hidden, so that it is not copied along with config.yaml.
@@ -69,9 +70,9 @@ class RunFolder:
             )
         replaced = {*_RECORDS, self.result.name, *(result.name for result in self._earlier_result())}
         in_the_way = sorted(name for name in names if name in replaced or _LEFTOVER.fullmatch(name))
-        if in_the_way and self.token() is None:
+        if in_the_way and self.token() is None and not any(self.checkpoints.glob(f"step-*/{MANIFEST}")):
             raise InputError(
-                f"output_dir={self.path} holds {in_the_way[0]} and no {_MARKER}, the mark of a run's folder. "
+                f"output_dir={self.path} holds {in_the_way[0]}, but nothing shows that a run wrote it. "
                 "Choose another folder."
             )
         for place in (config.model, *(dataset.path for dataset in config.train_sets + config.val_sets)):
@@ -132,7 +133,7 @@ class RunFolder:
         self._set_result_aside()
         if not finished:  # Otherwise no step would follow the new settings.
             atomic.write_text(self.path / "config.yaml", as_yaml(self._config))
-        records = self._read_records()[:done]
+        records = [record for record in self._read_records() if record.step <= done]
         atomic.write_text(self._metrics, "".join(map(_line, records)))
         return records
 
