@@ -7,7 +7,7 @@ from pathlib import Path
 from tools.benchmark.options import benchmark_parser
 from tools.benchmark.report import Columns, publish, require_same_tokens
 from tools.benchmark.rows import write_rows
-from tools.benchmark.runs import Run, run_ft, run_trl
+from tools.benchmark.runs import Run, run_alone, run_ft, trl_command
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Neighbouring rows describe the same restaurant, so take every twentieth and hold out the end of the file.
@@ -37,7 +37,7 @@ def train_ft(train: Path, val: Path) -> Run:
 
 def train_trl(train: Path, val: Path) -> Run:
     data = [f"--model={MODEL}", f"--train={train}", f"--val={val}", f"--batch-size={BATCH}"]
-    return run_trl(*data, f"--lr={LR}", "--shuffle")
+    return run_alone(trl_command(*data, f"--lr={LR}", "--shuffle"))
 
 
 def main() -> None:

@@ -5,12 +5,14 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).parents[2]
+# From an output folder to a module and its arguments.
+Command = Callable[[Path], list[str]]
 
 
 @dataclass(frozen=True)
@@ -47,23 +49,31 @@ class Run:
         return float(self.steps[0]["loss"])
 
 
-def run_ft(recipe: str, *arguments: str, env: Mapping[str, str] | None = None, module: str = "ft_cli") -> Run:
-    """Runs `ft run RECIPE ...` on the CPU, through `module` if that wraps ft's command line."""
-    with tempfile.TemporaryDirectory() as folder:
-        _python([module, "run", recipe, *arguments, "device=cpu", f"output_dir={folder}"], env or {})
-        return Run.read(Path(folder))
+def ft_command(recipe: str, *arguments: str, module: str = "ft_cli") -> Command:
+    """`ft run RECIPE ...` on the CPU, through `module` if that wraps ft's command line."""
+    return lambda folder: [module, "run", recipe, *arguments, "device=cpu", f"output_dir={folder}"]
 
 
-def run_trl(*arguments: str) -> Run:
-    """Runs `trl_worker` with these arguments."""
-    with tempfile.TemporaryDirectory() as folder:
-        _python(["tools.benchmark.trl_worker", *arguments, f"--output-dir={folder}"], {})
-        return Run.read(Path(folder))
+def trl_command(*arguments: str) -> Command:
+    return lambda folder: ["tools.benchmark.trl_worker", *arguments, f"--output-dir={folder}"]
 
 
-def _python(arguments: Sequence[str], env: Mapping[str, str]) -> None:
+def start(command: Command, folder: Path, env: Mapping[str, str] | None = None) -> subprocess.Popen[bytes]:
     # The child's results go to stderr so that stdout holds the report alone.
-    command = [sys.executable, "-m", *arguments]
-    status = subprocess.run(command, cwd=ROOT, env={**os.environ, **env}, stdout=sys.stderr).returncode
-    if status:
-        raise SystemExit(f"Exit status {status} from: {' '.join(command)}")
+    arguments = [sys.executable, "-m", *command(folder)]
+    return subprocess.Popen(arguments, cwd=ROOT, env={**os.environ, **(env or {})}, stdout=sys.stderr)
+
+
+def finish(process: subprocess.Popen[bytes], folder: Path) -> Run:
+    if status := process.wait():
+        raise SystemExit(f"Exit status {status} from: {process.args!r}")
+    return Run.read(folder)
+
+
+def run_alone(command: Command, env: Mapping[str, str] | None = None) -> Run:
+    with tempfile.TemporaryDirectory() as folder:
+        return finish(start(command, Path(folder), env), Path(folder))
+
+
+def run_ft(recipe: str, *arguments: str, env: Mapping[str, str] | None = None, module: str = "ft_cli") -> Run:
+    return run_alone(ft_command(recipe, *arguments, module=module), env)

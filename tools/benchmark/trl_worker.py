@@ -17,7 +17,8 @@ from trl import SFTConfig, SFTTrainer
 class StepRecorder(TrainerCallback):  # type: ignore[misc]
     """Times the steps alone, where the trainer's own clock also covers setting up and logging."""
 
-    def __init__(self) -> None:
+    def __init__(self, metrics: Path) -> None:
+        self._metrics = metrics
         self.steps: list[dict[str, Any]] = []
         self._started = 0.0
         self._tokens = 0
@@ -34,6 +35,8 @@ class StepRecorder(TrainerCallback):  # type: ignore[misc]
             total = int(logs["num_tokens"])
             self.steps[-1].update(loss=logs["loss"], tokens=total - self._tokens)
             self._tokens = total
+            with self._metrics.open("a") as file:
+                file.write(json.dumps(self.steps[-1]) + "\n")
 
 
 def tokenize(path: Path, tokenizer: Any) -> Any:
@@ -86,6 +89,7 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     args = parse_arguments()
     set_seed(0)
+    args.output_dir.mkdir(exist_ok=True)
     config = SFTConfig(
         output_dir=str(args.output_dir),
         use_cpu=True,
@@ -112,7 +116,7 @@ def main() -> None:
     lora = LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM")
     # AutoTokenizer replaces SmolLM2's pre-tokenizer with GPT-2's, so it gives other ids than tokenizer.json.
     tokenizer = PreTrainedTokenizerFast.from_pretrained(args.model)
-    recorder = StepRecorder()
+    recorder = StepRecorder(args.output_dir / "metrics.jsonl")
     trainer = SFTTrainer(
         args.model,
         args=config,
@@ -141,7 +145,6 @@ def main() -> None:
         peak_memory_bytes=peak_resident_bytes(),
     )
     (args.output_dir / "summary.json").write_text(json.dumps(summary))
-    (args.output_dir / "metrics.jsonl").write_text("".join(f"{json.dumps(s)}\n" for s in recorder.steps))
 
 
 if __name__ == "__main__":

@@ -108,7 +108,10 @@ def choose_mechanics(
     if blocks > model.num_hidden_layers:
         raise InputError(f"checkpointed_blocks={blocks}, but the model has {model.num_hidden_layers} blocks.")
     blocks = blocks if checkpointing else 0
-    default = _CPU_MICRO_BATCH if device.type == "cpu" else _ACCELERATOR_MICRO_BATCH
+    # The longest row sets the peak anyway, and fewer passes convert the weights fewer times.
+    default = max(
+        workload.longest_row, _CPU_MICRO_BATCH if device.type == "cpu" else _ACCELERATOR_MICRO_BATCH
+    )
     micro_batch = one_pass = default if config.micro_batch_tokens == "auto" else config.micro_batch_tokens
     if config.optimizer_in_bwd is True and config.micro_batch_tokens == "auto" and not config.lora:
         # Only in a single pass are gradients never held, so spend up to their size on its activations.
