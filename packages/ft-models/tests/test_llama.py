@@ -140,3 +140,15 @@ def test_cuda_attention_equals_the_cpu(dtype, tolerance):
     for inputs, documents in (attention_case(), attention_case("cuda", dtype)):
         results.append(with_gradients(attend(*inputs, documents), inputs))
     torch.testing.assert_close(*results, atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize(("lengths", "saved"), [([30, 20, 12], 2 * 9), ([9, 30], 8), ([30, 1], 0)])
+def test_an_opening_that_all_documents_share_is_computed_once(tiny_model, lengths, saved):
+    model, computed = ft_models.load_model(tiny_model()), []
+    documents = [torch.cat([tokens(9), torch.arange(length) + length])[:length] for length in lengths]
+    model.model.norm.register_forward_pre_hook(lambda _, inputs: computed.append(len(inputs[0])))
+    together, alone = model(torch.cat(documents), lengths), torch.cat([model(each) for each in documents])
+
+    assert computed[0] == sum(lengths) - saved
+    results = [with_gradients(logits / 10, list(model.parameters())) for logits in (together, alone)]
+    torch.testing.assert_close(*results, atol=1e-3, rtol=1e-4)

@@ -1,11 +1,29 @@
 """Products with a weight that is stored in another dtype than the activations, converted a tile at a time."""
 
+import threading
+
 import torch
 from torch import Tensor
 
 # A converted tile stays in a CPU's last cache and is served from the heap, without page faults.
 _CPU_TILE_ELEMENTS = 2**21
 _ACCELERATOR_TILE_ELEMENTS = 2**26
+_scratch = threading.local()
+
+
+def _tile(like: Tensor, dtype: torch.dtype) -> Tensor:
+    """Room for one tile, valid until the next call. On a CPU it is reused, and so already in the cache."""
+    size = like.numel() * dtype.itemsize
+    if not like.is_cpu or size > 4 * _CPU_TILE_ELEMENTS:
+        return like.new_empty(like.shape, dtype=dtype)
+    if len(getattr(_scratch, "bytes", ())) < size:
+        with torch.inference_mode(False):
+            _scratch.bytes = torch.empty(4 * _CPU_TILE_ELEMENTS, dtype=torch.uint8, device="cpu")
+    return _scratch.bytes[:size].view(dtype).view(like.shape)
+
+
+def _converted(rows: Tensor, dtype: torch.dtype) -> Tensor:
+    return rows if rows.dtype == dtype else _tile(rows, dtype).copy_(rows)
 
 
 def _row_runs(weight: Tensor, dtype: torch.dtype) -> list[slice]:
@@ -18,7 +36,7 @@ def project(x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
     """x W^T"""
     out = x.new_empty(len(x), len(weight)) if out is None else out
     for rows in _row_runs(weight, x.dtype):
-        torch.mm(x, weight[rows].to(x.dtype).T, out=out[:, rows])
+        torch.mm(x, _converted(weight[rows], x.dtype).T, out=out[:, rows])
     return out
 
 
@@ -26,7 +44,7 @@ def input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
     """grad W"""
     out = grad.new_empty(len(grad), weight.shape[1])
     for rows in _row_runs(weight, grad.dtype):
-        out.addmm_(grad[:, rows], weight[rows].to(grad.dtype), beta=1 if rows.start else 0)
+        out.addmm_(grad[:, rows], _converted(weight[rows], grad.dtype), beta=1 if rows.start else 0)
     return out
 
 
@@ -35,6 +53,6 @@ def weight_gradient(grad: Tensor, x: Tensor, out: Tensor, *, add: bool) -> Tenso
     if out.dtype == x.dtype:
         return out.addmm_(grad.T, x, beta=int(add))
     for rows in _row_runs(out, x.dtype):
-        product = grad[:, rows].T @ x
-        out[rows] = product.add_(out[rows]) if add else product
+        tile = _converted(out[rows], x.dtype) if add else _tile(out[rows], x.dtype)
+        out[rows] = tile.addmm_(grad[:, rows].T, x, beta=int(add))
     return out

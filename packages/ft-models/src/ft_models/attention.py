@@ -3,7 +3,7 @@
 Queries, keys and values are (tokens, heads, head_dim).
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -18,18 +18,20 @@ class Documents(NamedTuple):
     offsets: Tensor
     positions: Tensor
     longest: int
+    # The first document's opening tokens that the others start with too, and so leave out. CPU only.
+    shared: Tensor
 
     @classmethod
-    def of(cls, lengths: Sequence[int], device: torch.device) -> "Documents":
-        offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
-        positions = torch.cat([torch.arange(length) for length in lengths])
-        return cls(offsets.to(device), positions.to(device), max(lengths))
+    def of(cls, lengths: Sequence[int], device: torch.device, shared: int = 0) -> "Documents":
+        positions = [torch.arange(shared if index else 0, length) for index, length in enumerate(lengths)]
+        offsets = torch.tensor([0, *accumulate(map(len, positions))], dtype=torch.int32)
+        return cls(offsets.to(device), torch.cat(positions).to(device), max(lengths), torch.tensor(shared))
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, documents: Documents) -> Tensor:
-    offsets, positions, longest = documents
+    offsets, positions, longest, shared = documents
     if query.is_cpu:
-        return torch.ops.ft_models.attention(query, key, value, offsets)[0]
+        return torch.ops.ft_models.attention(query, key, value, offsets, shared)[0]
     if _has_flash_kernel(query):
         from ft_models.flash_attention import attend_flash  # Imports torch's compiler.
 
@@ -82,21 +84,40 @@ def _join(results: list[tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
 
 # On a CPU the loop over documents is one operator. Compilers then need not look inside it, and backward
 # keeps the joined output alone, which the next layer holds anyway, and not each document's as well.
-def _forward(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor) -> tuple[Tensor, ...]:
-    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-    return _join([kernel(*part, 0.0, True) for part in _split(offsets, query, key, value)])
+def _forward(
+    query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, shared: Tensor
+) -> tuple[Tensor, ...]:
+    kernel, count = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu, int(shared)
+    first, *others = (kernel(*part, 0.0, True) for part in _whole(_split(offsets, query, key, value), count))
+    return _join([first, *(tuple(batch[:, :, count:] for batch in result) for result in others)])
 
 
-def _backward(offsets: Tensor, *streams: Tensor) -> tuple[Tensor, ...]:
-    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
-    return _join([kernel(*part, 0.0, True) for part in _split(offsets, *streams)])
+def _backward(offsets: Tensor, shared: Tensor, *streams: Tensor) -> tuple[Tensor, ...]:
+    kernel, count = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward, int(shared)
+    parts = _whole(_split(offsets, *streams), count)
+    results = [kernel(*next(parts), 0.0, True)]
+    for grad, *rest in parts:
+        grad[:, :, :count] = 0  # The shared tokens' own outputs count once, in the first document.
+        gradients = kernel(grad, *rest, 0.0, True)
+        for total, gradient in zip(results[0], gradients, strict=True):
+            total[:, :, :count] += gradient[:, :, :count]
+        results.append(tuple(gradient[:, :, count:] for gradient in gradients))
+    return _join(results)
 
 
-def _forward_shapes(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor) -> tuple[Tensor, ...]:
+def _whole(parts: list[tuple[Tensor, ...]], shared: int) -> Iterator[tuple[Tensor, ...]]:
+    """Each document with the shared tokens before it."""
+    yield parts[0]
+    for part in parts[1:]:
+        pairs = zip(parts[0], part, strict=True)
+        yield tuple(_batched(torch.cat([_flat(first)[:shared], _flat(own)])) for first, own in pairs)
+
+
+def _forward_shapes(query: Tensor, *_: Tensor) -> tuple[Tensor, ...]:
     return query.new_empty(query.shape), query.new_empty(query.shape[:2], dtype=torch.float32)
 
 
-def _backward_shapes(offsets: Tensor, *streams: Tensor) -> tuple[Tensor, ...]:
+def _backward_shapes(offsets: Tensor, shared: Tensor, *streams: Tensor) -> tuple[Tensor, ...]:
     return tuple(stream.new_empty(stream.shape) for stream in streams[1:4])
 
 
@@ -105,16 +126,21 @@ def _save(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, ...]) -> N
 
 
 def _gradients(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    query, key, value, offsets, output, log_sum = ctx.saved_tensors
-    return *torch.ops.ft_models.attention_backward(offsets, grad, query, key, value, output, log_sum), None
+    query, key, value, offsets, shared, output, log_sum = ctx.saved_tensors
+    gradients = torch.ops.ft_models.attention_backward(
+        offsets, shared, grad, query, key, value, output, log_sum
+    )
+    return *gradients, None, None
 
 
 # Not `torch.library.custom_op`: its first call imports the compiler, which takes 150 MB and seconds.
 _library = torch.library.Library("ft_models", "DEF")
-_library.define("attention(Tensor query, Tensor key, Tensor value, Tensor offsets) -> (Tensor, Tensor)")
 _library.define(
-    "attention_backward(Tensor offsets, Tensor grad, Tensor query, Tensor key, Tensor value, Tensor output,"
-    " Tensor log_sum) -> (Tensor, Tensor, Tensor)"
+    "attention(Tensor query, Tensor key, Tensor value, Tensor offsets, Tensor shared) -> (Tensor, Tensor)"
+)
+_library.define(
+    "attention_backward(Tensor offsets, Tensor shared, Tensor grad, Tensor query, Tensor key, Tensor value,"
+    " Tensor output, Tensor log_sum) -> (Tensor, Tensor, Tensor)"
 )
 _library.impl("attention", _forward, "CPU")
 _library.impl("attention_backward", _backward, "CPU")

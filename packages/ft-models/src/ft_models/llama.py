@@ -115,6 +115,20 @@ class CausalLM(nn.Module):
             raise ValueError(
                 f"A document has {max(lengths)} tokens; the model takes {self.config.max_position_embeddings}."
             )
-        hidden = self.model(input_ids, Documents.of(lengths, input_ids.device))
+        hidden = self._hidden_states(input_ids, lengths)
         weight = self.get_output_embeddings().weight
         return hidden @ weight.to(hidden.dtype).T if loss_fn is None else loss_fn(hidden, weight)
+
+    def _hidden_states(self, input_ids: Tensor, lengths: Sequence[int]) -> Tensor:
+        """On a CPU, an opening that all documents have, such as a system prompt, is computed once."""
+        first, *others = documents = input_ids.split(list(lengths))
+        shared = 0
+        if input_ids.is_cpu and others:
+            openings = torch.stack([document[: min(lengths) - 1] for document in documents])
+            shared = int((openings == openings[0]).all(0).cumprod(0).sum())
+        if not shared:
+            return self.model(input_ids, Documents.of(lengths, input_ids.device))
+        tails = [document[shared:] for document in others]
+        hidden = self.model(torch.cat([first, *tails]), Documents.of(lengths, input_ids.device, shared))
+        head, *rest = hidden.split([len(first), *map(len, tails)])
+        return torch.cat([head, *(part for tail in rest for part in (head[:shared], tail))])

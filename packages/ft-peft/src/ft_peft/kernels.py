@@ -4,6 +4,7 @@ A stored weight is `[weight]` or NF4's three tensors. The products are operators
 see the decoded weight: it would keep it for backward, where it is needed again.
 """
 
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from ft_peft import nf4
 # A decoded tile stays in a CPU's last cache and is served from the heap, without page faults.
 _CPU_TILE_ELEMENTS = 2**21
 _ACCELERATOR_TILE_ELEMENTS = 2**26
+_scratch = threading.local()
 
 
 def decode(stored: Sequence[Tensor], columns: int, dtype: torch.dtype) -> Tensor:
@@ -24,16 +26,27 @@ def decode(stored: Sequence[Tensor], columns: int, dtype: torch.dtype) -> Tensor
     return nf4.decode(codes, block_codes, row_scales, columns, dtype)
 
 
+def _decode_tile(stored: Sequence[Tensor], columns: int, dtype: torch.dtype) -> Tensor:
+    """On a CPU, a plain weight is widened into one reused buffer, which is already in the cache."""
+    weight = stored[0]
+    if len(stored) > 1 or not weight.is_cpu or dtype != torch.float32 or weight.dtype == dtype:
+        return decode(stored, columns, dtype)
+    if len(getattr(_scratch, "values", ())) < weight.numel():
+        with torch.inference_mode(False):
+            _scratch.values = weight.new_empty(max(weight.numel(), _CPU_TILE_ELEMENTS), dtype=dtype)
+    return _scratch.values[: weight.numel()].view(weight.shape).copy_(weight)
+
+
 def tiles(stored: Sequence[Tensor], columns: int, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
-    """Runs of rows and their decoded values, which may be the stored tensor itself."""
+    """Runs of rows and their decoded values, valid until the next and perhaps the stored tensor itself."""
     elements = _CPU_TILE_ELEMENTS if stored[0].is_cpu else _ACCELERATOR_TILE_ELEMENTS
     step = max(1, elements // columns)
     if stored[0].dtype == dtype or len(stored[0]) <= step:
-        yield slice(None), decode(stored, columns, dtype)
+        yield slice(None), _decode_tile(stored, columns, dtype)
         return
     for start in range(0, len(stored[0]), step):
         rows = slice(start, start + step)
-        yield rows, decode([part[rows] for part in stored], columns, dtype)
+        yield rows, _decode_tile([part[rows] for part in stored], columns, dtype)
 
 
 def _linear(x: Tensor, stored: list[Tensor], low: Tensor | None, up: Tensor | None) -> Tensor:

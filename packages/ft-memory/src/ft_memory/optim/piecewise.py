@@ -4,7 +4,7 @@ import inspect
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -31,6 +31,8 @@ class Piece:
     first_row: int
     stand_in: Tensor
     steps: int = 0
+    # bf16 moments, set aside while the inner optimizer steps their fp32 copies.
+    resting: dict[str, Tensor] = field(default_factory=dict)
 
     def of(self, tensor: Tensor) -> Tensor:
         return torch.atleast_1d(local(tensor))[self.rows]
@@ -94,7 +96,7 @@ class PiecewiseOptimizer(LightOptimizer):
             state = self.inner.state.get(piece.stand_in, {})
             for key in self._narrow_state(piece):
                 if key in state:
-                    state[key] = state[key].float()
+                    piece.resting[key], state[key] = state[key], state[key].float()
         step_only(self.inner, [piece.stand_in for piece in pieces])
         for piece in pieces:
             piece.stand_in.grad = None
@@ -113,7 +115,9 @@ class PiecewiseOptimizer(LightOptimizer):
         piece.stand_in.data = _placeholder(piece.stand_in)
         state = self.inner.state[piece.stand_in]
         for key in self._narrow_state(piece):
-            wide, state[key] = state[key], torch.empty_like(state[key], dtype=torch.bfloat16)
+            wide = state[key]
+            # Back into the same memory: new blocks each step would scatter themselves over the heap.
+            state[key] = piece.resting.pop(key) if key in piece.resting else wide.bfloat16()
             round_into(state[key], wide, f"{draw} {key}", offset)
 
     def state_dict(self) -> dict[str, Tensor]:
