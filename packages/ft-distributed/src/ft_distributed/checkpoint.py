@@ -52,11 +52,14 @@ def write(tensors: Mapping[str, Tensor], folder: Path, group: dist.ProcessGroup)
         raise next(iter(error.failures.values()))[0] from None
     seen: list[set[str]] = [set()] * group.size()
     dist.all_gather_object(seen, {file.name for file in folder.iterdir()}, group)
+    return sorted(set().union(*seen))
+
+
+def wait_until_visible(folder: Path, names: list[str]) -> None:
     deadline = time.monotonic() + _LISTING_DELAY_SECONDS
-    while missing := [name for name in set().union(*seen) if not (folder / name).exists()]:
+    while missing := [name for name in names if not (folder / name).exists()]:
         if time.monotonic() > deadline:
             raise OSError(
                 f"{folder / missing[0]} was written elsewhere. Use a file system that all machines share."
             )
         time.sleep(1)
-    return sorted(set().union(*seen))

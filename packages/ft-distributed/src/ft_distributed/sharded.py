@@ -146,6 +146,7 @@ class Sharded:
         failure: list[Exception | None] = [None]
         if self.rank == 0:
             try:
+                checkpoint.wait_until_visible(folder, files)
                 finish(files)
             except Exception as error:
                 failure = [error]
