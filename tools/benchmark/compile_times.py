@@ -22,7 +22,7 @@ CONFIG = {
     "vocab_size": 2048,
     "hidden_size": 256,
     "intermediate_size": 768,
-    "num_hidden_layers": 4,
+    "num_hidden_layers": 3,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "max_position_embeddings": 4096,
@@ -67,8 +67,8 @@ def measure(name: str, settings: Sequence[str], folder: Path) -> Run:
         *METHODS[method],
         *settings,
         "compile=false" if scope == "none" else "compile=true",
-        # Inductor keeps its precompiled headers under TMPDIR, wherever its cache is.
-        env=dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "FT_CACHE_DIR", "TMPDIR"), str(cache)),
+        # Inductor's precompiled headers lie elsewhere, and are built once for a machine.
+        env=dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "FT_CACHE_DIR"), str(cache)),
         module="tools.benchmark.whole_model_worker" if scope == "whole" else "ft_cli",
     )
 
@@ -84,7 +84,7 @@ def ratios(runs: Mapping[str, Run]) -> dict[str, float]:
 
 def main() -> None:
     args = benchmark_parser(__doc__, CANDIDATES).parse_args()
-    lengths = random.Random(0).sample(range(32, 224), BATCHES * BATCH_SIZE)
+    lengths = random.Random(0).sample(range(16, 112), BATCHES * BATCH_SIZE)
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         settings = [
