@@ -32,7 +32,7 @@ class OptimizerChoice:
 
     def __init__(self, name: str = "adamw", **options: Any) -> None:
         self.name = name
-        self._class: Any = _resolve(name)
+        self._class = _resolve(name)
         options = _checked_options(name, self._class, options)
         self._make: Callable[[list[Tensor]], Optimizer] = functools.partial(self._class, **options)
         with self._explained(f"the options {options}"):
@@ -106,7 +106,7 @@ def _checked_options(name: str, optimizer: type[Optimizer], options: dict[str, A
     return checked
 
 
-def _resolve(name: str) -> type[Optimizer]:
+def _resolve(name: str) -> Any:
     if name not in _PATHS and "." not in name:
         raise ValueError(f"{name!r} is not an optimizer. Use an import path or one of: {', '.join(_PATHS)}")
     try:
