@@ -1,0 +1,1 @@
+"""What is done with a finished run: its report, generation, evaluation and export."""
