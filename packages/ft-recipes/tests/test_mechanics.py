@@ -344,3 +344,10 @@ def test_an_optimizer_that_cannot_take_the_models_shapes_is_refused_before_loadi
     config = ft_recipes.load_config("full-single", None, [*base_settings, "optimizer.name=torch.optim.Muon"])
     with pytest.raises(ft_recipes.InputError, match="does not work with this model"):
         ft_recipes.Run("full-single", config)
+
+
+def test_one_unknown_target_among_good_ones_is_refused_before_loading(base_settings):
+    config = ft_recipes.load_config("lora-single", None, [*base_settings, "lora.targets=[q_proj,w_proj]"])
+    for check in (ft_recipes.check_config, functools.partial(ft_recipes.Run, "lora-single")):
+        with pytest.raises(ft_recipes.InputError, match=r"lora\.targets.*'w_proj'.*q_proj, k_proj"):
+            check(config)

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 import ft_memory
 from ft_recipes import InputError, RunError, placement
-from ft_recipes.objective import NextToken
+from ft_recipes.objective import Objective
 from ft_recipes.storage import checkpoint
 
 RESUME = "resume_from_checkpoint=true"
@@ -202,7 +202,7 @@ def fill_disk(_):
     ("owner", "name", "first", "failure", "message"),
     [
         (placement, "save_file", 2, fill_disk, "is full"),
-        (NextToken, "__call__", 7, lambda loss: loss * torch.nan, "loss of step 5 is non-finite"),
+        (Objective, "__call__", 7, lambda loss: loss * torch.nan, "loss of step 5 is non-finite"),
         (
             ft_memory,
             "squared_gradient_norm",
@@ -210,7 +210,7 @@ def fill_disk(_):
             lambda square: square / 0,
             "grad_norm of step 6 is non-finite",
         ),
-        (NextToken, "__call__", 7, lambda _: torch.empty(2**60, dtype=torch.uint8), "out of memory"),
+        (Objective, "__call__", 7, lambda _: torch.empty(2**60, dtype=torch.uint8), "out of memory"),
     ],
 )
 def test_a_failure_is_explained_and_the_last_good_checkpoint_survives(

@@ -179,7 +179,7 @@ def test_micro_batches_hold_each_row_once_within_the_limit_and_evenly(lengths, l
     for row, length in enumerate(lengths, 1):
         ids = torch.full((length,), row).numpy()
         examples.append(Example(ids, ids))
-    shares = [micro_batches(examples, limit, rank, processes) for rank in range(processes)]
+    shares = [micro_batches([[e] for e in examples], limit, rank, processes) for rank in range(processes)]
     batches = [batch for share in shares for batch in share]
 
     assert len({len(share) for share in shares}) == 1

@@ -5,17 +5,17 @@ import os
 import sys
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import click
 
+from ft_cli.options import Command
 from ft_cli.terminal import silence
 from ft_recipes import InputError, RunError
+from ft_recipes.recipes import refuse_processes
 
 if TYPE_CHECKING:
     from ft_recipes import Config
-
-Command = TypeVar("Command", bound=Callable[..., Any])
 
 _OPTIONS = {
     "nproc_per_node": "Processes on this machine: a number, gpu, cpu or auto. Default: one per GPU, else 1.",
@@ -46,10 +46,7 @@ def refuse_options(recipe: str, options: dict[str, str]) -> None:
     harmless = {"nproc_per_node": "1", "nnodes": "1", "node_rank": "0", "standalone": ""}
     for name, value in options.items():
         if harmless.get(name) != value:
-            twin = recipe.replace("-single", "-distributed")
-            raise InputError(
-                f"{recipe} runs in one process, so --{name} {value} cannot take effect. Use {twin}."
-            )
+            raise refuse_processes(recipe, f"so --{name} {value} cannot take effect")
 
 
 def run_distributed(

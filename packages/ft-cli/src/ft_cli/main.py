@@ -3,18 +3,16 @@
 import difflib
 import json
 import sys
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
 import ft_recipes
 from ft_cli import launching, run_view
+from ft_cli.options import as_json, takes_config
 from ft_cli.terminal import err, out, plain, show_logs
-from ft_recipes import RECIPES, InputError, RunError
-
-Command = TypeVar("Command", bound=Callable[..., Any])
+from ft_recipes import InputError, RunError
 
 
 def exit_status(error: BaseException) -> int | None:
@@ -48,14 +46,8 @@ def main() -> None:
     """
 
 
-def _takes_config(command: Command) -> Command:
-    click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")(command)
-    click.option("--config", metavar="NAME|FILE", help="A named config or a YAML file.")(command)
-    return click.argument("recipe")(command)
-
-
 @main.command()
-@_takes_config
+@takes_config
 @launching.torchrun_options
 def run(recipe: str, config: str | None, overrides: tuple[str, ...], **torchrun: str | None) -> None:
     """Train. Needs model= and dataset.path=; `ft ls` lists the recipes."""
@@ -70,7 +62,7 @@ def run(recipe: str, config: str | None, overrides: tuple[str, ...], **torchrun:
         run_view.show_close(job.summary)
 
     options = {name: value for name, value in torchrun.items() if value is not None}
-    if RECIPES[recipe].distributed:
+    if ft_recipes.find_recipe(recipe).distributed:
         arguments = ["run", recipe, *([f"--config={config}"] if config else []), "--", *overrides]
         launching.run_distributed(train, settings, options, arguments, exit_status)
     else:
@@ -79,7 +71,7 @@ def run(recipe: str, config: str | None, overrides: tuple[str, ...], **torchrun:
 
 
 @main.command()
-@_takes_config
+@takes_config
 @click.option("--keys-only", is_flag=True, help="Check the settings alone, and look for no model or data.")
 def validate(recipe: str, config: str | None, overrides: tuple[str, ...], keys_only: bool) -> None:
     """Check a config, its model and its data, without training."""
@@ -88,8 +80,8 @@ def validate(recipe: str, config: str | None, overrides: tuple[str, ...], keys_o
 
 
 @main.command()
-@_takes_config
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@takes_config
+@as_json
 def data(recipe: str, config: str | None, overrides: tuple[str, ...], as_json: bool) -> None:
     """Show what will be trained on."""
     from ft_cli.data_view import show_data
@@ -106,11 +98,15 @@ def data(recipe: str, config: str | None, overrides: tuple[str, ...], as_json: b
 def ls() -> None:
     """List the recipes and the named configs."""
     out.print("Recipes", style="bold")
-    for recipe in RECIPES.values():
-        out.print(f"  {recipe.name:<20} {recipe.description}")
+    for name in ft_recipes.recipe_names():
+        try:
+            description = ft_recipes.find_recipe(name).description
+        except InputError as error:
+            description = str(error)
+        out.print(plain(f"  {name:<28} {description}"))
     out.print("\nNamed configs", style="bold")
     for name, path in ft_recipes.named_configs().items():
-        out.print(f"  {name:<20} {path.read_text(encoding='utf-8').splitlines()[0].removeprefix('# ')}")
+        out.print(f"  {name:<28} {path.read_text(encoding='utf-8').splitlines()[0].removeprefix('# ')}")
 
 
 @main.command()

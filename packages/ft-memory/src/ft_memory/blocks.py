@@ -10,7 +10,12 @@ Forward = Callable[..., Any]
 
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:
-    """The repeated layers: the members of the `ModuleList` or `Sequential` that holds the most parameters."""
+    """The repeated layers: the members of the `ModuleList` or `Sequential` that holds the most parameters.
+
+    A model with several stacks can list them all in a method `blocks`.
+    """
+    if isinstance(listed := getattr(model, "blocks", None), MethodType):
+        return list(listed())
     stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList | nn.Sequential)]
     if not stacks:
         raise ValueError(f"{type(model).__name__} has no ModuleList or Sequential. Pass its blocks yourself.")

@@ -4,27 +4,36 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from ft_recipes.errors import InputError, RunError
-from ft_recipes.recipes import RECIPES, named_configs
+from ft_recipes.recipes import RECIPES, Recipe, find_recipe, named_configs, recipe_names
 
 if TYPE_CHECKING:
+    from ft_recipes.batches import MicroBatch
     from ft_recipes.checking import check_config, preview_data
     from ft_recipes.config import Config, load_config
     from ft_recipes.loop import StepRecord
+    from ft_recipes.objective import Objective
     from ft_recipes.overview import Overview
     from ft_recipes.run import Run
+    from ft_recipes.setup import Setup
 
 __all__ = [
     "RECIPES",
     "Config",
     "InputError",
+    "MicroBatch",
+    "Objective",
     "Overview",
+    "Recipe",
     "Run",
     "RunError",
+    "Setup",
     "StepRecord",
     "check_config",
+    "find_recipe",
     "load_config",
     "named_configs",
     "preview_data",
+    "recipe_names",
 ]
 
 # Imported on first use, so that listing recipes does not wait for torch.
@@ -34,7 +43,10 @@ _MODULES = {
     "check_config": "checking",
     "preview_data": "checking",
     "Overview": "overview",
+    "MicroBatch": "batches",
+    "Objective": "objective",
     "Run": "run",
+    "Setup": "setup",
     "StepRecord": "loop",
 }
 

@@ -1,68 +1,84 @@
 """Cutting a step's documents into micro-batches of even token counts, for each process."""
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ft_recipes.data import Example
+from ft_recipes.data.dataset import IGNORE
 
-IGNORE = -100
+Group = Sequence[Example]
+"""Documents that stay together."""
+
 # Run by a process that has no rows left, since every process must join every collective.
 _FILLER = Example(np.zeros(3, np.int64), np.full(3, IGNORE))
 
 
 class MicroBatch(NamedTuple):
-    """Documents end to end. `targets[i]` is the token to predict from `ids[i]`."""
+    """Documents end to end. `targets[i]`, which stays on the CPU, is the token to predict from `ids[i]`."""
 
     ids: Tensor
     targets: Tensor
     lengths: list[int]
+    examples: Sequence[Example]
+    """One for each length; none if the batch only keeps this process in step with the others."""
+
+    def through(self, model: nn.Module, loss_fn: Callable[..., Tensor]) -> Tensor:
+        """`loss_fn(hidden_states, head_weight)` of `model` on this batch."""
+        images = [getattr(example, "images", ()) for example in self.examples]
+        return model(self.ids, self.lengths, loss_fn, **({"images": images} if any(images) else {}))
 
 
 def count_targets(examples: Sequence[Example]) -> int:
     return sum(int((example.labels[1:] != IGNORE).sum()) for example in examples)
 
 
-def micro_batches(
-    examples: Sequence[Example], most_tokens: int, rank: int, world_size: int
-) -> list[MicroBatch]:
-    """This process's share. All processes get equally many, and a longer document gets one to itself."""
-    shares = _deal(examples, world_size)
+def micro_batches(groups: Sequence[Group], most_tokens: int, rank: int, world_size: int) -> list[MicroBatch]:
+    """This process's share. All processes get equally many, and a longer group gets one to itself."""
+    shares = _deal(groups, world_size)
     count = max(_batches_needed(share, most_tokens) for share in shares)
-    return [_join(batch or [_FILLER]) for batch in _deal(shares[rank], count)]
+    return [
+        _join([example for group in batch for example in group])
+        if batch
+        else _join([_FILLER] * len(groups[0]))._replace(examples=())
+        for batch in _deal(shares[rank], count)
+    ]
 
 
-def _deal(examples: Sequence[Example], hands: int) -> list[list[Example]]:
+def _size(group: Group) -> int:
+    return sum(len(example.ids) for example in group)
+
+
+def _deal(groups: Sequence[Group], hands: int) -> list[list[Group]]:
     """Longest first, each to the hand with the fewest tokens."""
-    dealt: list[list[Example]] = [[] for _ in range(hands)]
+    dealt: list[list[Group]] = [[] for _ in range(hands)]
     loads = [(0, hand) for hand in range(hands)]
-    for example in sorted(examples, key=lambda example: -len(example.ids)):
+    for group in sorted(groups, key=lambda group: -_size(group)):
         load, hand = loads[0]
-        dealt[hand].append(example)
-        heapq.heapreplace(loads, (load + len(example.ids), hand))
+        dealt[hand].append(group)
+        heapq.heapreplace(loads, (load + _size(group), hand))
     return dealt
 
 
-def _batches_needed(examples: Sequence[Example], most_tokens: int) -> int:
-    count = max(1, -(sum(min(len(example.ids), most_tokens) for example in examples) // -most_tokens))
-    while any(
-        len(batch) > 1 and sum(len(example.ids) for example in batch) > most_tokens
-        for batch in _deal(examples, count)
-    ):
+def _batches_needed(groups: Sequence[Group], most_tokens: int) -> int:
+    count = max(1, -(sum(min(_size(group), most_tokens) for group in groups) // -most_tokens))
+    while any(len(batch) > 1 and sum(map(_size, batch)) > most_tokens for batch in _deal(groups, count)):
         count += 1 + count // 16
-    return min(count, max(1, len(examples)))
+    return min(count, max(1, len(groups)))
 
 
 def _join(examples: Sequence[Example]) -> MicroBatch:
-    # No target can depend on what follows the last one, so that tail is not run.
-    lengths = [
-        int(np.flatnonzero(example.labels != IGNORE).max(initial=0)) or len(example.ids) - 1
-        for example in examples
-    ]
+    lengths = list(map(_needed_length, examples))
     ids = np.concatenate([example.ids[:length] for example, length in zip(examples, lengths, strict=True)])
     targets = np.concatenate([e.labels[1 : length + 1] for e, length in zip(examples, lengths, strict=True)])
-    return MicroBatch(torch.from_numpy(ids), torch.from_numpy(targets), lengths)
+    return MicroBatch(torch.from_numpy(ids), torch.from_numpy(targets), lengths, examples)
+
+
+def _needed_length(example: Example) -> int:
+    """No target can depend on what follows the last one, so that tail is not run, unless it may hold an image."""
+    last_target = int(np.flatnonzero(example.labels != IGNORE).max(initial=0))
+    return last_target if last_target and not getattr(example, "images", ()) else len(example.ids) - 1

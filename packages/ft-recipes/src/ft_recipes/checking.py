@@ -9,6 +9,7 @@ from ft_recipes.data import describe_data
 from ft_recipes.inputs import read_inputs
 from ft_recipes.mechanics import Workload, choose_device, choose_mechanics, choose_optimizer
 from ft_recipes.paths import user_path
+from ft_recipes.preparation import build_trainable
 from ft_recipes.storage.run_folder import RunFolder
 
 
@@ -27,6 +28,7 @@ def check_config(config: Config, *, files: bool = True) -> None:
     choose_mechanics(
         config, inputs.architecture, inputs.architecture.dtype, device, Workload.of(config, inputs.train, 1)
     )
+    build_trainable(inputs.architecture, config, inputs.architecture.dtype)
     if (folder := user_path(config.model)).is_dir():
         ft_models.Weights(folder, ft_models.build_model(inputs.architecture))
 

@@ -52,8 +52,19 @@ def free_host_memory() -> int:
                 for level in (Path(group), *Path(group).parents):
                     folder = Path(root + str(level))
                     with contextlib.suppress(OSError, ValueError):  # No limit reads "max".
-                        free.append(int((folder / limit).read_text()) - int((folder / used).read_text()))
+                        room = int((folder / limit).read_text()) - int((folder / used).read_text())
+                        free.append(room + _reclaimable(folder))
     return min(free)
+
+
+def _reclaimable(group: Path) -> int:
+    """A control group counts cached files as used, but drops them when it needs the room."""
+    with contextlib.suppress(OSError):
+        counts = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+        return sum(
+            int(counts.get(f"total_{key}", counts.get(key, 0))) for key in ("inactive_file", "active_file")
+        )
+    return 0
 
 
 def _device_name(device: torch.device) -> str:

@@ -2,8 +2,9 @@
 
 import contextlib
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +18,8 @@ from ft_recipes.mechanics import Mechanics
 from ft_recipes.objective import Objective
 from ft_recipes.placement import Placement
 from ft_recipes.schedule import Schedule
+
+Rows = Sequence[Sequence[Example]]
 
 _VALIDATION_ROWS_AT_ONCE = 256
 # Up to here, bf16 gradients lose under 0.3% to ordinary rounding.
@@ -36,9 +39,20 @@ class StepRecord:
     seconds: float
     peak_memory_bytes: int
     val_loss: float | None = None
+    figures: dict[str, float] = field(default_factory=dict)
+    """What else the recipe measures, such as DPO's reward margin."""
+
+    def as_line(self) -> dict[str, float]:
+        measured = {key: value for key, value in asdict(self).items() if value is not None}
+        return {key: value for key, value in measured.items() if key != "figures"} | self.figures
+
+    @classmethod
+    def from_line(cls, line: dict[str, Any]) -> "StepRecord":
+        known = {each.name: line[each.name] for each in fields(cls) if each.name in line}
+        return cls(**known, figures={key: value for key, value in line.items() if key not in known})
 
 
-@dataclass(frozen=True)
+@dataclass
 class Loop:
     model: nn.Module
     optimizer: torch.optim.Optimizer
@@ -46,66 +60,102 @@ class Loop:
     placement: Placement
     config: Config
     mechanics: Mechanics
+    step_down: Callable[["Loop", int], bool] = lambda loop, tokens: False
+    """Makes the loop leaner after a pass of this many tokens ran out of memory, and says whether it could."""
+    _updating: bool = False
 
     def train(self, data: Dataset, schedule: Schedule, first_step: int) -> Iterator[StepRecord]:
         for step in range(first_step, schedule.steps + 1):
             started = time.perf_counter()
-            # Dropout then depends on the step alone, so a resume has no generator state to restore.
-            seed = np.random.SeedSequence([self.config.seed, step, self.placement.rank])
-            torch.manual_seed(int(seed.generate_state(1, np.uint64)[0]))
             lr = schedule.learning_rate(step)
             for group in self.optimizer.param_groups:
                 group["lr"] = lr
+            rows = [data[row] for row in schedule.rows(step)]
+            examples = [example for row in rows for example in row]
+            grad_norm, loss, *figures = self._step_until_it_fits(rows, step).tolist()
+            yield StepRecord(
+                *(step, loss, lr, grad_norm),
+                tokens=sum(len(example.ids) for example in examples),
+                target_tokens=count_targets(examples),
+                peak_memory_bytes=max(
+                    self.placement.exchange(ft_memory.peak_memory_bytes(self.placement.device))
+                ),
+                seconds=time.perf_counter() - started,
+                figures=dict(zip(self.objective.figures, figures, strict=True)),
+            )
 
-            examples = [example for row in schedule.rows(step) for example in data[row]]
-            targets = count_targets(examples)
-            batches = self._cut(examples, self.mechanics.one_pass_tokens)
-            if len(batches) > 1:
-                batches = self._cut(examples, self.mechanics.micro_batch_tokens)
-            loss, grad_norm = self._update(batches, targets, step).tolist()
+    def _step_until_it_fits(self, rows: Rows, step: int) -> Tensor:
+        count = self.objective.count([example for row in rows for example in row])
+        while True:
+            # Dropout then depends on the step alone, so a resume has no generator state to restore.
+            seed = np.random.SeedSequence([self.config.seed, step, self.placement.rank])
+            torch.manual_seed(int(seed.generate_state(1, np.uint64)[0]))
+            batches = self.cut(rows, self.mechanics.one_pass_tokens)
+            if len(batches) > 1 and self.mechanics.one_pass_tokens > self.mechanics.micro_batch_tokens:
+                batches = self.cut(rows, self.mechanics.micro_batch_tokens)
+            try:
+                return self.update(batches, count, step)
+            except torch.OutOfMemoryError:
+                # Weights that have moved cannot be moved back.
+                if self._updating or not self.step_down(self, max(len(batch.ids) for batch in batches)):
+                    raise
+            self.optimizer.zero_grad()
 
-            tokens = sum(len(example.ids) for example in examples)
-            peak = max(self.placement.exchange(ft_memory.peak_memory_bytes(self.placement.device)))
-            yield StepRecord(step, loss, lr, grad_norm, tokens, targets, time.perf_counter() - started, peak)
-
-    def _update(self, batches: list[MicroBatch], targets: int, step: int) -> Tensor:
-        """Take one optimizer step, and return its loss and gradient norm."""
+    def update(self, batches: list[MicroBatch], count: int, step: int) -> Tensor:
+        """Take one optimizer step, and return its gradient norm, its loss and the objective's figures."""
         in_backward = self.mechanics.optimizer_in_bwd
         shares, squares = [], []
+        self._updating = False
+        self.objective.start_step(step)
         for number, batch in enumerate(batches, 1):
-            share = self.objective(self.model, batch) / targets
+            share = self.measure(batch) / count
             with contextlib.ExitStack() as stack:
                 if number > _PLAINLY_ADDED_PASSES:
                     stack.enter_context(
                         ft_memory.accumulate_without_bias(self.model.parameters(), f"{step} {number}")
                     )
                 if in_backward and number == len(batches):
+                    self._updating = True
                     squares = stack.enter_context(ft_memory.step_in_backward(self.optimizer))
-                share.backward()
+                share[0].backward()
             shares.append(share.detach())
         if not in_backward:
             squares.append(ft_memory.squared_gradient_norm(self.model.parameters()))
         square = torch.stack(squares).sum().to(self.placement.device) / self.placement.replicas
-        loss, square = self.placement.sum(torch.stack([torch.stack(shares).sum(), square]))
+        sums = self.placement.sum(torch.cat([square[None], torch.stack(shares).sum(0)]))
+        norm = sums[0].sqrt_()
         if not in_backward:
             if self.config.clip_grad_norm is not None:
-                ft_memory.clip_gradients(self.model.parameters(), square.sqrt(), self.config.clip_grad_norm)
+                ft_memory.clip_gradients(self.model.parameters(), norm, self.config.clip_grad_norm)
+            self._updating = True
             self.optimizer.step()
             self.optimizer.zero_grad()
-        return torch.stack([loss, square.sqrt()])
+        return sums
+
+    def measure(self, batch: MicroBatch) -> Tensor:
+        """The objective's sums, the loss first."""
+        return self.objective(self.model, batch).reshape(-1)
 
     @torch.no_grad()
-    def validate(self, data: Dataset) -> float:
-        """The mean loss of a target token."""
+    def validate(self, data: Dataset) -> tuple[float, dict[str, float]]:
+        """The mean loss, and the objective's figures under names that start with `val_`."""
         self.model.eval()
-        most_tokens = self.mechanics.micro_batch_tokens
-        losses = []
-        for start in range(0, len(data), _VALIDATION_ROWS_AT_ONCE):
-            rows = range(start, min(start + _VALIDATION_ROWS_AT_ONCE, len(data)))
-            examples = [example for row in rows for example in data[row]]
-            losses += [self.objective(self.model, batch) for batch in self._cut(examples, most_tokens)]
+        losses, count = [], 0
+        for rows in in_portions(data):
+            count += self.objective.count([example for row in rows for example in row])
+            losses += [self.measure(batch) for batch in self.cut(rows, self.mechanics.micro_batch_tokens)]
         self.model.train()
-        return self.placement.sum(torch.stack(losses).sum()).item() / data.target_tokens
+        loss, *figures = (total / count for total in self.placement.sum(torch.stack(losses).sum(0)).tolist())
+        return loss, {f"val_{name}": mean for name, mean in zip(self.objective.figures, figures, strict=True)}
 
-    def _cut(self, examples: Sequence[Example], most_tokens: int) -> list[MicroBatch]:
-        return micro_batches(examples, most_tokens, self.placement.rank, self.placement.world_size)
+    def cut(self, rows: Rows, most_tokens: int) -> list[MicroBatch]:
+        """This process's micro-batches, with their ids on its device."""
+        groups = rows if self.objective.whole_rows else [[example] for row in rows for example in row]
+        batches = micro_batches(groups, most_tokens, self.placement.rank, self.placement.world_size)
+        return [batch._replace(ids=batch.ids.to(self.placement.device)) for batch in batches]
+
+
+def in_portions(data: Dataset) -> Iterator[Rows]:
+    """All rows, a few hundred at a time."""
+    for start in range(0, len(data), _VALIDATION_ROWS_AT_ONCE):
+        yield [data[row] for row in range(start, min(start + _VALIDATION_ROWS_AT_ONCE, len(data)))]

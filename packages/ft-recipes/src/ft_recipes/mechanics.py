@@ -3,6 +3,7 @@
 import inspect
 import logging
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.utils.checkpoint
@@ -34,6 +35,18 @@ class Mechanics:
     offloading: bool
     optimizer_in_bwd: bool
     stream_weights: bool
+
+    def settings(self) -> dict[str, Any]:
+        """The config keys that ask for these mechanics, with no `auto` left."""
+        return {
+            "micro_batch_tokens": self.one_pass_tokens,
+            "compile": self.compile,
+            "enable_activation_checkpointing": self.checkpointed_blocks > 0,
+            "checkpointed_blocks": self.checkpointed_blocks or None,
+            "enable_activation_offloading": self.offloading,
+            "optimizer_in_bwd": self.optimizer_in_bwd,
+            "stream_weights": self.stream_weights,
+        }
 
 
 @dataclass(frozen=True)
@@ -136,7 +149,7 @@ def _activations_per_token(model: ModelConfig, checkpointed: int) -> int:
     """Roughly how many numbers backward needs."""
     whole_blocks = max(1, model.num_hidden_layers - checkpointed)
     return checkpointed * model.hidden_size + whole_blocks * (
-        7 * model.hidden_size + 3 * model.intermediate_size
+        7 * model.hidden_size + 3 * getattr(model, "intermediate_size", 4 * model.hidden_size)
     )
 
 

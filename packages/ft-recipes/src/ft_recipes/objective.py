@@ -1,28 +1,53 @@
 """What a run minimises."""
 
 import functools
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-import torch
 from torch import Tensor, nn
 
 import ft_memory
-from ft_recipes.batches import MicroBatch
+from ft_recipes.batches import MicroBatch, count_targets
+from ft_recipes.data import Example
+from ft_recipes.setup import Setup
+
+if TYPE_CHECKING:
+    from ft_recipes.loop import Loop
 
 
-class Objective(Protocol):
+class Objective:
+    """Cross-entropy of the target tokens. Other objectives replace what differs."""
+
+    figures: tuple[str, ...] = ()
+    """Names of further sums, which are divided like the loss and logged beside it."""
+    whole_rows = False
+    """Whether a row's documents must stay together, in order, in one micro-batch."""
+    compile = False
+    """Whether the run compiles. The run sets it, once that is decided."""
+
     def __call__(self, model: nn.Module, batch: MicroBatch) -> Tensor:
-        """The loss summed over the batch's targets. Only the loop knows what to divide it by."""
+        """The loss summed over the batch or, with `figures`, a vector of it and of them.
 
-
-@dataclass(frozen=True)
-class NextToken:
-    """Cross-entropy of the target tokens."""
-
-    device: torch.device
-    compile: bool
-
-    def __call__(self, model: nn.Module, batch: MicroBatch) -> Tensor:
+        Every process must run the same models in the same order, whatever its batch holds.
+        """
         loss = functools.partial(ft_memory.linear_cross_entropy, targets=batch.targets, compile=self.compile)
-        return model(batch.ids.to(self.device), batch.lengths, loss)
+        return batch.through(model, loss)
+
+    def count(self, examples: Sequence[Example]) -> int:
+        """What the sums over these examples are divided by."""
+        return count_targets(examples)
+
+    def prepare(self, loop: "Loop") -> None:
+        """Called once, while the model has its base weights: before a checkpoint is loaded. Not in a trace."""
+
+    def start_step(self, step: int) -> None:
+        """Called before each step, which may be repeated."""
+
+    def finish(self, loop: "Loop", folder: Path) -> dict[str, object]:
+        """Called on every process after the result is written. Returns entries for summary.json."""
+        return {}
+
+
+def fine_tune(setup: Setup) -> Objective:
+    return Objective()

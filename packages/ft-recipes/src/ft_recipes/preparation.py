@@ -11,6 +11,7 @@ import ft_memory
 import ft_models
 import ft_peft
 from ft_recipes.config import Config
+from ft_recipes.errors import InputError
 from ft_recipes.mechanics import Mechanics
 from ft_recipes.placement import Placement
 
@@ -23,29 +24,25 @@ def build_trainable(
     if lora := config.lora:
         if lora.quantize_base:
             ft_peft.quantize_nf4(model)
-        ft_peft.add_lora(
-            model,
-            rank=lora.rank,
-            alpha=lora.alpha,
-            dropout=lora.dropout,
-            targets=lora.targets,
-            dora=lora.dora,
-        )
+        try:
+            ft_peft.add_lora(model, **lora.model_dump(exclude={"quantize_base"}))
+        except ValueError as error:
+            raise InputError(f"lora.targets: {error}") from None
     return model
 
 
 def materialise(
     model: ft_models.CausalLM,
-    weights: ft_models.Weights,
+    weights: ft_models.Weights | None,
     config: Config,
     mechanics: Mechanics,
     placement: Placement,
-    scratch_dir: Path,
+    scratch_dir: Path | None,
 ) -> None:
     """Apply the techniques to a model from `build_trainable`, then give it memory and values."""
     blocks = ft_memory.find_blocks(model)
-    narrow_on_cpu = mechanics.dtype == torch.bfloat16 and placement.device.type == "cpu"
-    if mechanics.compute_dtype != mechanics.dtype or narrow_on_cpu:
+    stored = model.get_output_embeddings().weight.dtype
+    if mechanics.compute_dtype != stored or (stored == torch.bfloat16 and placement.device.type == "cpu"):
         ft_memory.compute_in(model, mechanics.compute_dtype)
     ft_memory.checkpoint_blocks(
         blocks[: mechanics.checkpointed_blocks], selective=config.selective_checkpointing
@@ -59,6 +56,7 @@ def materialise(
         _tune_heap(blocks, mechanics, placement)
     placement.shard(model, blocks)
 
+    assert weights is not None
     stream = ft_peft.quantized_weights(model, _own_rows(weights, placement), placement.device)
     mapped: frozenset[str] = frozenset()
     adapters = itertools.chain(

@@ -15,17 +15,18 @@ from ft_recipes.storage.checkpoint import Checkpoint
 logger = logging.getLogger(__name__)
 
 _GLOBAL_BATCH = "global batch (batch_size x gradient_accumulation_steps x processes)"
-_MODEL, _DATA, _VALIDATION = "base model", "training data", "validation data"
+_MODEL, _TEACHER, _DATA, _VALIDATION = "base model", "teacher", "training data", "validation data"
 # These leave the saved tensors and the position in the data meaningful.
 _MAY_CHANGE = ("epochs", "max_steps", "clip_grad_norm", "lr_scheduler.", "optimizer.", "lora.dropout")
 
 
 def result_settings(
-    config: Config, inputs: Inputs, model: str, schedule: Schedule, mechanics: Mechanics
+    config: Config, inputs: Inputs, models: list[str], schedule: Schedule, mechanics: Mechanics
 ) -> dict[str, Any]:
-    """Everything that decides the result. `model` is the base's fingerprint."""
+    """Everything that decides the result. `models` has the fingerprints of the base and of any teacher."""
     settings: dict[str, Any] = {
-        _MODEL: model,
+        _MODEL: models[0],
+        _TEACHER: models[1:] or None,
         _DATA: inputs.train.fingerprint,
         _VALIDATION: inputs.val.fingerprint if inputs.val else None,
         _GLOBAL_BATCH: schedule.global_batch,
@@ -34,7 +35,8 @@ def result_settings(
     dumped = config.model_dump()
     for key in ("seed", "shuffle", "epochs", "max_steps", "max_steps_per_epoch", "clip_grad_norm"):
         settings[key] = dumped[key]
-    for section in ("lora", "optimizer", "lr_scheduler"):
+    settings["added_tokens"] = config.added_tokens or None
+    for section in ("lora", "optimizer", "lr_scheduler", "vision", "distill", "qat", "dpo", "options"):
         settings |= {f"{section}.{key}": value for key, value in (dumped[section] or {}).items()}
     return json.loads(json.dumps(settings))
 
@@ -58,7 +60,7 @@ def check_resumable(checkpoint: Checkpoint, settings: dict[str, Any], steps: int
         if before != now:
             text = (
                 f"the {key} changed"
-                if key in (_MODEL, _DATA, _VALIDATION)
+                if key in (_MODEL, _TEACHER, _DATA, _VALIDATION)
                 else f"{key} was {before} and is {now}"
             )
             (tolerated if key.startswith(_MAY_CHANGE) and key != "optimizer.name" else fatal).append(text)

@@ -10,21 +10,20 @@ from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Any
 
-import ft_memory
 import ft_models
+from ft_recipes.assembly import Assembly
 from ft_recipes.config import Config
 from ft_recipes.config.rules import check_rules
-from ft_recipes.environment import environment
+from ft_recipes.data import Dataset
 from ft_recipes.errors import InputError, RunError
 from ft_recipes.failures import deferred_signals, explained, is_disk_full
 from ft_recipes.inputs import fingerprint, read_inputs, warn_of_untrained_tokens
 from ft_recipes.loop import Loop, StepRecord
 from ft_recipes.mechanics import Workload, choose_device, choose_mechanics, choose_optimizer
-from ft_recipes.objective import NextToken
+from ft_recipes.outcome import restore_best, summarise
 from ft_recipes.overview import Overview, describe
 from ft_recipes.paths import user_path
 from ft_recipes.placement import OneDevice, Placement, Placer
-from ft_recipes.preparation import build_trainable, materialise
 from ft_recipes.recipes import find_recipe, refuse_processes
 from ft_recipes.resuming import check_agreement, check_resumable, result_settings
 from ft_recipes.schedule import Schedule
@@ -44,7 +43,7 @@ class Run:
     """Making one checks everything and changes nothing; iterating over `train()` does the work.
 
     A distributed recipe needs `place`, such as `ft_distributed.Sharded`. `progress` gets the number of rows
-    tokenised so far. Wrong input raises InputError or ft_models.ModelError.
+    tokenised so far, and `reshape` may replace the training rows. Wrong input raises InputError or ft_models.ModelError.
     """
 
     def __init__(
@@ -54,6 +53,7 @@ class Run:
         *,
         place: Placer | None = None,
         progress: Callable[[int], None] | None = None,
+        reshape: Callable[[Dataset], Dataset] | None = None,
     ) -> None:
         check_rules(find_recipe(recipe), config)
         self._recipe, self._config = recipe, config
@@ -61,18 +61,31 @@ class Run:
         self._optimizer = choose_optimizer(config, placement.device)
         if config.output_dir is not None and placement.rank == 0:
             RunFolder(user_path(config.output_dir), config).check()
-        self._inputs = inputs = read_inputs(config, progress)
+        inputs = read_inputs(config, progress)
+        self._inputs = inputs = (
+            dataclasses.replace(inputs, train=reshape(inputs.train)) if reshape else inputs
+        )
         self._schedule = Schedule(config, len(inputs.train), placement.world_size)
 
         self._source = ft_models.model_folder(config.model)
-        self._weights = ft_models.Weights(self._source, ft_models.build_model(inputs.architecture))
+        weights = ft_models.Weights(self._source, ft_models.build_model(inputs.architecture))
         workload = Workload.of(config, inputs.train, placement.world_size)
-        self._mechanics = choose_mechanics(
-            config, inputs.architecture, self._weights.dtype, placement.device, workload
+        self.mechanics = choose_mechanics(
+            config, inputs.architecture, weights.dtype, placement.device, workload
         )
+        """The settings that decide time and memory, with every `auto` resolved."""
         if config.lora:
-            warn_of_untrained_tokens(inputs, self._weights)
-        self._model = build_trainable(inputs.architecture, config, self._mechanics.dtype)
+            warn_of_untrained_tokens(inputs, weights)
+        self._assembly = Assembly.of(
+            find_recipe(recipe),
+            config,
+            inputs.architecture,
+            self.mechanics.dtype,
+            placement,
+            inputs=inputs,
+            steps=self._schedule.steps,
+        )
+        self._model, self._weights = self._assembly.setup.model, [weights, *self._assembly.frozen_weights()]
         try:
             self._optimizer.check(self._model.parameters())
         except ValueError as error:
@@ -80,21 +93,19 @@ class Run:
         self._started = False
 
         self.overview: Overview = describe(
-            config, inputs, self._model, self._schedule, self._mechanics, placement
+            config, inputs, self._model, self._schedule, self.mechanics, placement
         )
         self.summary: dict[str, Any] | None = None
         """The content of summary.json, once `train()` has ended."""
 
     def train(self) -> Iterator[StepRecord]:
         """Load the weights, yield each step's record, and write the result. Raises RunError."""
-        if self._started:
-            raise RuntimeError("A Run trains once. Make another, with resume_from_checkpoint to continue.")
-        self._started = True
+        self._start()
         config, placement, leads = self._config, self._placement, self._placement.rank == 0
         path = str(placement.exchange(config.output_dir or (leads and new_run_path(self._recipe)))[0])
         folder = RunFolder(user_path(path), config.model_copy(update={"output_dir": path}))
         settings = result_settings(
-            config, self._inputs, fingerprint(self._weights), self._schedule, self._mechanics
+            config, self._inputs, list(map(fingerprint, self._weights)), self._schedule, self.mechanics
         )
         with explained(folder.checkpoints), contextlib.ExitStack() as stack:
             stack.callback(folder.release)
@@ -112,13 +123,24 @@ class Run:
             records = folder.begin(progress.step, finished) if leads else []
             loop = self._load(checkpoint, folder.path)
             if self._inputs.val and not checkpoint:
-                progress = Progress(val_loss_before=loop.validate(self._inputs.val))
+                progress = Progress(val_loss_before=loop.validate(self._inputs.val)[0])
 
             if not finished:
                 saver = Saver(folder.checkpoints, placement, settings, config.keep_last_n_checkpoints)
                 stack.callback(saver.wait)
                 progress = yield from self._take_steps(loop, folder, saver, progress, records)
-            self._finish(folder, records, progress)
+            self._finish(loop, folder, records, progress)
+
+    def rehearse(self, scratch_dir: Path) -> Iterator[StepRecord]:
+        """Take the same steps as `train`, but validate, save and export nothing. Raises RunError."""
+        self._start()
+        with explained(scratch_dir / "checkpoints"):
+            yield from self._load(None, scratch_dir).train(self._inputs.train, self._schedule, 1)
+
+    def _start(self) -> None:
+        if self._started:
+            raise RuntimeError("A Run trains once. Make another, with resume_from_checkpoint to continue.")
+        self._started = True
 
     def _take_steps(
         self, loop: Loop, folder: RunFolder, saver: Saver, progress: Progress, records: list[StepRecord]
@@ -158,9 +180,7 @@ class Run:
                     "%s may lack the %.1f GB for a checkpoint and the result.", folder.path, needed / 1e9
                 )
         placement.exchange(None)
-        mechanics = dataclasses.asdict(self._mechanics) | self._config.model_dump(
-            include=_SHARED_BY_PROCESSES
-        )
+        mechanics = dataclasses.asdict(self.mechanics) | self._config.model_dump(include=_SHARED_BY_PROCESSES)
         check_agreement(placement, settings | mechanics | {"output_dir": folder.token()})
         checkpoint = self._find_checkpoint(folder, settings)
         check_agreement(placement, {"the checkpoint to resume": checkpoint and checkpoint.progress})
@@ -178,17 +198,18 @@ class Run:
         return checkpoint
 
     def _load(self, checkpoint: Checkpoint | None, scratch_dir: Path) -> Loop:
-        model, placement, mechanics = self._model, self._placement, self._mechanics
-        materialise(model, self._weights, self._config, mechanics, placement, scratch_dir)
+        model, placement, objective = self._model, self._placement, self._assembly.objective
+        self._assembly.load(self._weights, self.mechanics, scratch_dir)
+        # Waits for the slowest loader with more patience than training's collectives have.
+        placement.exchange(None)
         optimizer = self._optimizer.build(model.named_parameters())
+        loop = Loop(model, optimizer, objective, placement, self._config, self.mechanics)
+        objective.prepare(loop)
         if checkpoint:
             checkpoint.load_weights(model, placement)
             checkpoint.load_optimizer(optimizer)
-        placement.exchange(
-            None
-        )  # Waits for the slowest loader with more patience than training's collectives.
-        objective = NextToken(placement.device, mechanics.compile)
-        return Loop(model, optimizer, objective, placement, self._config, mechanics)
+            placement.exchange(None)
+        return loop
 
     def _assess(self, record: StepRecord, loop: Loop, progress: Progress) -> Progress:
         """Check the step's numbers, and validate if it is due."""
@@ -196,7 +217,8 @@ class Run:
         if self._inputs.val and (
             self._schedule.ends_epoch(record.step) or (every and record.step % every == 0)
         ):
-            record.val_loss = loop.validate(self._inputs.val)
+            record.val_loss, figures = loop.validate(self._inputs.val)
+            record.figures |= figures
         for name in ("loss", "grad_norm", "val_loss"):
             if not math.isfinite(getattr(record, name) or 0):
                 raise RunError(
@@ -217,50 +239,24 @@ class Run:
             or progress.best_step == progress.step
         )
 
-    def _finish(self, folder: RunFolder, records: list[StepRecord], progress: Progress) -> None:
-        placement, inputs, kept = self._placement, self._inputs, progress
-        if self._config.early_stopping_patience and progress.best_step != progress.step:
-            if best := Checkpoint.open(folder.checkpoints / f"step-{progress.best_step}"):
-                best.load_weights(self._model, placement)
-                kept = best.progress
-            else:
-                logger.warning(
-                    "Step %s was the best but has no checkpoint, so the last is kept.", progress.best_step
-                )
+    def _finish(self, loop: Loop, folder: RunFolder, records: list[StepRecord], progress: Progress) -> None:
+        placement, inputs = self._placement, self._inputs
+        kept = restore_best(loop, folder, progress)
         export(self._model, inputs.tokenizer, self._source, self._config, placement, folder.result)
-        peaks = placement.exchange(ft_memory.peak_memory_bytes(placement.device))
-        tokens, seconds = sum(record.tokens for record in records), sum(record.seconds for record in records)
-        self.summary = {
-            "recipe": self._recipe,
-            "steps": progress.step,
-            "tokens": tokens,
-            "train_seconds": seconds,
-            "tokens_per_s": tokens / seconds if seconds else 0.0,
-            "peak_memory_bytes": max(peaks + [record.peak_memory_bytes for record in records]),
-            "val_loss_before": progress.val_loss_before,
-            "val_loss": kept.val_loss,
-            "stopped_early": progress.step < self._schedule.steps,
-            "result": str(folder.result),
-            "result_step": kept.step,
-            "rows": len(inputs.train),
-            "dropped": inputs.train.dropped,
-            "truncated": inputs.train.truncated,
-            "skipped": inputs.train.skipped,
-            "dtype": self.overview.dtype,
-            "compute_dtype": self.overview.compute_dtype,
-            **environment(placement),
-        }
+        further = loop.objective.finish(loop, folder.path)
+        summary = {"recipe": self._recipe, "result": str(folder.result)} | further
+        summary |= summarise(loop, inputs, self.overview, records, progress, kept)
         if placement.rank == 0:
-            folder.write_summary(self.summary)
-        self.summary = placement.exchange(self.summary)[0]
+            folder.write_summary(summary)
+        self.summary = placement.exchange(summary)[0]
 
 
 def _place(recipe: str, config: Config, place: Placer | None) -> Placement:
     device = choose_device(config.device)
     if config.fsdp is None:
-        refuse_processes(
-            recipe, int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_STEP_NUM_TASKS") or 1)
-        )
+        processes = int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_STEP_NUM_TASKS") or 1)
+        if processes > 1:
+            raise refuse_processes(recipe, f"and {processes} were asked for")
         return OneDevice(device)
     if place is None:
         raise InputError(f"{recipe} needs a placement. Pass place=ft_distributed.Sharded.")

@@ -16,12 +16,16 @@ from ft_recipes.paths import absolute, user_path
 from ft_recipes.recipes import Recipe, find_recipe, named_configs
 
 # Taken as typed, since a path may hold anything that YAML gives a meaning to.
-_TEXT_KEYS = {"model", "output_dir", "path", "sheet", "split", "subset", "delimiter"}
-# Documented keys whose features this version lacks. Their "off" values are accepted.
-_UNAVAILABLE = {
-    "memory_budget": "choosing settings for a budget is not available yet. Turn on the memory switches by hand",
-    "metric_logger": "other loggers are not available yet. Read metrics.jsonl in output_dir",
-    "teacher": "this recipe has no teacher. Remove the key",
+_TEXT_KEYS = {
+    "model",
+    "teacher",
+    "chat_template",
+    "output_dir",
+    "path",
+    "sheet",
+    "split",
+    "subset",
+    "delimiter",
 }
 
 
@@ -33,7 +37,7 @@ def load_config(recipe: str, config: str | Path | None = None, overrides: Iterab
         path = _find_file(config)
         settings = _read(path)
         _drop_leftovers(settings, found)
-    typed = [_apply(settings, override) for override in overrides]
+    typed = [apply_override(settings, override) for override in overrides]
     # A run's own config.yaml repeats that run in a new folder.
     if config is not None and "output_dir" not in typed and _names_own_folder(settings, path):
         del settings["output_dir"]
@@ -74,7 +78,7 @@ def _names_own_folder(settings: dict[str, Any], path: Path) -> bool:
     return user_path(folder).resolve() == path.resolve().parent and path.with_name("metrics.jsonl").exists()
 
 
-def _apply(settings: dict[str, Any], override: str) -> str:
+def apply_override(settings: dict[str, Any], override: str) -> str:
     key, equals, text = override.partition("=")
     *parents, last = parts = key.strip().split(".")
     if not equals or not all(parts):
@@ -106,9 +110,9 @@ def _apply(settings: dict[str, Any], override: str) -> str:
 
 
 def _validate(recipe: Recipe, settings: dict[str, Any]) -> Config:
-    for key, reason in _UNAVAILABLE.items():
-        if settings.pop(key, None) not in (None, []):
-            raise InputError(f"{key} cannot take effect: {reason}.")
+    for section in {"distill", "qat", "dpo", "options"}.intersection(recipe.keys):
+        if settings.get(section) is None:
+            settings[section] = {}
     if recipe.uses_lora:
         settings.setdefault("lora", {})
     if recipe.distributed and settings.get("fsdp") is None:
@@ -131,7 +135,7 @@ def _validate(recipe: Recipe, settings: dict[str, Any]) -> Config:
 def as_yaml(config: Config) -> str:
     """The config in a form that repeats the run from any working directory."""
     settings: dict[str, Any] = config.model_dump() | {"overwrite": False, "resume_from_checkpoint": False}
-    for key in ("model", "output_dir"):
+    for key in ("model", "teacher", "chat_template", "output_dir"):
         settings[key] = settings[key] and absolute(settings[key])
     for key in ("dataset", "dataset_val"):
         for dataset in settings[key] if isinstance(settings[key], list) else filter(None, [settings[key]]):

@@ -21,10 +21,10 @@ _SYNONYMS = {
     "target_modules": "lora.targets",
 }
 # pydantic reports a union once per member, with the member's type in the location.
-_UNION_MEMBER = re.compile(r"DatasetConfig|bool|int|\[key\]|.*[\[(].*|constrained-.*")
+_UNION_MEMBER = re.compile(r"DatasetConfig|bool|int|str|\[key\]|.*[\[(].*|constrained-.*")
 
 
-def explain(error: ValidationError) -> str:
+def explain(error: ValidationError, section: type[BaseModel] = Config) -> str:
     found: dict[str, list[Any]] = {}
     for problem in error.errors():
         place = problem["loc"]
@@ -38,18 +38,18 @@ def explain(error: ValidationError) -> str:
     deepest = {
         key: problems for key, problems in found.items() if not any(o.startswith(f"{key}.") for o in found)
     }
-    lines = [_line(key, problems) for key, problems in deepest.items()]
+    lines = [_line(key, problems, section) for key, problems in deepest.items()]
     return lines[0] if len(lines) == 1 else "\n  ".join([f"The config has {len(lines)} problems:", *lines])
 
 
-def _line(key: str, problems: list[Any]) -> str:
+def _line(key: str, problems: list[Any], section: type[BaseModel]) -> str:
     kind, given = problems[0]["type"], problems[0]["input"]
     if kind == "missing":
         return f"{key} is required. Add {_EXAMPLES.get(key, f'{key}=...')}"
     if kind == "extra_forbidden":
-        return unknown_key(key)
+        return unknown_key(key, section)
     if kind == "model_type":
-        example = next((known for known in _keys(Config) if known.startswith(f"{key}.")), f"{key}.path")
+        example = next((known for known in _keys(section) if known.startswith(f"{key}.")), f"{key}.path")
         return f"{key} is a section with keys of its own, not {given!r}. Set, say, {example}=..."
     reasons = dict.fromkeys(
         problem["msg"].removeprefix("Value error, ").removeprefix("Input ") for problem in problems
@@ -58,15 +58,15 @@ def _line(key: str, problems: list[Any]) -> str:
     return f"{key}={given!r}: {reason[0].lower()}{reason[1:]}."
 
 
-def unknown_key(key: str) -> str:
-    keys = list(_keys(Config))
+def unknown_key(key: str, top: type[BaseModel] = Config) -> str:
+    keys = list(_keys(top))
     if key in keys:
         section, _, inner = key.partition(".")
         return f"{key} is written with a dot only on the command line. In a file, write {section}: {{{inner}: ...}}"
     plain = re.sub(r"\.\d+", "", key)
     last = plain.rpartition(".")[2]
     likely = (
-        ([_SYNONYMS[last]] if last in _SYNONYMS else [])
+        ([_SYNONYMS[last]] if _SYNONYMS.get(last) in keys else [])
         or difflib.get_close_matches(plain, keys, n=1, cutoff=0.8)
         or [known for known in keys if known.endswith(f".{last}")]
         or difflib.get_close_matches(plain, keys, n=1)

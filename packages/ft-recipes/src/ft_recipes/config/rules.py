@@ -4,20 +4,39 @@ from ft_recipes.config.schema import Config
 from ft_recipes.errors import InputError
 from ft_recipes.recipes import Recipe
 
+_KEYS_OF_ONE_RECIPE = {
+    "teacher": "Use distill-{}",
+    "distill": "Use distill-{}",
+    "qat": "Use qat-{}",
+    "dpo": "Use dpo-{}",
+    "options": "Use the added recipe that reads it",
+}
+
 
 def check_rules(recipe: Recipe, config: Config) -> None:
-    method, _, where = recipe.name.partition("-")
+    method, _, where = recipe.name.rpartition("-")
     validates = bool(config.dataset_val or config.val_fraction)
     in_backward = config.optimizer_in_bwd is True
     no_checkpointing = config.enable_activation_checkpointing is False
     host_optimizer = config.optimizer.name == "cpu_offload_adamw"
     rules = [
+        *(
+            (
+                getattr(config, key) is not None and key not in recipe.keys,
+                f"{recipe.name} would ignore {key}. {advice.format(where)}, or set {key}=null.",
+            )
+            for key, advice in _KEYS_OF_ONE_RECIPE.items()
+        ),
         (
-            recipe.uses_lora and config.lora is None,
+            "teacher" in recipe.keys and config.teacher is None,
+            f"{recipe.name} needs a model to learn from. Set teacher= to a hub id or a folder.",
+        ),
+        (
+            recipe.uses_lora and not recipe.lora_optional and config.lora is None,
             f"lora=null leaves {recipe.name} nothing to train. Use full-{where} to train all weights.",
         ),
         (
-            not recipe.uses_lora and config.lora is not None,
+            not recipe.uses_lora and not recipe.lora_optional and config.lora is not None,
             f"{recipe.name} trains all weights and would ignore the lora keys. Use lora-{where}, or set lora=null.",
         ),
         (
@@ -25,8 +44,9 @@ def check_rules(recipe: Recipe, config: Config) -> None:
             f"{recipe.name} would ignore the fsdp keys. Use {method}-distributed, or set fsdp=null.",
         ),
         (
-            config.stream_weights is True and not recipe.uses_lora,
-            f"stream_weights streams frozen weights, and {recipe.name} has none. Use lora-single, or remove it.",
+            config.stream_weights is True and not (config.lora or config.teacher),
+            f"stream_weights streams frozen weights, and this {recipe.name} run has none. "
+            "Use lora-single, or remove it.",
         ),
         (
             config.stream_weights is True and recipe.distributed,

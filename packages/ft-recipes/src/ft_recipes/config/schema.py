@@ -3,18 +3,26 @@
 import os
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field, field_validator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, field_validator
 
 from ft_recipes.data import DatasetConfig
 from ft_recipes.section import Section
-
-PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+from ft_recipes.sizes import parse_size
 
 
 def _not_a_bool(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("should be a number")
     return value
+
+
+def _a_size(value: str) -> str:
+    parse_size(value)
+    return value
+
+
+def _as_list(value: Any) -> Any:
+    return [] if value is None else [value] if isinstance(value, str | dict) else value
 
 
 def _as_text(value: Any) -> Any:
@@ -26,6 +34,8 @@ Natural = Annotated[int, Field(ge=0), BeforeValidator(_not_a_bool)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_a_bool)]
 NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_not_a_bool)]
 Place = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]
+Size = Annotated[str, AfterValidator(_a_size)]
+Training = Literal["frozen", "lora", "full"]
 Switch = Literal["auto"] | bool
 Dtype = Literal["auto", "bf16", "fp32"]
 Datasets = DatasetConfig | Annotated[list[DatasetConfig], Field(min_length=1)]
@@ -41,16 +51,18 @@ class LoraConfig(Section):
 
     @field_validator("targets", mode="before")
     @classmethod
-    def _known_projections(cls, targets: Any) -> Any:
+    def _layer_names(cls, targets: Any) -> Any:
         if targets in ("all", ["all"]):
             return "all"
         names = [name.strip() for name in targets.split(",")] if isinstance(targets, str) else targets
-        choices = f"use all, or a list from: {', '.join(PROJECTIONS)}"
-        if not isinstance(names, list | tuple) or not names:
-            raise ValueError(f"names no layer; {choices}")
-        for name in names:
-            if name not in PROJECTIONS:
-                raise ValueError(f"{name!r} cannot take an adapter; {choices}")
+        if (
+            not isinstance(names, list | tuple)
+            or not names
+            or not all(isinstance(n, str) and n for n in names)
+        ):
+            raise ValueError("names no layer; use all, or a list such as [q_proj, v_proj]")
+        if "lm_head" in names:
+            raise ValueError("'lm_head' cannot take an adapter, as the loss reads its weight; remove it")
         return list(dict.fromkeys(names))
 
 
@@ -74,6 +86,39 @@ class FsdpConfig(Section):
     cpu_offload: bool = False
 
 
+class VisionConfig(Section):
+    """How each part of a vision model trains. None leaves it to the recipe."""
+
+    encoder: Training | None = None
+    connector: Training | None = None
+    decoder: Training | None = None
+
+
+class DistillConfig(Section):
+    divergence: Literal["forward", "reverse"] = "forward"
+    temperature: Positive = 1.0
+    # The divergence's share of the loss. Cross-entropy has the rest.
+    ratio: Annotated[Positive, Field(le=1)] = 0.5
+    quantize_teacher: Literal["nf4"] | None = None
+
+
+class QatConfig(Section):
+    scheme: Literal["int8_int4", "int4_weight"] = "int8_int4"
+    group_size: Annotated[Count, Field(multiple_of=2)] = 32
+    start_step: Count = 1
+
+
+class DpoConfig(Section):
+    beta: Positive = 0.1
+    loss: Literal["sigmoid", "ipo"] = "sigmoid"
+    label_smoothing: Annotated[NonNegative, Field(lt=0.5)] = 0.0
+
+
+class ProfilerConfig(Section):
+    start_step: Count = 2
+    steps: Count = 1
+
+
 class Config(Section):
     format_version: Literal[1] = 1
     model: Place
@@ -81,7 +126,16 @@ class Config(Section):
     dataset_val: Datasets | None = None
     val_fraction: Annotated[NonNegative, Field(lt=1)] | None = None
     max_seq_len: Annotated[Count, Field(ge=2)] = 4096
+    chat_template: Place | None = None
+    added_tokens: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_as_list)] = []
     lora: LoraConfig | None = None
+    vision: VisionConfig | None = None
+    teacher: Place | None = None
+    distill: DistillConfig | None = None
+    qat: QatConfig | None = None
+    dpo: DpoConfig | None = None
+    # For the recipes of other packages.
+    options: dict[str, Any] | None = None
     optimizer: OptimizerConfig = OptimizerConfig()
     lr_scheduler: SchedulerConfig = SchedulerConfig()
     batch_size: Count = 8
@@ -105,6 +159,7 @@ class Config(Section):
     offload_with_stream: Switch = "auto"
     optimizer_in_bwd: Switch = "auto"
     stream_weights: Switch = "auto"
+    memory_budget: Size | None = None
     fsdp: FsdpConfig | None = None
 
     output_dir: Place | None = None
@@ -114,6 +169,13 @@ class Config(Section):
     resume_from_checkpoint: bool = False
     run_val_every_n_steps: Count | None = None
     early_stopping_patience: Count | None = None
+    metric_logger: Annotated[list[str | dict[str, Any]], BeforeValidator(_as_list)] = []
+    report_samples: Natural = 3
+    profiler: ProfilerConfig | None = None
+
+    @property
+    def budget_bytes(self) -> int | None:
+        return None if self.memory_budget is None else parse_size(self.memory_budget)
 
     @property
     def train_sets(self) -> list[DatasetConfig]:

@@ -1,6 +1,5 @@
 """A run's folder: who may write to it, and the files that it holds besides checkpoints."""
 
-import dataclasses
 import datetime
 import itertools
 import json
@@ -24,8 +23,12 @@ from ft_recipes.storage.checkpoint import MANIFEST
 _LOCK = ".lock"
 # Marks a folder as a run's. Hidden, so that it is not copied along with config.yaml.
 _MARKER = ".ft-run"
-_RECORDS = ("config.yaml", "metrics.jsonl", "summary.json", "checkpoints")
-_LEFTOVER = re.compile(rf"({'|'.join(_RECORDS)}|adapter|model|step-\d+)(\.removed)?\{atomic.PARTIAL}")
+_DESCRIPTIONS = ("config.yaml", "metrics.jsonl", "summary.json", "report.html", "samples.json")
+_RECORDS = (*_DESCRIPTIONS, "loggers.json", "checkpoints", "traces")
+_QUANTIZED = "quantized"
+_LEFTOVER = re.compile(
+    rf"({'|'.join(_RECORDS)}|adapter|model|{_QUANTIZED}|step-\d+)(\.removed)?\{atomic.PARTIAL}"
+)
 
 
 def new_run_path(recipe: str) -> Path:
@@ -48,6 +51,7 @@ class RunFolder:
         self.path, self._config = path, config
         self.checkpoints = path / "checkpoints"
         self.result = path / ("adapter" if config.lora else "model")
+        self._results = [self.result, *([path / _QUANTIZED] if config.qat else [])]
         self._metrics = path / "metrics.jsonl"
         self._lock = filelock.FileLock(path / _LOCK, thread_local=False)
 
@@ -68,14 +72,15 @@ class RunFolder:
                 f"output_dir={self.path} is not empty. Choose another folder, continue its run with "
                 "resume_from_checkpoint=true, or replace that run with overwrite=true."
             )
-        replaced = {*_RECORDS, self.result.name, *(result.name for result in self._earlier_result())}
+        replaced = {*_RECORDS, *(result.name for result in (*self._results, *self._earlier_result()))}
         in_the_way = sorted(name for name in names if name in replaced or _LEFTOVER.fullmatch(name))
         if in_the_way and self.token() is None and not any(self.checkpoints.glob(f"step-*/{MANIFEST}")):
             raise InputError(
                 f"output_dir={self.path} holds {in_the_way[0]}, but nothing shows that a run wrote it. "
                 "Choose another folder."
             )
-        for place in (config.model, *(dataset.path for dataset in config.train_sets + config.val_sets)):
+        datasets = (dataset.path for dataset in config.train_sets + config.val_sets)
+        for place in filter(None, (config.model, config.teacher, config.chat_template, *datasets)):
             if any(
                 user_path(place).resolve().is_relative_to(self.path.resolve() / name) for name in in_the_way
             ):
@@ -114,18 +119,15 @@ class RunFolder:
         return summary if isinstance(summary, dict) else {}
 
     def _earlier_result(self) -> list[Path]:
-        name = Path(str(self.read_summary().get("result"))).name
-        return [self.path / name] if name in ("adapter", "model") else []
+        summary = self.read_summary()
+        name = Path(str(summary.get("result"))).name
+        quantized = [self.path / _QUANTIZED] if str(summary.get("recipe")).startswith("qat-") else []
+        return [self.path / name, *quantized] if name in ("adapter", "model") else []
 
     def begin(self, done: int, finished: bool) -> list[StepRecord]:
         """Make the folder what it was after step `done`, and return the records of those steps."""
         if self._config.overwrite:
-            for path in (
-                self.checkpoints,
-                *self._earlier_result(),
-                self.path / "summary.json",
-                self._metrics,
-            ):
+            for path in (*self._earlier_result(), *(self.path / name for name in _RECORDS[1:])):
                 atomic.remove(path)
         for leftover in (*self.path.iterdir(), *self.checkpoints.glob("*")):
             if _LEFTOVER.fullmatch(leftover.name):
@@ -139,24 +141,25 @@ class RunFolder:
 
     def _set_result_aside(self) -> None:
         """A finished run that trains on keeps what it had produced, and the record of how."""
-        moved = [path for path in {self.result, *self._earlier_result()} if os.path.lexists(path)]
+        moved = [path for path in {*self._results, *self._earlier_result()} if os.path.lexists(path)]
         if moved:
             folder = next(
                 p for n in itertools.count(1) if not (p := self.path / f"earlier-result-{n}").exists()
             )
             folder.mkdir()
-            for name in ("config.yaml", "metrics.jsonl", "summary.json"):
+            for name in _DESCRIPTIONS:
                 if (self.path / name).exists():
                     shutil.copy(self.path / name, folder)
             for path in moved:
                 path.rename(folder / path.name)
         atomic.remove(self.path / "summary.json")
+        atomic.remove(self.path / "report.html")
 
     def _read_records(self) -> list[StepRecord]:
         records = []
         for line in self._metrics.read_bytes().splitlines() if self._metrics.exists() else ():
             try:
-                records.append(StepRecord(**json.loads(line)))
+                records.append(StepRecord.from_line(json.loads(line)))
             except (ValueError, TypeError):  # A crash cut the last line short.
                 break
         return records
@@ -172,5 +175,4 @@ class RunFolder:
 
 
 def _line(record: StepRecord) -> str:
-    measured = {key: value for key, value in dataclasses.asdict(record).items() if value is not None}
-    return json.dumps(measured) + "\n"
+    return json.dumps(record.as_line()) + "\n"

@@ -1,0 +1,49 @@
+"""What a recipe's function works with."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+import ft_models
+import ft_peft
+from ft_recipes.config import Config
+from ft_recipes.inputs import Inputs
+from ft_recipes.placement import Placement
+
+
+class Frozen(NamedTuple):
+    name: str
+    architecture: ft_models.ModelConfig
+    model: ft_models.CausalLM
+    quantized: bool
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Models are still on the meta device: a recipe may change `model`, and should check its inputs.
+
+    The planner calls the function too, with `inputs` and `steps` None and with models of a few blocks.
+    """
+
+    config: Config
+    inputs: Inputs | None
+    model: ft_models.CausalLM
+    placement: Placement
+    steps: int | None = None
+    frozen: list[Frozen] = field(default_factory=list)
+    most_blocks: int | None = None
+
+    def frozen_model(self, name: str, *, quantize: bool = False) -> nn.Module:
+        """A second model, by hub id or folder. The run loads, compiles, streams and shards it like the first."""
+        architecture = built = ft_models.read_config(ft_models.model_folder(name, weights=False))
+        if self.most_blocks is not None and self.most_blocks < architecture.num_hidden_layers:
+            built = dataclasses.replace(architecture, num_hidden_layers=self.most_blocks)
+        stored = {"bf16": torch.bfloat16, "fp32": torch.float32}.get(self.config.dtype, architecture.dtype)
+        model = ft_models.build_model(built, torch.bfloat16 if stored == torch.float16 else stored)
+        if quantize:
+            ft_peft.quantize_nf4(model)
+        self.frozen.append(Frozen(name, architecture, model.requires_grad_(False).eval(), quantize))
+        return model
