@@ -1,0 +1,4 @@
+# All weights of a gated model. For full-distributed; add dataset.path.
+model: meta-llama/Llama-2-7b-chat-hf
+optimizer: {lr: 2e-5}
+lora: null

@@ -1,0 +1,4 @@
+# All weights of a gated model. For full-distributed; add dataset.path.
+model: meta-llama/Meta-Llama-3-70B-Instruct
+optimizer: {lr: 1e-5}
+lora: null

@@ -1,0 +1,4 @@
+# All weights of a gated model. For full-distributed; add dataset.path.
+model: meta-llama/Meta-Llama-3-8B-Instruct
+optimizer: {lr: 2e-5}
+lora: null

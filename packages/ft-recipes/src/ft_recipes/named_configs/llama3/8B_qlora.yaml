@@ -1,0 +1,3 @@
+# QLoRA on a gated model. For lora-single or lora-distributed; add dataset.path.
+model: meta-llama/Meta-Llama-3-8B-Instruct
+lora: {quantize_base: nf4}

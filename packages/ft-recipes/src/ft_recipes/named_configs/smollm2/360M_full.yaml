@@ -1,0 +1,4 @@
+# All weights of a model. For full-single or full-distributed; add dataset.path.
+model: HuggingFaceTB/SmolLM2-360M-Instruct
+optimizer: {lr: 1e-4}
+lora: null

@@ -1,0 +1,4 @@
+# LoRA on a model. For lora-single or lora-distributed; add dataset.path.
+model: HuggingFaceTB/SmolLM2-360M-Instruct
+optimizer: {lr: 1e-3}
+lora: {}
