@@ -1,0 +1,55 @@
+"""Reading what a run wrote about itself, whether it has finished or not."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from ft_recipes.config import yaml_text
+from ft_recipes.errors import InputError
+
+
+def is_run(folder: Path) -> bool:
+    return (folder / "config.yaml").is_file() and (folder / "metrics.jsonl").is_file()
+
+
+def read_settings(run: Path) -> dict[str, Any]:
+    path = run / "config.yaml"
+    settings = yaml_text.parse(path.read_bytes(), str(path))
+    if not isinstance(settings, dict):
+        raise InputError(f"{path} must hold `key: value` lines. Restore the file that the run wrote.")
+    return settings
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    """A JSON object; empty if the file is absent."""
+    try:
+        value = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} cannot be read ({error}). Restore the file.") from None
+    if not isinstance(value, dict):
+        raise InputError(f"{path} is not a JSON object. Restore the file.")
+    return value
+
+
+def read_steps(run: Path) -> list[dict[str, Any]]:
+    steps = []
+    for line in (run / "metrics.jsonl").read_bytes().splitlines():
+        try:
+            step = json.loads(line)
+        except ValueError:  # A crash cut the line short, or the run is writing it now.
+            continue
+        if isinstance(step, dict) and "step" in step:
+            steps.append(step)
+    return steps
+
+
+def flattened(settings: Any, key: str = "") -> dict[str, Any]:
+    """Nested settings under the dotted keys of the command line."""
+    if isinstance(settings, list) and any(isinstance(item, dict) for item in settings):
+        settings = dict(enumerate(settings))
+    if not isinstance(settings, dict):
+        return {key: settings}
+    parts = (flattened(value, f"{key}.{name}" if key else str(name)) for name, value in settings.items())
+    return {name: value for part in parts for name, value in part.items()}
