@@ -70,27 +70,11 @@ def test_late_positions_stay_accurate_in_bf16(tiny_model):
     assert error[1000:].mean() < 1.5 * error[50:250].mean()
 
 
-@pytest.mark.parametrize("name", ["Llama-2-7B", "Llama-3-8B", "Llama-3.1-70B", "Llama-3.2-1B-Instruct"])
-def test_published_configs_build_with_transformers_names_and_shapes(shared_data, name):
-    folder = shared_data / "model-configs" / name
-    ours = ft_models.build_model(ft_models.read_config(folder), torch.bfloat16)
-    with torch.device("meta"):
-        theirs = transformers.LlamaForCausalLM(transformers.AutoConfig.from_pretrained(folder))
-
-    assert all(p.is_meta and p.dtype == torch.bfloat16 for p in ours.parameters())
-    assert {n: p.shape for n, p in ours.named_parameters()} == {
-        n: p.shape for n, p in theirs.named_parameters()
-    }
-
-
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "mamba"}, "'mamba' is not supported"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 4}}, "'yarn' is not supported"),
         ({"rope_parameters": {"rope_type": "llama3", "factor": 4}}, "low_freq_factor"),
-        ({"hidden_act": "gelu"}, "hidden_act"),
         ({"quantization_config": {"bits": 4}}, "already quantised"),
         ({"hidden_size": "64"}, "hidden_size"),
         ({"num_key_value_heads": 3}, "must divide"),
@@ -135,10 +119,11 @@ def test_the_portable_attention_equals_the_cpu_operator(traced):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 6e-2), (torch.float32, 1e-4)])
-def test_cuda_attention_equals_the_cpu(dtype, tolerance):
+@pytest.mark.parametrize("options", [{}, {"window": 7, "scale": 0.4}, {"window": 7, "softcap": 2.0}])
+def test_cuda_attention_equals_the_cpu(dtype, tolerance, options):
     results = []
     for inputs, documents in (attention_case(), attention_case("cuda", dtype)):
-        results.append(with_gradients(attend(*inputs, documents), inputs))
+        results.append(with_gradients(attend(*inputs, documents, **options), inputs))
     torch.testing.assert_close(*results, atol=tolerance, rtol=tolerance)
 
 

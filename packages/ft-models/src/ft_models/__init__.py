@@ -3,6 +3,7 @@
 from ft_models.build import build_model, load_model
 from ft_models.config import ModelConfig, read_config
 from ft_models.errors import ModelError
+from ft_models.generation import generate
 from ft_models.hub import model_folder
 from ft_models.llama import CausalLM
 from ft_models.save import save_model
@@ -18,6 +19,7 @@ __all__ = [
     "allocate",
     "build_model",
     "fill",
+    "generate",
     "load_model",
     "load_tokenizer",
     "model_folder",

@@ -11,6 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ft_models import banded_attention
+
+# The window of a layer that has none. A number, so that both kinds of layer share a compiled graph.
+UNLIMITED = 2**31 - 1
+
 
 class Documents(NamedTuple):
     """Where documents lie in the stream. Tensors, so that a compiled block serves any number of them."""
@@ -28,28 +33,42 @@ class Documents(NamedTuple):
         return cls(offsets.to(device), torch.cat(positions).to(device), max(lengths), torch.tensor(shared))
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, documents: Documents) -> Tensor:
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    documents: Documents,
+    window: int = UNLIMITED,
+    scale: float | None = None,
+    softcap: float | None = None,
+) -> Tensor:
+    """Each token sees the `window` tokens that end with itself. Scores are scaled, then soft-capped."""
     offsets, positions, longest, shared = documents
-    if query.is_cpu:
-        return torch.ops.ft_models.attention(query, key, value, offsets, shared)[0]
-    if _has_flash_kernel(query):
-        from ft_models.flash_attention import attend_flash  # Imports torch's compiler.
+    # None of torch's fused kernels soft-caps.
+    if not query.is_cpu and softcap is None:
+        if _has_flash_kernel(query):
+            from ft_models.flash_attention import attend_flash  # Imports torch's compiler.
 
-        return attend_flash(query, key, value, offsets, longest)
-    return attend_anywhere(query, key, value, offsets, positions)
+            return attend_flash(query, key, value, offsets, longest, window, scale)
+        if window >= longest:
+            return attend_anywhere(query, key, value, offsets, positions, scale)
+    return torch.ops.ft_models.attention(query, key, value, offsets, shared, window, scale, softcap)[0]
 
 
 def _has_flash_kernel(query: Tensor) -> bool:
+    """A CUDA tensor on a machine with no GPU is a fake one, whose memory is planned for a recent card."""
     return (
         query.is_cuda
         and query.dtype != torch.float32
         and query.shape[-1] % 8 == 0
         and query.shape[-1] <= 256
-        and torch.cuda.get_device_properties(query.device).major >= 8
+        and (not torch.cuda.is_available() or torch.cuda.get_device_properties(query.device).major >= 8)
     )
 
 
-def attend_anywhere(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, positions: Tensor) -> Tensor:
+def attend_anywhere(
+    query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, positions: Tensor, scale: float | None = None
+) -> Tensor:
     """For devices and dtypes that have no variable-length kernel."""
     # Repeated because SDPA's memory-efficient kernel takes no grouped keys.
     key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
@@ -58,9 +77,11 @@ def attend_anywhere(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, 
         index = torch.arange(query.shape[0], device=query.device)
         visible = (index <= index[:, None]) & (index >= (index - positions)[:, None])
         query, key, value = map(_batched, (query, key, value))
-        return _flat(F.scaled_dot_product_attention(query, key, value, attn_mask=visible))
+        return _flat(F.scaled_dot_product_attention(query, key, value, attn_mask=visible, scale=scale))
     parts = _split(offsets, query, key, value)
-    return torch.cat([_flat(F.scaled_dot_product_attention(q, k, v, is_causal=True)) for q, k, v in parts])
+    return torch.cat(
+        [_flat(F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)) for q, k, v in parts]
+    )
 
 
 def _batched(stream: Tensor) -> Tensor:
@@ -82,23 +103,46 @@ def _join(results: list[tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
     return tuple(torch.cat([_flat(batch) for batch in parts]) for parts in zip(*results, strict=True))
 
 
-# On a CPU the loop over documents is one operator. Compilers then need not look inside it, and backward
-# keeps the joined output alone, which the next layer holds anyway, and not each document's as well.
+class _Kernels(NamedTuple):
+    """For one document: the CPU's fused kernels where they apply, and plain operations elsewhere."""
+
+    window: int
+    scale: float | None
+    softcap: float | None
+
+    def _fused(self, stream: Tensor) -> bool:
+        return stream.is_cpu and self.softcap is None and stream.shape[2] <= self.window
+
+    def forward(self, *streams: Tensor) -> tuple[Tensor, ...]:
+        if not self._fused(streams[0]):
+            return banded_attention.forward(streams, *self)
+        kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+        return kernel(*streams, 0.0, True, scale=self.scale)
+
+    def backward(self, *streams: Tensor) -> tuple[Tensor, ...]:
+        if not self._fused(streams[0]):
+            return banded_attention.backward(streams, *self)
+        kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+        return kernel(*streams, 0.0, True, scale=self.scale)
+
+
+# The loop over documents is one operator. Compilers then need not look inside it, and backward keeps the
+# joined output alone, which the next layer holds anyway, and not each document's as well.
 def _forward(
-    query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, shared: Tensor
+    query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, shared: Tensor, *options: Any
 ) -> tuple[Tensor, ...]:
-    kernel, count = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu, int(shared)
-    first, *others = (kernel(*part, 0.0, True) for part in _whole(_split(offsets, query, key, value), count))
+    kernel, count = _Kernels(*options).forward, int(shared)
+    first, *others = (kernel(*part) for part in _whole(_split(offsets, query, key, value), count))
     return _join([first, *(tuple(batch[:, :, count:] for batch in result) for result in others)])
 
 
-def _backward(offsets: Tensor, shared: Tensor, *streams: Tensor) -> tuple[Tensor, ...]:
-    kernel, count = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward, int(shared)
-    parts = _whole(_split(offsets, *streams), count)
-    results = [kernel(*next(parts), 0.0, True)]
-    for grad, *rest in parts:
+def _backward(offsets: Tensor, shared: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    kernel, count = _Kernels(*rest[6:]).backward, int(shared)
+    parts = _whole(_split(offsets, *rest[:6]), count)
+    results = [kernel(*next(parts))]
+    for grad, *others in parts:
         grad[:, :, :count] = 0  # The shared tokens' own outputs count once, in the first document.
-        gradients = kernel(grad, *rest, 0.0, True)
+        gradients = kernel(grad, *others)
         for total, gradient in zip(results[0], gradients, strict=True):
             total[:, :, :count] += gradient[:, :, :count]
         results.append(tuple(gradient[:, :, count:] for gradient in gradients))
@@ -113,37 +157,40 @@ def _whole(parts: list[tuple[Tensor, ...]], shared: int) -> Iterator[tuple[Tenso
         yield tuple(_batched(torch.cat([_flat(first)[:shared], _flat(own)])) for first, own in pairs)
 
 
-def _forward_shapes(query: Tensor, *_: Tensor) -> tuple[Tensor, ...]:
+def _forward_shapes(query: Tensor, *_: Any) -> tuple[Tensor, ...]:
     return query.new_empty(query.shape), query.new_empty(query.shape[:2], dtype=torch.float32)
 
 
-def _backward_shapes(offsets: Tensor, shared: Tensor, *streams: Tensor) -> tuple[Tensor, ...]:
-    return tuple(stream.new_empty(stream.shape) for stream in streams[1:4])
+def _backward_shapes(offsets: Tensor, shared: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    return tuple(stream.new_empty(stream.shape) for stream in rest[1:4])
 
 
-def _save(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(*inputs, *output)
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.save_for_backward(*inputs[:5], *output)
+    ctx.options = inputs[5:]
 
 
 def _gradients(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     query, key, value, offsets, shared, output, log_sum = ctx.saved_tensors
     gradients = torch.ops.ft_models.attention_backward(
-        offsets, shared, grad, query, key, value, output, log_sum
+        offsets, shared, grad, query, key, value, output, log_sum, *ctx.options
     )
-    return *gradients, None, None
+    return *gradients, None, None, None, None, None
 
 
 # Not `torch.library.custom_op`: its first call imports the compiler, which takes 150 MB and seconds.
 _library = torch.library.Library("ft_models", "DEF")
+_OPTIONS = "SymInt window, float? scale, float? softcap"
 _library.define(
-    "attention(Tensor query, Tensor key, Tensor value, Tensor offsets, Tensor shared) -> (Tensor, Tensor)"
+    f"attention(Tensor query, Tensor key, Tensor value, Tensor offsets, Tensor shared, {_OPTIONS})"
+    " -> (Tensor, Tensor)"
 )
 _library.define(
     "attention_backward(Tensor offsets, Tensor shared, Tensor grad, Tensor query, Tensor key, Tensor value,"
-    " Tensor output, Tensor log_sum) -> (Tensor, Tensor, Tensor)"
+    f" Tensor output, Tensor log_sum, {_OPTIONS}) -> (Tensor, Tensor, Tensor)"
 )
-_library.impl("attention", _forward, "CPU")
-_library.impl("attention_backward", _backward, "CPU")
+_library.impl("attention", _forward, "CompositeExplicitAutograd")
+_library.impl("attention_backward", _backward, "CompositeExplicitAutograd")
 torch.library.register_fake("ft_models::attention", _forward_shapes, lib=_library)
 torch.library.register_fake("ft_models::attention_backward", _backward_shapes, lib=_library)
 torch.library.register_autograd("ft_models::attention", _gradients, setup_context=_save, lib=_library)

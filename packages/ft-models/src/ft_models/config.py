@@ -1,100 +1,96 @@
-"""The architecture, as config.json states it."""
+"""Reading the architecture from config.json."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from ft_models.architecture import ModelConfig
 from ft_models.errors import ModelError
+from ft_models.families import FAMILIES, Family
 from ft_models.hub import read_json
+from ft_models.layers import ACTIVATIONS
 from ft_models.rope import Rope, read_rope
+from ft_models.settings import NotNative, Settings
 
-_FAMILIES = ("llama",)
+__all__ = ["ModelConfig", "read_config"]
+
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
-@dataclass(frozen=True)
-class ModelConfig:
-    """Fields carry their names in config.json."""
-
-    vocab_size: int
-    hidden_size: int
-    intermediate_size: int
-    num_hidden_layers: int
-    num_attention_heads: int
-    num_key_value_heads: int
-    head_dim: int
-    max_position_embeddings: int
-    rms_norm_eps: float
-    attention_bias: bool
-    mlp_bias: bool
-    tie_word_embeddings: bool
-    rope: Rope
-    dtype: torch.dtype
-
-
 def read_config(folder: str | Path) -> ModelConfig:
-    """Read `folder`/config.json, refusing anything that the model would not compute faithfully."""
+    """Read `folder`/config.json. What the native decoder would not compute faithfully goes to transformers."""
     path = Path(folder) / "config.json"
-    settings = {key: value for key, value in read_json(path).items() if value is not None}
+    values = read_json(path)
     try:
-        _check_supported(settings)
-        return _parse(settings)
+        return _read_native(values)
+    except NotNative as error:
+        reason = str(error)
     except ModelError as error:
         raise ModelError(f"{path}: {error}") from None
+    return _hand_over(Path(folder), reason)
 
 
-def _check_supported(settings: dict[str, Any]) -> None:
-    family = settings.get("model_type")
-    if family not in _FAMILIES:
-        raise ModelError(
-            f"model_type {family!r} is not supported. Use a model of the Llama family "
-            "(Llama 2, 3, 3.1, 3.2, SmolLM2)."
-        )
-    if "quantization_config" in settings:
+def _hand_over(folder: Path, reason: str) -> ModelConfig:
+    raise ModelError(f"{folder / 'config.json'}: {reason}.")
+
+
+def _read_native(values: dict[str, Any]) -> ModelConfig:
+    if values.get("quantization_config") is not None:
         raise ModelError("the weights are already quantised. Name the model they were made from.")
-    only = {
-        "architectures": ["LlamaForCausalLM"],
-        "hidden_act": "silu",
-        "attention_dropout": 0,
-        "rope_interleaved": False,
-    }
-    for key, supported in only.items():
-        if settings.get(key, supported) != supported:
-            raise ModelError(f"{key} is {settings[key]!r}, and only {supported!r} is supported.")
+    model_type = values.get("model_type")
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        raise NotNative(f"model_type {model_type!r} is not one of ft's own families")
+    family = FAMILIES[model_type]
+    settings = Settings(family.defaults | values)
+    if settings.get("architectures", [family.architecture]) != [family.architecture]:
+        raise ModelError(
+            f"architectures is {settings['architectures']!r}, and only {[family.architecture]!r} is supported."
+        )
+    if settings.flag("rope_interleaved"):  # transformers would ignore it.
+        raise ModelError("rope_interleaved is true, and only false is supported.")
+    settings.require(attention_dropout=0)
+    return family.complete(_read_common(settings, family), settings)
 
 
-def _parse(settings: dict[str, Any]) -> ModelConfig:
-    def size(key: str, default: int | None = None) -> int:
-        value = settings.get(key, default)
-        if type(value) is not int or value < 1:
-            raise ModelError(f"{key} must be a positive whole number, not {value!r}.")
-        return value
-
-    heads = size("num_attention_heads")
-    key_value_heads = size("num_key_value_heads", heads)
+def _read_common(settings: Settings, family: Family) -> ModelConfig:
+    heads = settings.size("num_attention_heads")
+    key_value_heads = settings.size("num_key_value_heads", heads)
     if heads % key_value_heads:
         raise ModelError(
             f"num_key_value_heads ({key_value_heads}) must divide num_attention_heads ({heads})."
         )
-    max_positions = size("max_position_embeddings", 2048)
-    epsilon = settings.get("rms_norm_eps", 1e-6)
-    if not isinstance(epsilon, int | float):
-        raise ModelError(f"rms_norm_eps must be a number, not {epsilon!r}.")
+    activation = settings.get(family.activation_key, family.defaults.get(family.activation_key, "silu"))
+    if activation not in ACTIVATIONS:
+        raise NotNative(f"{family.activation_key} is {activation!r}, which ft's own decoder does not compute")
+    head_dim = settings.size("head_dim", settings.size("hidden_size") // heads)
+    max_positions = settings.size("max_position_embeddings", 2048)
     return ModelConfig(
-        vocab_size=size("vocab_size"),
-        hidden_size=size("hidden_size"),
-        intermediate_size=size("intermediate_size"),
-        num_hidden_layers=size("num_hidden_layers"),
+        vocab_size=settings.size("vocab_size"),
+        hidden_size=settings.size("hidden_size"),
+        intermediate_size=settings.size("intermediate_size"),
+        num_hidden_layers=settings.size("num_hidden_layers"),
         num_attention_heads=heads,
         num_key_value_heads=key_value_heads,
-        head_dim=size("head_dim", size("hidden_size") // heads),
+        head_dim=head_dim,
         max_position_embeddings=max_positions,
-        rms_norm_eps=float(epsilon),
-        attention_bias=bool(settings.get("attention_bias")),
-        mlp_bias=bool(settings.get("mlp_bias")),
-        tie_word_embeddings=bool(settings.get("tie_word_embeddings")),
-        rope=read_rope(settings, max_positions),
+        rms_norm_eps=0.0 if settings.get("rms_norm_eps") == 0 else settings.number("rms_norm_eps", 1e-6),
+        attention_bias=False,
+        mlp_bias=False,
+        tie_word_embeddings=settings.flag("tie_word_embeddings"),
+        rope=_read_rope(settings, family, max_positions, head_dim),
         dtype=_DTYPES.get(str(settings.get("dtype", settings.get("torch_dtype"))), torch.float32),
+        model_type=settings["model_type"],
+        hidden_act=activation,
     )
+
+
+def _read_rope(settings: Settings, family: Family, max_positions: int, head_dim: int) -> Rope:
+    """Either spelling: `rope_theta` with `rope_scaling`, or `rope_parameters`."""
+    section = settings.object("rope_scaling" if settings.get("rope_scaling") else "rope_parameters")
+    by_layer_type = any(isinstance(value, dict) for value in section.values())
+    if by_layer_type and not family.rope_by_layer_type:
+        raise NotNative(f"{section.section} differs between layers, which ft's own decoder does not compute")
+    kind = str(section.get("rope_type", section.get("type", "default")))
+    section["rope_type"] = family.rope_names.get(kind, kind)
+    return read_rope(section, settings, max_positions, head_dim, partial=family.partial_rope)

@@ -12,9 +12,13 @@ _GROUPED: dict[str, Any] = (
 )
 
 
-def attend_flash(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longest: int) -> Tensor:
+def attend_flash(
+    query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, longest: int, window: int, scale: float | None
+) -> Tensor:
+    # The kernel counts the tokens before the query, and -1 is all of them.
+    reach = (window - 1 if window < longest else -1), 0
     output = varlen_attn(
-        query, key, value, offsets, offsets, longest, longest, window_size=(-1, 0), **_GROUPED
+        query, key, value, offsets, offsets, longest, longest, scale=scale, window_size=reach, **_GROUPED
     )
     assert isinstance(output, Tensor)
     return output

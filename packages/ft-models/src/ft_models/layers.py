@@ -1,4 +1,4 @@
-"""RMSNorm and SwiGLU, each saving only its inputs for backward."""
+"""RMSNorm and the gated activations, each saving only its inputs for backward."""
 
 from typing import Any
 
@@ -6,16 +6,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+ACTIVATIONS = ("silu", "gelu_pytorch_tanh")
+
 
 class RMSNorm(nn.Module):
     """Computes in fp32 and returns the input's dtype, whatever the weight is stored in."""
 
-    def __init__(self, size: int, eps: float, dtype: torch.dtype) -> None:
+    def __init__(self, size: int, eps: float, dtype: torch.dtype, offset: float = 0.0) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.ones(size, dtype=dtype))
-        self.eps = eps
+        self.weight = nn.Parameter(torch.full((size,), 1 - offset, dtype=dtype))
+        self.eps, self.offset = eps, offset or None
 
     def forward(self, hidden: Tensor) -> Tensor:
+        if self.offset is not None:  # Added in fp32: next to one, bf16 has steps of 1%.
+            return _RMSNorm.apply(hidden, self.weight.float() + self.offset, self.eps)
         if hidden.is_cuda:  # Only there does torch have a fused kernel.
             return F.rms_norm(hidden, self.weight.shape, self.weight.to(hidden.dtype), self.eps)
         return _RMSNorm.apply(hidden, self.weight, self.eps)
@@ -36,14 +40,14 @@ class _RMSNorm(torch.autograd.Function):
         wide, gain = hidden.float(), weight.float()
         scaled = grad.float() * inverse_rms
         product = scaled * wide
-        grad_weight = product.sum(0).to(weight.dtype) if ctx.needs_input_grad[1] else None
+        grad_weight = product.flatten(0, -2).sum(0).to(weight.dtype) if ctx.needs_input_grad[1] else None
         along_input = product.mul_(gain).mean(-1, keepdim=True) * inverse_rms.square()
         grad_hidden = scaled.mul_(gain).addcmul_(wide, along_input, value=-1)
         return grad_hidden.to(hidden.dtype), grad_weight, None
 
 
-def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    return _SwiGLU.apply(gate, up)
+def gated(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    return (_SwiGLU if activation == "silu" else _GeGLU).apply(gate, up)
 
 
 class _SwiGLU(torch.autograd.Function):
@@ -56,3 +60,16 @@ class _SwiGLU(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         gate, up = ctx.saved_tensors
         return torch.ops.aten.silu_backward(grad, gate).mul_(up), F.silu(gate).mul_(grad)
+
+
+class _GeGLU(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        return F.gelu(gate, approximate="tanh").mul_(up)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up = ctx.saved_tensors
+        grad_gate = torch.ops.aten.gelu_backward(grad, gate, approximate="tanh").mul_(up)
+        return grad_gate, F.gelu(gate, approximate="tanh").mul_(grad)

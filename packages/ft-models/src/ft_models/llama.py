@@ -1,4 +1,7 @@
-"""The Llama decoder over a flat token stream, with Hugging Face's parameter names."""
+"""The Llama decoder over a flat token stream, with the departures that other families make from it.
+
+Parameters carry Hugging Face's names.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -6,18 +9,26 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ft_models.attention import Documents, attend
-from ft_models.config import ModelConfig
-from ft_models.layers import RMSNorm, swiglu
-from ft_models.rope import rotate
+from ft_models.architecture import ModelConfig
+from ft_models.attention import UNLIMITED, Documents, attend
+from ft_models.cache import Cache, LayerCache
+from ft_models.experts import SparseMLP
+from ft_models.layers import RMSNorm, gated
+from ft_models.rope import Rope, rotate
 
 
 class Context(NamedTuple):
-    """What every block needs besides the hidden states."""
+    """What a block needs besides the hidden states. Blocks that differ only in this share a compiled graph."""
 
     documents: Documents
     cos: Tensor
     sin: Tensor
+    window: int
+    cache: LayerCache | None
+
+
+def _norm(config: ModelConfig, dtype: torch.dtype, size: int | None = None) -> RMSNorm:
+    return RMSNorm(size or config.hidden_size, config.rms_norm_eps, dtype, config.norm_offset)
 
 
 class Attention(nn.Module):
@@ -26,41 +37,85 @@ class Attention(nn.Module):
         hidden, bias = config.hidden_size, config.attention_bias
         queries = config.num_attention_heads * config.head_dim
         keys = config.num_key_value_heads * config.head_dim
-        self.head_dim = config.head_dim
-        self.q_proj = nn.Linear(hidden, queries, bias, dtype=dtype)
-        self.k_proj = nn.Linear(hidden, keys, bias, dtype=dtype)
-        self.v_proj = nn.Linear(hidden, keys, bias, dtype=dtype)
-        self.o_proj = nn.Linear(queries, hidden, bias, dtype=dtype)
+        self.head_dim, self.widths = config.head_dim, (queries, keys, keys)
+        self.fused, self.qk_norm = config.fused_projections, config.qk_norm
+        self.scale, self.softcap = config.attention_scale, config.attn_logit_softcapping
+        if self.fused:
+            self.qkv_proj = nn.Linear(hidden, sum(self.widths), bias, dtype=dtype)
+        else:
+            self.q_proj = nn.Linear(hidden, queries, bias, dtype=dtype)
+            self.k_proj = nn.Linear(hidden, keys, bias, dtype=dtype)
+            self.v_proj = nn.Linear(hidden, keys, bias, dtype=dtype)
+        output_bias = bias if config.output_bias is None else config.output_bias
+        self.o_proj = nn.Linear(queries, hidden, output_bias, dtype=dtype)
+        if self.qk_norm:
+            self.q_norm = _norm(config, dtype, config.head_dim)
+            self.k_norm = _norm(config, dtype, config.head_dim)
 
     def forward(self, hidden: Tensor, context: Context) -> Tensor:
-        heads = (-1, self.head_dim)
-        query = rotate(self.q_proj(hidden).unflatten(-1, heads), context.cos, context.sin)
-        key = rotate(self.k_proj(hidden).unflatten(-1, heads), context.cos, context.sin)
-        value = self.v_proj(hidden).unflatten(-1, heads)
-        return self.o_proj(attend(query, key, value, context.documents).flatten(1))
+        documents, cos, sin, window, cache = context
+        query, key, value = self._heads(hidden)
+        query = rotate(self.q_norm(query) if self.qk_norm else query, cos, sin)
+        key = rotate(self.k_norm(key) if self.qk_norm else key, cos, sin)
+        if cache is not None and cache.length:
+            return self.o_proj(cache.attend(query, key, value, self.scale, self.softcap).flatten(1))
+        if cache is not None:
+            cache.start(key, value)
+        return self.o_proj(attend(query, key, value, documents, window, self.scale, self.softcap).flatten(1))
+
+    def _heads(self, hidden: Tensor) -> list[Tensor]:
+        if self.fused:
+            query, key, value = self.qkv_proj(hidden).split(self.widths, -1)
+            value = value.contiguous()  # Saved as a view, it would keep all three alive until backward.
+        else:
+            query, key, value = self.q_proj(hidden), self.k_proj(hidden), self.v_proj(hidden)
+        return [stream.view(hidden.shape[0], -1, self.head_dim) for stream in (query, key, value)]
 
 
 class MLP(nn.Module):
     def __init__(self, config: ModelConfig, dtype: torch.dtype) -> None:
         super().__init__()
         hidden, inner, bias = config.hidden_size, config.intermediate_size, config.mlp_bias
-        self.gate_proj = nn.Linear(hidden, inner, bias, dtype=dtype)
-        self.up_proj = nn.Linear(hidden, inner, bias, dtype=dtype)
+        self.fused, self.activation = config.fused_projections, config.hidden_act
+        if self.fused:
+            self.gate_up_proj = nn.Linear(hidden, 2 * inner, bias, dtype=dtype)
+        else:
+            self.gate_proj = nn.Linear(hidden, inner, bias, dtype=dtype)
+            self.up_proj = nn.Linear(hidden, inner, bias, dtype=dtype)
         self.down_proj = nn.Linear(inner, hidden, bias, dtype=dtype)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return self.down_proj(swiglu(self.gate_proj(hidden), self.up_proj(hidden)))
+        # Not in local variables, which without gradients would hold them through the last projection.
+        return self.down_proj(gated(*self._gate_and_up(hidden), self.activation))
+
+    def _gate_and_up(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        if self.fused:
+            return self.gate_up_proj(hidden).chunk(2, -1)
+        return self.gate_proj(hidden), self.up_proj(hidden)
 
 
 class Block(nn.Module):
-    def __init__(self, config: ModelConfig, dtype: torch.dtype) -> None:
+    def __init__(self, config: ModelConfig, dtype: torch.dtype, index: int) -> None:
         super().__init__()
         self.self_attn = Attention(config, dtype)
-        self.mlp = MLP(config, dtype)
-        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps, dtype)
-        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps, dtype)
+        self.mlp: nn.Module
+        if config.experts is None or index in config.experts.dense_layers:
+            self.mlp = MLP(config, dtype)
+        else:
+            self.mlp = SparseMLP(config.hidden_size, config.experts, dtype)
+        self.input_layernorm = _norm(config, dtype)
+        self.post_attention_layernorm = _norm(config, dtype)
+        self.sandwich_norms = config.sandwich_norms
+        if self.sandwich_norms:
+            self.pre_feedforward_layernorm = _norm(config, dtype)
+            self.post_feedforward_layernorm = _norm(config, dtype)
 
     def forward(self, hidden: Tensor, context: Context) -> Tensor:
+        if self.sandwich_norms:
+            hidden = hidden + self.post_attention_layernorm(
+                self.self_attn(self.input_layernorm(hidden), context)
+            )
+            return hidden + self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(hidden)))
         hidden = hidden + self.self_attn(self.input_layernorm(hidden), context)
         return hidden + self.mlp(self.post_attention_layernorm(hidden))
 
@@ -70,16 +125,29 @@ class Decoder(nn.Module):
         super().__init__()
         self.config = config
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size, dtype=dtype)
-        self.layers = nn.ModuleList(Block(config, dtype) for _ in range(config.num_hidden_layers))
-        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps, dtype)
+        self.layers = nn.ModuleList(Block(config, dtype, index) for index in range(config.num_hidden_layers))
+        self.norm = _norm(config, dtype)
 
-    def forward(self, input_ids: Tensor, documents: Documents) -> Tensor:
-        hidden = self.embed_tokens(input_ids)
-        cos, sin = self.config.rope.tables(documents.positions, self.config.head_dim)
-        context = Context(documents, cos.to(hidden.dtype), sin.to(hidden.dtype))
-        for block in self.layers:
-            hidden = block(hidden, context)
+    def forward(self, input_ids: Tensor, documents: Documents, cache: Cache | None = None) -> Tensor:
+        config, hidden = self.config, self.embed_tokens(input_ids)
+        if config.embedding_scale is not None:
+            # Rounded to the activations' dtype first, as it was when Gemma was trained.
+            hidden = hidden * hidden.new_full((), config.embedding_scale)
+        full = self._tables(config.rope, documents, hidden.dtype)
+        local = (
+            full if config.local_rope is None else self._tables(config.local_rope, documents, hidden.dtype)
+        )
+        for index, block in enumerate(self.layers):
+            window = config.window(index)
+            cos, sin = full if window is None else local
+            own_cache = None if cache is None else cache.layers[index]
+            hidden = block(hidden, Context(documents, cos, sin, window or UNLIMITED, own_cache))
         return self.norm(hidden)
+
+    def _tables(self, rope: Rope, documents: Documents, dtype: torch.dtype) -> list[Tensor]:
+        return [
+            x.to(dtype) for x in rope.tables(documents.positions, self.config.head_dim, documents.offsets)
+        ]
 
 
 class CausalLM(nn.Module):
@@ -92,6 +160,9 @@ class CausalLM(nn.Module):
         if not config.tie_word_embeddings:
             self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False, dtype=dtype)
 
+    def get_input_embeddings(self) -> nn.Embedding:
+        return self.model.embed_tokens
+
     def get_output_embeddings(self) -> nn.Linear | nn.Embedding:
         return self.model.embed_tokens if self.config.tie_word_embeddings else self.lm_head
 
@@ -99,11 +170,14 @@ class CausalLM(nn.Module):
         self,
         input_ids: Tensor,
         lengths: Sequence[int] | None = None,
-        loss_fn: Callable[[Tensor, Tensor], Tensor] | None = None,
+        loss_fn: Callable[..., Tensor] | None = None,
+        *,
+        cache: Cache | None = None,
     ) -> Tensor:
         """Run documents of the given `lengths`, laid end to end in the 1-D `input_ids`.
 
-        Returns the logits, or `loss_fn(hidden_states, head_weight)`.
+        Returns the logits, or `loss_fn(hidden_states, head_weight)`, to which a model that soft-caps its
+        logits adds `softcap=`. With a `cache`, the ids continue the one document that it holds.
         """
         lengths = [len(input_ids)] if lengths is None else lengths
         if input_ids.ndim != 1 or sum(lengths) != len(input_ids) or min(lengths, default=0) < 1:
@@ -115,15 +189,29 @@ class CausalLM(nn.Module):
             raise ValueError(
                 f"A document has {max(lengths)} tokens; the model takes {self.config.max_position_embeddings}."
             )
-        hidden = self._hidden_states(input_ids, lengths)
-        weight = self.get_output_embeddings().weight
-        return hidden @ weight.to(hidden.dtype).T if loss_fn is None else loss_fn(hidden, weight)
+        if cache is None:
+            hidden = self._hidden_states(input_ids, lengths)
+        else:
+            (length,) = lengths
+            documents = Documents.of(lengths, input_ids.device)
+            documents = documents._replace(positions=documents.positions + cache.advance(length))
+            hidden = self.model(input_ids, documents, cache)
+        weight, softcap = self.get_output_embeddings().weight, self.config.final_logit_softcapping
+        if loss_fn is not None:
+            return loss_fn(hidden, weight) if softcap is None else loss_fn(hidden, weight, softcap=softcap)
+        logits = hidden @ weight.to(hidden.dtype).T
+        return logits if softcap is None else (logits / softcap).tanh() * softcap
+
+    def angles_agree(self, shorter: int, longer: int) -> bool:
+        """Whether the tokens that documents of these lengths start with are computed alike in both."""
+        ropes = self.config.rope, self.config.local_rope
+        return all(rope is None or rope.agrees(shorter, longer) for rope in ropes)
 
     def _hidden_states(self, input_ids: Tensor, lengths: Sequence[int]) -> Tensor:
         """On a CPU, an opening that all documents have, such as a system prompt, is computed once."""
         first, *others = documents = input_ids.split(list(lengths))
         shared = 0
-        if input_ids.is_cpu and others:
+        if input_ids.is_cpu and others and self.angles_agree(min(lengths), max(lengths)):
             openings = torch.stack([document[: min(lengths) - 1] for document in documents])
             shared = int((openings == openings[0]).all(0).cumprod(0).sum())
         if not shared:
