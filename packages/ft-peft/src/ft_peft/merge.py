@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from ft_peft import kernels
+from ft_peft import kernels, stacks
 from ft_peft.linear import NF4_PARTS, AdaptedLinear, converted_layers
 from ft_peft.lora import parameter_name
 
@@ -38,6 +38,7 @@ def merge_lora(
         merged = _merged(layer, base) if layer.adapted else base
         merged = merged.to(other_dtype if layer.quantized else layer.weight.dtype)
         _make_plain(layer, merged.contiguous())
+    stacks.restore_stacks(model, other_dtype, original)
     return "decoded nf4" if decoded else "original"
 
 

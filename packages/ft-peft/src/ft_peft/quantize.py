@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 import torch
 from torch import Tensor, nn
 
-from ft_peft import nf4
+from ft_peft import nf4, stacks
 from ft_peft.linear import NF4_PARTS, convert, converted_layers, select_layers
 from ft_peft.lora import parameter_name
 
@@ -14,6 +14,7 @@ def quantize_nf4(model: nn.Module, targets: str | Collection[str] = "all") -> No
     """Store the weights of the linear layers named by `targets` in NF4, frozen, in place.
 
     On the meta device only their shapes change: pass the weights through `quantized_weights` to load them.
+    "all" also covers the stacked experts of a module that can decode them.
     """
     layers = select_layers(model, targets)
     if converted_layers(model).keys() & layers.keys():
@@ -29,17 +30,22 @@ def quantize_nf4(model: nn.Module, targets: str | Collection[str] = "all") -> No
         for name, part in zip(NF4_PARTS, parts, strict=True):
             setattr(layer, name, nn.Parameter(part, requires_grad=False))
         layer.quantized = True
+    if targets == "all":
+        stacks.quantize_stacks(model)
 
 
 def quantized_weights(
     model: nn.Module, weights: Iterable[tuple[str, Tensor]], device: torch.device | str | None = None
 ) -> Iterator[tuple[str, Tensor]]:
     """The same stream, with each weight that `model` holds in NF4 replaced by its three parts, made on `device`."""
-    layers = converted_layers(model)
+    layers, stacked = converted_layers(model), stacks.quantized_stacks(model)
     for name, tensor in weights:
         path, _, kind = name.rpartition(".")
         if kind == "weight" and path in layers and layers[path].quantized:
             parts = nf4.encode(tensor.to(device))
             yield from zip((parameter_name(path, part) for part in NF4_PARTS), parts, strict=True)
+        elif name in stacked:
+            names = (name + suffix for suffix in stacks.SUFFIXES)
+            yield from zip(names, stacks.encode(tensor.to(device)), strict=True)
         else:
             yield name, tensor

@@ -1,0 +1,67 @@
+"""NF4 for stacks of matrices, which hold nearly all the weights of a mixture of experts.
+
+A module takes part by naming its (matrices, rows, columns) parameters in `stacks`. It then finds a stack's
+parts by `stack_suffixes`, and decodes one matrix at a time with the operator named in `stack_decoder`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ft_peft import kernels, nf4
+
+SUFFIXES = ("", "_block_codes", "_row_scales")
+
+
+def _holders(model: nn.Module) -> dict[str, Any]:
+    """By the prefix of their parameters' names."""
+    modules = model.named_modules()
+    return {path and f"{path}.": module for path, module in modules if hasattr(module, "stack_decoder")}
+
+
+def quantized_stacks(model: nn.Module) -> set[str]:
+    """The names of the stacks that `model` holds in NF4."""
+    holders = _holders(model).items()
+    return {prefix + name for prefix, module in holders if module.stack_decoder for name in module.stacks}
+
+
+def encode(stack: Tensor) -> list[Tensor]:
+    """Each part keeps one entry per matrix, so a stack shards by matrices as it did before."""
+    rows = stack.flatten(0, 1)
+    parts = nf4.empty(*rows.shape, rows.device) if stack.is_meta else nf4.encode(rows)
+    return [part.unflatten(0, stack.shape[:2]) for part in parts]
+
+
+def quantize_stacks(model: nn.Module) -> None:
+    for module in _holders(model).values():
+        module.stack_columns = {name: getattr(module, name).shape[2] for name in module.stacks}
+        for name in module.stacks:
+            for suffix, part in zip(SUFFIXES, encode(getattr(module, name)), strict=True):
+                setattr(module, name + suffix, nn.Parameter(part, requires_grad=False))
+        module.stack_suffixes, module.stack_decoder = SUFFIXES, "ft_peft::decode"
+
+
+def restore_stacks(model: nn.Module, dtype: torch.dtype, original: Callable[[str], Tensor] | None) -> None:
+    """Make NF4 stacks plain again: decoded, or with the values that `original` gives for their names."""
+    for prefix, module in _holders(model).items():
+        if module.stack_decoder is None:
+            continue
+        for name, columns in module.stack_columns.items():
+            parts = [getattr(module, name + suffix) for suffix in SUFFIXES]
+            stack = parts[0].new_empty(*parts[0].shape[:2], columns, dtype=dtype)
+            if original is None:
+                for matrix, *stored in zip(stack, *parts, strict=True):
+                    matrix.copy_(kernels.decode(stored, columns, torch.float32))
+            else:
+                stack.copy_(original(prefix + name))
+            setattr(module, name, nn.Parameter(stack, requires_grad=False))
+            for suffix in SUFFIXES[1:]:
+                delattr(module, name + suffix)
+        del module.stack_columns, module.stack_suffixes, module.stack_decoder
+
+
+_library = torch.library.Library("ft_peft", "FRAGMENT")
+_library.define("decode(Tensor[] stored, int columns, ScalarType dtype) -> Tensor")
+_library.impl("decode", kernels.decode, "CompositeExplicitAutograd")
