@@ -1,6 +1,7 @@
 """Sharding a model by its blocks with FSDP2. It has run over gloo on CPUs, and never on a GPU."""
 
 import collections
+import contextlib
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -11,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ft_distributed import checkpoint, processes
+from ft_distributed import checkpoint, gloo, processes
 from ft_distributed.launcher import too_few_gpus
 
 if TYPE_CHECKING:
@@ -44,6 +45,15 @@ class Sharded:
         if cpu_offload and self.device.type == "cpu":
             logger.warning("cpu_offload saves nothing when the device is the CPU.")
 
+    @staticmethod
+    def imagined(
+        processes: int, shards: int, sharding: Sharding, accelerator: bool
+    ) -> contextlib.AbstractContextManager["Sharded"]:
+        """The first of `processes` that do not exist, with parameters cut into `shards`, for fake tensors."""
+        from ft_distributed.imagined import imagined
+
+        return imagined(processes, shards, sharding, accelerator)
+
     def _count_shards(self) -> int:
         if self._sharding not in ("full", "grad_op", "none", "hybrid"):
             raise ValueError(f"sharding must be full, grad_op, none or hybrid, not {self._sharding!r}.")
@@ -71,10 +81,11 @@ class Sharded:
         """Shard in place, usually on the meta device. Gradients are summed over the processes, not averaged."""
         from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 
+        # A sum of many bf16 gradients in bf16 would depend on the number of processes.
+        reduce_dtype = None if self._sums_in_fp32_by_itself() else torch.float32
         options: dict[str, Any] = {
             "mesh": self._mesh(),
-            # A sum of many bf16 gradients in bf16 would depend on the number of processes.
-            "mp_policy": MixedPrecisionPolicy(reduce_dtype=torch.float32, cast_forward_inputs=False),
+            "mp_policy": MixedPrecisionPolicy(reduce_dtype=reduce_dtype, cast_forward_inputs=False),
         }
         if self._cpu_offload:
             options["offload_policy"] = CPUOffloadPolicy(pin_memory=self.device.type != "cpu")
@@ -86,6 +97,11 @@ class Sharded:
         for unit in units:
             unit.set_gradient_divide_factor(1)
             unit.set_force_sum_reduction_for_comms(True)
+            if collectives := self._own_collectives():
+                unit.set_custom_all_gather(collectives[0])
+                unit.set_custom_reduce_scatter(collectives[1])
+            if type(unit).__bases__[-1] is nn.Embedding:  # Its gradient does not depend on its weight.
+                unit.set_unshard_in_backward(False)
 
         def reshard_unless_training(*_: Any) -> None:
             # With no backward to come, FSDP would leave gathered parameters in the sharded ones' place.
@@ -94,6 +110,13 @@ class Sharded:
                     unit.reshard()
 
         model.register_forward_hook(reshard_unless_training)
+
+    def _own_collectives(self) -> tuple[Any, Any] | None:
+        return (gloo.GatherInPlace(), gloo.SumInChunks()) if self.device.type == "cpu" else None
+
+    def _sums_in_fp32_by_itself(self) -> bool:
+        """Our own sum widens as it goes. Any sum of two numbers is rounded once, so it needs no widening."""
+        return self.world_size <= 2 or (self.device.type == "cpu" and self.replicas == 1)
 
     def own_range(self, rows: int) -> range:
         """Which of a parameter's rows this process holds."""

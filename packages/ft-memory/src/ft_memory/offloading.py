@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ft_memory.blocks import find_blocks, find_head
-from ft_memory.stores import Fetch, HostStore, ScratchStore, Store
+from ft_memory.fakes import is_fake
+from ft_memory.stores import Fetch, HostStore, ScratchStore, Store, TracedStore
 
 
 def offload_activations(
@@ -95,7 +96,8 @@ class _Offloader:
             self._open.pop().__exit__()
 
     def _pack(self, tensor: Tensor) -> Tensor | _View:
-        if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.nbytes < self._min_bytes:
+        plain = type(tensor) is Tensor or is_fake(tensor)
+        if not plain or tensor.layout != torch.strided or tensor.nbytes < self._min_bytes:
             return tensor.detach()
         storage = tensor.untyped_storage()
         source = StorageWeakRef(storage)
@@ -106,7 +108,7 @@ class _Offloader:
         parked = self._by_storage.get(key)
         if parked is None:
             raw = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
-            parked = self._by_storage[key] = _Parked(raw, self._store(tensor.device), source)
+            parked = self._by_storage[key] = _Parked(raw, self._store(tensor), source)
         turn = next(self._turns)
         self._by_turn[turn] = parked
         return _View(parked, turn, tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride())
@@ -122,8 +124,11 @@ class _Offloader:
         tensor = torch.empty(0, dtype=saved.dtype, device=raw.device)
         return tensor.set_(raw.untyped_storage(), saved.offset, saved.shape, saved.strides)
 
-    def _store(self, device: torch.device) -> Store:
-        if device not in self._stores:
+    def _store(self, tensor: Tensor) -> Store:
+        device = tensor.device
+        if device not in self._stores and is_fake(torch.empty(0)):
+            self._stores[device] = TracedStore(0 if tensor.is_cpu else self._look_ahead)
+        elif device not in self._stores:
             self._stores[device] = (
                 ScratchStore(self._scratch_dir)
                 if device.type == "cpu"

@@ -98,6 +98,21 @@ class HostStore:
             self._leaving.popleft()
 
 
+class TracedStore:
+    """For fake tensors: it keeps a size, and holds the last few as a GPU does while they are copied."""
+
+    def __init__(self, in_flight: int) -> None:
+        self._leaving: collections.deque[Tensor] = collections.deque(maxlen=in_flight)
+
+    def put(self, raw: Tensor) -> int:
+        self._leaving.append(raw)
+        return len(raw)
+
+    def get(self, ticket: int) -> Fetch:
+        self._leaving.clear()
+        return Fetch(torch.empty(ticket, dtype=torch.uint8))
+
+
 def copy_beside(target: Tensor, source: Tensor, stream: torch.cuda.Stream | None) -> torch.cuda.Event | None:
     """Copy on `stream`, after the work queued so far, and return the event that marks the copy's end."""
     if stream is None:

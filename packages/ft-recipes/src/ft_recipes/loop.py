@@ -151,6 +151,8 @@ class Loop:
     def cut(self, rows: Rows, most_tokens: int) -> list[MicroBatch]:
         """This process's micro-batches, with their ids on its device."""
         groups = rows if self.objective.whole_rows else [[example] for row in rows for example in row]
+        if self.objective.rows_apart and self.placement.device.type == "cpu":
+            most_tokens = 1
         batches = micro_batches(groups, most_tokens, self.placement.rank, self.placement.world_size)
         return [batch._replace(ids=batch.ids.to(self.placement.device)) for batch in batches]
 

@@ -23,6 +23,8 @@ class Objective:
     """Names of further sums, which are divided like the loss and logged beside it."""
     whole_rows = False
     """Whether a row's documents must stay together, in order, in one micro-batch."""
+    rows_apart = False
+    """Whether, on a CPU, each row gets a micro-batch of its own: its documents' common opening runs once."""
     compile = False
     """Whether the run compiles. The run sets it, once that is decided."""
 

@@ -43,7 +43,8 @@ class Run:
     """Making one checks everything and changes nothing; iterating over `train()` does the work.
 
     A distributed recipe needs `place`, such as `ft_distributed.Sharded`. `progress` gets the number of rows
-    tokenised so far, and `reshape` may replace the training rows. Wrong input raises InputError or ft_models.ModelError.
+    tokenised so far, and `reshape` may replace the training rows.
+    Wrong input raises InputError or ft_models.ModelError.
     """
 
     def __init__(

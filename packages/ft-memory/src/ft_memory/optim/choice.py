@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ft_memory.optim.piecewise import PiecewiseOptimizer
+from ft_memory.optim.traced import TracedOptimizer
 
 _ADAMW = "ft_memory.optim.adamw.FusedAdamW"
 _PATHS = {
@@ -75,6 +76,32 @@ class OptimizerChoice:
                         part.grad = None
             moves.append(torch.cat(parts).detach() - values)
         return bool(moves[0].any()) and torch.allclose(moves[0], moves[1], rtol=1e-4, atol=0)
+
+    def state_bytes(self, device_type: str) -> dict[torch.dtype, float]:
+        """How much of the device's memory its state takes for one weight of each dtype."""
+        dtypes = torch.float32, torch.bfloat16
+        if self.name == "cpu_offload_adamw" or ("paged" in self.name.lower() and device_type != "cpu"):
+            return dict.fromkeys(dtypes, 0.0)
+        if self.compiles:  # A trial step would take a compilation. Each block of a moment also has a scale.
+            sizes = {"AdamW4bit": 1 + 8 / 128, "Adam4bit": 1 + 8 / 128, "_AdamW": 8.0}
+            return dict.fromkeys(dtypes, sizes.get(self._class.__name__, 2 + 8 / 256))
+        measured = {}
+        for dtype in dtypes:
+            weight = torch.nn.Parameter(torch.ones(256, 256, dtype=dtype))
+            weight.grad = torch.ones_like(weight)
+            with warnings.catch_warnings(action="ignore"):
+                optimizer = self.build([("weight", weight)])
+                optimizer.step()
+            state: dict[str, Tensor] = optimizer.state_dict()
+            measured[dtype] = sum(tensor.nbytes for tensor in state.values()) / weight.numel()
+        return measured
+
+    @staticmethod
+    def traced(parameters: Iterable[Tensor], state_bytes: dict[torch.dtype, float]) -> Optimizer:
+        """For `trace_memory`: it takes the memory that the real one would, and changes no weight."""
+        return TracedOptimizer(
+            [parameter for parameter in parameters if parameter.requires_grad], state_bytes
+        )
 
     def build(self, named_parameters: Iterable[tuple[str, Tensor]]) -> Optimizer:
         """An optimizer over those of `named_parameters` that train."""

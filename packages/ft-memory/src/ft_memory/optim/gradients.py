@@ -5,6 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from ft_memory.fakes import few
+
 _CPU_CHUNK = 2**18
 
 
@@ -24,8 +26,11 @@ def squared_gradient_norm(parameters: Iterable[Tensor]) -> Tensor:
         return torch.zeros(())
     if gradients[0].is_cpu:
         # In chunks: one long fp32 sum loses digits on a CPU, and would widen a whole gradient first.
-        gradients = [chunk for gradient in gradients for chunk in gradient.reshape(-1).split(_CPU_CHUNK)]
-        return torch.stack([chunk.float().square().sum() for chunk in gradients]).sum()
+        flat = [gradient.reshape(-1) for gradient in gradients]
+        chunks = [
+            g[start : start + _CPU_CHUNK] for g in flat for start in few(range(0, len(g) or 1, _CPU_CHUNK), g)
+        ]
+        return torch.stack([chunk.float().square().sum() for chunk in chunks]).sum()
     return torch.stack(torch._foreach_norm(gradients, 2, dtype=torch.float32)).square().sum()
 
 

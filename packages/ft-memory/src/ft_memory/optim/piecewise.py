@@ -193,6 +193,10 @@ def _placeholder(like: Tensor) -> Tensor:
     return like.new_zeros((), dtype=torch.float32).expand(like.shape)
 
 
+def piece_elements(weight: Tensor) -> int:
+    return _CPU_PIECE_ELEMENTS if weight.is_cpu else _ACCELERATOR_PIECE_ELEMENTS
+
+
 def _cut(name: str, parameter: Tensor, elementwise: bool) -> list[Piece]:
     if parameter.dtype not in (torch.float32, torch.bfloat16):
         raise ValueError(f"{name} is {parameter.dtype}. Train it in float32 or bfloat16.")
@@ -205,9 +209,8 @@ def _cut(name: str, parameter: Tensor, elementwise: bool) -> list[Piece]:
         return []
     narrow, step = parameter.dtype == torch.bfloat16, len(held)
     if narrow and elementwise:
-        elements = _CPU_PIECE_ELEMENTS if held.is_cpu else _ACCELERATOR_PIECE_ELEMENTS
         # A multiple of 256 rows, where that fits, keeps low-bit optimizers' blocks whole.
-        step = max(1, elements // held[0].numel())
+        step = max(1, piece_elements(held) // held[0].numel())
         step -= step % 256 if step > 256 else 0
     first_row = _first_row(parameter)
     pieces = []

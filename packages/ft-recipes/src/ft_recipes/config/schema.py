@@ -92,6 +92,7 @@ class VisionConfig(Section):
     encoder: Training | None = None
     connector: Training | None = None
     decoder: Training | None = None
+    image_size: Count | None = None
 
 
 class DistillConfig(Section):
@@ -127,7 +128,7 @@ class Config(Section):
     val_fraction: Annotated[NonNegative, Field(lt=1)] | None = None
     max_seq_len: Annotated[Count, Field(ge=2)] = 4096
     chat_template: Place | None = None
-    added_tokens: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_as_list)] = []
+    added_tokens: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_as_list)] = Field([])
     lora: LoraConfig | None = None
     vision: VisionConfig | None = None
     teacher: Place | None = None
@@ -169,7 +170,7 @@ class Config(Section):
     resume_from_checkpoint: bool = False
     run_val_every_n_steps: Count | None = None
     early_stopping_patience: Count | None = None
-    metric_logger: Annotated[list[str | dict[str, Any]], BeforeValidator(_as_list)] = []
+    metric_logger: Annotated[list[str | dict[str, Any]], BeforeValidator(_as_list)] = Field([])
     report_samples: Natural = 3
     profiler: ProfilerConfig | None = None
 

@@ -1,0 +1,33 @@
+"""What takes an optimizer's place in a trace. The real ones read values, and step in thousands of pieces."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ft_memory.optim.adamw import LightOptimizer
+from ft_memory.optim.gradients import local
+from ft_memory.optim.piecewise import piece_elements
+
+# The fp32 weight, gradient and two moments of the piece that is being stepped.
+_WORKING_BYTES = 16
+
+
+class TracedOptimizer(LightOptimizer):
+    """Allocates `state_bytes[dtype]` for each element, and room to step one piece."""
+
+    def __init__(self, parameters: Iterable[Tensor], state_bytes: dict[torch.dtype, float]) -> None:
+        super().__init__(parameters, {"lr": 0.0})
+        self._state_bytes = state_bytes
+
+    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        for parameter in self.param_groups[0]["params"]:
+            if parameter.grad is None:
+                continue
+            held = local(parameter)
+            if parameter not in self.state:
+                size = round(held.numel() * self._state_bytes[held.dtype])
+                self.state[parameter] = {"bytes": held.new_empty(size, dtype=torch.uint8)}
+            if held.dtype == torch.bfloat16:
+                held.new_empty(min(held.numel(), piece_elements(held)) * _WORKING_BYTES, dtype=torch.uint8)

@@ -1,0 +1,125 @@
+"""Predicting memory: run code on fake tensors, which have shapes but no bytes, and count their storages."""
+
+import collections
+import contextlib
+import weakref
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._subclasses import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ft_memory.optim.gradients import local
+
+
+@dataclass(eq=False)
+class _Allocation:
+    size: int = 0
+    kind: str | None = None
+
+
+class MemoryTrace:
+    """What was allocated when. Set `phase` to have the peaks of parts of the work apart."""
+
+    def __init__(self) -> None:
+        self.phase = ""
+        self._live: dict[int, _Allocation] = {}
+        self._changes: list[tuple[str, _Allocation, int]] = []
+
+    def label(self, kind: str, tensors: Iterable[Tensor] | None = None) -> None:
+        """Count these tensors, or all live ones that have no label yet, as `kind` for their whole life."""
+        keys = self._live if tensors is None else [local(t).untyped_storage()._cdata for t in tensors]
+        for key in keys:
+            if (found := self._live.get(key)) and found.size and found.kind is None:
+                found.kind = kind
+
+    def peaks(self, unlabelled: str = "activations") -> dict[str, dict[str, int]]:
+        """For each phase, the bytes of each kind at the moment when their sum was highest."""
+        now: collections.Counter[str] = collections.Counter()
+        peaks: dict[str, dict[str, int]] = {}
+        for phase, allocation, change in self._changes:
+            now[allocation.kind or unlabelled] += change
+            if phase not in peaks or now.total() > sum(peaks[phase].values()):
+                peaks[phase] = dict(now)
+        return peaks
+
+    def _see(self, storage: torch.UntypedStorage) -> None:
+        key = storage._cdata
+        if key not in self._live:
+            self._live[key] = _Allocation()
+            weakref.finalize(storage, lambda: self._resize(self._live.pop(key), 0))
+        self._resize(self._live[key], storage.nbytes())
+
+    def _resize(self, allocation: _Allocation, size: int) -> None:
+        if size != allocation.size:
+            self._changes.append((self.phase, allocation, size - allocation.size))
+            allocation.size = size
+
+
+class _Watch(TorchDispatchMode):
+    """Token ids and what is made from them alone stay real, so that code may still branch on them."""
+
+    def __init__(self, trace: MemoryTrace) -> None:
+        super().__init__()
+        self._trace = trace
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if any(kind not in (Tensor, FakeTensor) for kind in types):
+            return NotImplemented  # A wrapper such as DTensor comes back with its inner tensors.
+        with unset_fake_temporarily() if not types and _is_indexing(function, args, kwargs) else _NOTHING:
+            result = function(*args, **kwargs)
+        for tensor in result if isinstance(result, tuple | list) else (result,):
+            if isinstance(tensor, FakeTensor) and tensor.fake_device.type != "meta":
+                self._trace._see(tensor.untyped_storage())
+        return result
+
+
+_NOTHING = contextlib.nullcontext()
+
+
+def _is_indexing(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    first = args[0] if args else None
+    if isinstance(first, tuple | list) and first:
+        first = first[0]
+    if isinstance(first, Tensor):
+        return not (first.is_meta or first.is_floating_point())
+    dtype = kwargs.get("dtype") or torch.int64
+    return function.overloadpacket is torch.ops.aten.arange and not dtype.is_floating_point
+
+
+@contextlib.contextmanager
+def trace_memory(*, accelerator: bool = False) -> Iterator[MemoryTrace]:
+    """Inside, new CPU tensors are fake and are counted. Nothing may read their values.
+
+    Fake CUDA tensors cannot be sharded, so with `accelerator` the CPU's claim to be on a GPU, and code that
+    asks `is_cpu` or `is_cuda` takes the path that it would take there.
+    """
+    trace, resize = MemoryTrace(), torch.UntypedStorage.resize_
+
+    def seen_resize(storage: torch.UntypedStorage, size: int) -> Any:
+        result = resize(storage, size)
+        if storage._cdata in trace._live:
+            trace._see(storage)
+        return result
+
+    with contextlib.ExitStack() as stack:
+        # FSDP frees and refills gathered weights through this method, which is no operator.
+        stack.enter_context(mock.patch.object(torch.UntypedStorage, "resize_", seen_resize))
+        if accelerator:
+            stack.enter_context(mock.patch.multiple(FakeTensor, is_cpu=False, is_cuda=True))
+            stack.enter_context(mock.patch.object(F, "rms_norm", _rms_norm))
+        stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False))
+        stack.enter_context(_Watch(trace))
+        yield trace
+
+
+def _rms_norm(input: Tensor, shape: Any, weight: Tensor | None = None, eps: float | None = None) -> Tensor:
+    """Like CUDA's fused kernel, layer norm keeps only its input and a number for each row."""
+    return F.layer_norm(input, shape, weight)
