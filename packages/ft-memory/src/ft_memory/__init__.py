@@ -3,7 +3,8 @@
 from ft_memory.blocks import find_blocks
 from ft_memory.checkpointing import checkpoint_blocks
 from ft_memory.compiling import compile_blocks, missing_compiler
-from ft_memory.cross_entropy import linear_cross_entropy
+from ft_memory.cross_entropy import linear_cross_entropy, linear_log_probs
+from ft_memory.distillation import DistillationSums, linear_distillation
 from ft_memory.heap import return_freed_memory, reuse_freed_memory
 from ft_memory.offloading import offload_activations
 from ft_memory.optim.accumulation import accumulate_without_bias
@@ -15,6 +16,7 @@ from ft_memory.precision import compute_in, has_native_bf16
 from ft_memory.streaming import StreamedWeights, stream_weights
 
 __all__ = [
+    "DistillationSums",
     "OptimizerChoice",
     "StreamedWeights",
     "accumulate_without_bias",
@@ -25,6 +27,8 @@ __all__ = [
     "find_blocks",
     "has_native_bf16",
     "linear_cross_entropy",
+    "linear_distillation",
+    "linear_log_probs",
     "missing_compiler",
     "offload_activations",
     "peak_memory_bytes",

@@ -4,6 +4,7 @@ import threading
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 
 # A converted tile stays in a CPU's last cache and is served from the heap, without page faults.
 _CPU_TILE_ELEMENTS = 2**21
@@ -14,7 +15,7 @@ _scratch = threading.local()
 def _tile(like: Tensor, dtype: torch.dtype) -> Tensor:
     """Room for one tile, valid until the next call. On a CPU it is reused, and so already in the cache."""
     size = like.numel() * dtype.itemsize
-    if not like.is_cpu or size > 4 * _CPU_TILE_ELEMENTS:
+    if not like.is_cpu or size > 4 * _CPU_TILE_ELEMENTS or isinstance(like, FakeTensor):
         return like.new_empty(like.shape, dtype=dtype)
     if len(getattr(_scratch, "bytes", ())) < size:
         with torch.inference_mode(False):

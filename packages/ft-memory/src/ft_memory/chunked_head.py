@@ -1,0 +1,175 @@
+"""The output head and a loss, a chunk of positions at a time: the loop behind every fused loss."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ft_memory import tiled
+from ft_memory.compiling import compiled
+
+# Each chunk reads the whole head twice, so fewer rows than this leave the matmuls waiting for memory.
+_CPU_CHUNK_TOKENS = 160
+_ACCELERATOR_CHUNK_TOKENS = 1024
+
+
+def target_rows(hidden: Tensor, targets: Tensor, ignore_index: int) -> tuple[Tensor, Tensor]:
+    """The positions that have a target, and those targets as a column, both on `hidden`'s device."""
+    if hidden.shape[:-1] != targets.shape:
+        raise ValueError(f"hidden is {tuple(hidden.shape)}, so targets must be {tuple(hidden.shape[:-1])}.")
+    targets = targets.flatten()
+    rows = (targets != ignore_index).nonzero().flatten()
+    return rows.to(hidden.device), targets[rows, None].to(hidden.device, torch.long)
+
+
+def select(hidden: Tensor, rows: Tensor) -> Tensor:
+    """A copy, which the loop is free to overwrite."""
+    return hidden.reshape(-1, hidden.shape[-1]).index_select(0, rows)
+
+
+class Logits:
+    """The logits of a run of positions, each time in the same memory. Without a weight, `hidden` is they."""
+
+    def __init__(self, hidden: Tensor, weight: Tensor | None) -> None:
+        self._hidden, self._weight = hidden, weight
+        self._buffer: Tensor | None = None
+
+    def __getitem__(self, rows: slice) -> Tensor:
+        chunk = self._hidden[rows]
+        if self._weight is not None:
+            if self._buffer is None:
+                self._buffer = chunk.new_empty(len(chunk), len(self._weight))
+            chunk = tiled.project(chunk, self._weight, out=self._buffer[: len(chunk)])
+        # Detached, it carries no trace of being a slice, which would get a compiled graph of its own.
+        return chunk.detach()
+
+
+@dataclass(frozen=True)
+class ChunkedLoss:
+    """`body(logits, *arguments(rows))` gets fp32 logits and returns `columns` values for each position.
+
+    The first is the loss, and `body` overwrites the logits with its gradient.
+    """
+
+    body: Callable[..., Tensor]
+    arguments: Callable[[slice], tuple[Any, ...]]
+    softcap: float | None
+    chunk_tokens: int | None
+    compile: bool
+    columns: int = 1
+
+    def __post_init__(self) -> None:
+        if self.chunk_tokens is not None and self.chunk_tokens < 1:
+            raise ValueError(f"chunk_tokens must be at least 1, not {self.chunk_tokens}.")
+        if self.softcap is not None and not self.softcap > 0:
+            raise ValueError(f"softcap must be positive or None, not {self.softcap}.")
+
+    def summed(self, hidden: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The sum of the loss, and without gradients the sums of the other columns."""
+        return _Summed.apply(hidden, _detached_without_grad(weight), self)
+
+    def each(self, hidden: Tensor, weight: Tensor | None) -> Tensor:
+        """Each position's loss."""
+        return _Each.apply(hidden, _detached_without_grad(weight), self)
+
+    def sweep(
+        self,
+        hidden: Tensor,
+        weight: Tensor | None,
+        wants_hidden: bool,
+        wants_weight: bool,
+        row_factors: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The values, and the gradients of the sum of the losses, each times its entry in `row_factors`."""
+        tokens = len(hidden)
+        values = hidden.new_empty((tokens, self.columns), dtype=torch.float32)
+        grad_hidden = grad_weight = None
+        if wants_hidden:
+            grad_hidden = hidden.detach() if weight is None else torch.empty_like(hidden)
+        if wants_weight and weight is not None:
+            grad_weight = (weight.new_empty if tokens else weight.new_zeros)(weight.shape)
+        step = compiled(_step) if self.compile else _step
+        chunks = Logits(hidden, weight)
+        with torch.autocast(hidden.device.type, enabled=False):
+            for rows in self._runs(hidden):
+                logits = chunks[rows]
+                values[rows] = step(self.body, logits, self.softcap, *self.arguments(rows))
+                if row_factors is not None:
+                    logits.mul_(row_factors[rows, None])
+                if grad_hidden is not None and weight is not None:
+                    grad_hidden[rows] = tiled.input_gradient(logits, weight)
+                if grad_weight is not None:
+                    tiled.weight_gradient(logits, hidden[rows], grad_weight, add=rows.start > 0)
+        return values, grad_hidden, grad_weight
+
+    def _runs(self, hidden: Tensor) -> list[slice]:
+        most = self.chunk_tokens or (_CPU_CHUNK_TOKENS if hidden.is_cpu else _ACCELERATOR_CHUNK_TOKENS)
+        # Equal chunks: a short last one would pay for reading the head and do little with it.
+        chunks = max(1, -(len(hidden) // -most))
+        size = max(1, -(len(hidden) // -chunks))
+        return [slice(start, start + size) for start in range(0, len(hidden), size)]
+
+
+def _detached_without_grad(weight: Tensor | None) -> Tensor | None:
+    # A Function is told that a parameter needs its gradient even under no_grad.
+    return weight if weight is None or torch.is_grad_enabled() else weight.detach()
+
+
+def _step(body: Callable[..., Tensor], logits: Tensor, softcap: float | None, *arguments: Any) -> Tensor:
+    wide = logits.float()
+    if softcap is None:
+        values = body(wide, *arguments)
+    else:
+        slope = wide.div_(softcap).tanh_().square().neg_().add_(1)
+        values = body(wide.mul_(softcap), *arguments)
+        wide.mul_(slope)
+    if wide is not logits:
+        logits.copy_(wide)
+    return values
+
+
+def _hand_over(ctx: Any) -> list[Tensor | None]:
+    if ctx.gradients is None:
+        raise RuntimeError("A fused loss hands over its gradients, so backward can run only once.")
+    gradients, ctx.gradients = ctx.gradients, None
+    return gradients
+
+
+class _Summed(torch.autograd.Function):
+    """Takes the gradients in the forward, while each chunk's logits are at hand."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor | None, loss: ChunkedLoss) -> tuple[Tensor, Tensor]:
+        values, *ctx.gradients = loss.sweep(hidden, weight, *ctx.needs_input_grad[:2])
+        others = values[:, 1:].sum(0)
+        ctx.mark_non_differentiable(others)
+        return values[:, 0].sum(), others
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        return *(None if gradient is None else gradient.mul_(grad) for gradient in _hand_over(ctx)), None
+
+
+class _Each(torch.autograd.Function):
+    """A position's gradient is taken in the forward and scaled in backward.
+
+    That of a head that trains mixes all positions, so for it backward makes the logits again.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor | None, loss: ChunkedLoss) -> Tensor:
+        wants_hidden, wants_weight = ctx.needs_input_grad[:2]
+        values, *ctx.gradients = loss.sweep(hidden, weight, wants_hidden and not wants_weight, False)
+        if wants_weight:
+            ctx.loss = loss
+            ctx.save_for_backward(hidden, weight)
+        return values[:, 0].clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.needs_input_grad[1]:
+            return *ctx.loss.sweep(*ctx.saved_tensors, ctx.needs_input_grad[0], True, grad)[1:], None
+        grad_hidden, _ = _hand_over(ctx)
+        return None if grad_hidden is None else grad_hidden.mul_(grad[:, None]), None, None
