@@ -1,17 +1,26 @@
-"""LoRA, DoRA and NF4 for any torch model, with merging and PEFT-format files."""
+"""LoRA, DoRA, NF4 and QAT for any torch model, with merging and PEFT-format files."""
 
 from ft_peft.files import load_adapter, save_adapter
-from ft_peft.lora import add_lora, initial_factors, initial_magnitudes
+from ft_peft.lora import adapters_off, add_lora, initial_factors, initial_magnitudes
 from ft_peft.merge import merge_lora
+from ft_peft.qat import prepare_qat, set_fake_quantization
 from ft_peft.quantize import quantize_nf4, quantized_weights
+from ft_peft.quantized_files import dequantized_weights, is_quantized, load_quantized, save_quantized
 
 __all__ = [
+    "adapters_off",
     "add_lora",
+    "dequantized_weights",
     "initial_factors",
     "initial_magnitudes",
+    "is_quantized",
     "load_adapter",
+    "load_quantized",
     "merge_lora",
+    "prepare_qat",
     "quantize_nf4",
     "quantized_weights",
     "save_adapter",
+    "save_quantized",
+    "set_fake_quantization",
 ]

@@ -1,7 +1,7 @@
 """Products with a stored weight, which is decoded to the activations' dtype a tile at a time.
 
-A stored weight is `[weight]` or NF4's three tensors. The products are operators so that a compiler cannot
-see the decoded weight: it would keep it for backward, where it is needed again.
+A stored weight is `[weight]`, int4's two tensors or NF4's three. The products are operators so that a compiler
+cannot see the decoded weight: it would keep it for backward, where it is needed again.
 """
 
 import threading
@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 
-from ft_peft import nf4
+from ft_peft import int4, nf4
 
 # A decoded tile stays in a CPU's last cache and is served from the heap, without page faults.
 _CPU_TILE_ELEMENTS = 2**21
@@ -22,6 +23,8 @@ _scratch = threading.local()
 def decode(stored: Sequence[Tensor], columns: int, dtype: torch.dtype) -> Tensor:
     if len(stored) == 1:
         return stored[0].to(dtype)
+    if len(stored) == 2:
+        return int4.decode(stored[0], stored[1], columns).to(dtype)
     codes, block_codes, row_scales = stored
     return nf4.decode(codes, block_codes, row_scales, columns, dtype)
 
@@ -29,7 +32,8 @@ def decode(stored: Sequence[Tensor], columns: int, dtype: torch.dtype) -> Tensor
 def _decode_tile(stored: Sequence[Tensor], columns: int, dtype: torch.dtype) -> Tensor:
     """On a CPU, a plain weight is widened into one reused buffer, which is already in the cache."""
     weight = stored[0]
-    if len(stored) > 1 or not weight.is_cpu or dtype != torch.float32 or weight.dtype == dtype:
+    widens = len(stored) == 1 and weight.is_cpu and dtype == torch.float32 != weight.dtype
+    if not widens or isinstance(weight, FakeTensor):
         return decode(stored, columns, dtype)
     if len(getattr(_scratch, "values", ())) < weight.numel():
         with torch.inference_mode(False):
@@ -49,6 +53,20 @@ def tiles(stored: Sequence[Tensor], columns: int, dtype: torch.dtype) -> Iterato
         yield rows, _decode_tile([part[rows] for part in stored], columns, dtype)
 
 
+def merged_tiles(
+    stored: Sequence[Tensor], a: Tensor | None, b: Tensor | None, columns: int
+) -> Iterator[tuple[slice, Tensor]]:
+    """Runs of rows of W + b a, in fp32 even under autocast."""
+    elements = _CPU_TILE_ELEMENTS if stored[0].is_cpu else _ACCELERATOR_TILE_ELEMENTS
+    step = max(1, elements // columns)
+    for start in range(0, len(stored[0]), step):
+        rows = slice(start, start + step)
+        tile = _decode_tile([part[rows] for part in stored], columns, torch.float32)
+        if a is not None and b is not None:
+            tile = torch.addmm(tile, b[rows].float(), a.float(), out=tile.new_empty(tile.shape))
+        yield rows, tile.contiguous()
+
+
 def _linear(x: Tensor, stored: list[Tensor], low: Tensor | None, up: Tensor | None) -> Tensor:
     """x W^T + low up"""
     output = x.new_empty(len(x), len(stored[0]))
@@ -65,6 +83,28 @@ def _linear_backward(grad: Tensor, stored: list[Tensor], columns: int) -> Tensor
     return output
 
 
+def _rounded_linear(
+    x: Tensor, stored: list[Tensor], a: Tensor | None, b: Tensor | None, group_size: int
+) -> Tensor:
+    """x round(W + b a)^T"""
+    output = x.new_empty(len(x), len(stored[0]))
+    for rows, tile in merged_tiles(stored, a, b, x.shape[1]):
+        torch.mm(x, int4.rounded(tile, group_size).to(x.dtype).T, out=output[:, rows])
+    return output
+
+
+def _rounded_linear_backward(
+    grad: Tensor, stored: list[Tensor], a: Tensor | None, b: Tensor | None, group_size: int, columns: int
+) -> Tensor:
+    """grad round(W + b a)"""
+    output = grad.new_empty(len(grad), columns)
+    for rows, tile in merged_tiles(stored, a, b, columns):
+        output.addmm_(
+            grad[:, rows], int4.rounded(tile, group_size).to(grad.dtype), beta=1 if rows.start else 0
+        )
+    return output
+
+
 def _row_norms(stored: list[Tensor], a: Tensor, b: Tensor) -> Tensor:
     """The length of each row of W + b a, in fp32."""
     a, b = a.float(), b.float()
@@ -77,10 +117,12 @@ _library = torch.library.Library("ft_peft", "DEF")
 
 
 def _operator(schema: str, compute: Any, shape_only: Any) -> Any:
-    name = _library.define(schema)
+    _library.define(schema)
+    name = schema.partition("(")[0]
     _library.impl(name, compute, "CompositeExplicitAutograd")
     torch.library.register_fake(f"ft_peft::{name}", shape_only, lib=_library)
-    return getattr(torch.ops.ft_peft, name).default
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.ft_peft, packet), overload or "default")
 
 
 linear = _operator(
@@ -92,6 +134,21 @@ linear_backward = _operator(
     "linear_backward(Tensor grad, Tensor[] stored, SymInt columns) -> Tensor",
     _linear_backward,
     lambda grad, stored, columns: grad.new_empty(grad.shape[0], columns),
+)
+# An overload, since selective checkpointing knows a product by its name.
+rounded_linear = _operator(
+    "linear.rounded(Tensor x, Tensor[] stored, Tensor? a, Tensor? b, SymInt group_size) -> Tensor",
+    _rounded_linear,
+    lambda x, stored, *_: x.new_empty(x.shape[0], stored[0].shape[0]),
+)
+rounded_linear_backward = _operator(
+    "linear_backward.rounded(Tensor grad, Tensor[] stored, Tensor? a, Tensor? b, SymInt group_size,"
+    " SymInt columns) -> Tensor",
+    _rounded_linear_backward,
+    lambda grad, stored, a, b, group_size, columns: grad.new_empty(grad.shape[0], columns),
+)
+rounded_activations = _operator(
+    "rounded_activations(Tensor x) -> Tensor", int4.rounded_activations, lambda x: x.new_empty(x.shape)
 )
 row_norms = _operator(
     "row_norms(Tensor[] stored, Tensor a, Tensor b) -> Tensor",

@@ -1,4 +1,4 @@
-"""The one layer behind LoRA, DoRA and NF4, and its fused forward and backward."""
+"""The one layer behind LoRA, DoRA, NF4 and QAT, and its fused forward and backward."""
 
 from collections.abc import Collection
 from typing import Any
@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ft_peft import kernels
+from ft_peft.rounding import RoundedProduct, Rounding
 
 NF4_PARTS = ("weight", "weight_block_codes", "weight_row_scales")
 
@@ -22,7 +23,7 @@ class Factor(nn.Module):
 
 
 class AdaptedLinear(nn.Linear):
-    """A linear layer whose weight may be NF4, and which may carry an adapter.
+    """A linear layer whose weight may be NF4, and which may carry an adapter and fake quantisation.
 
     An `nn.Linear` becomes one in place, so its path, hooks and parameter names stay as they were.
     """
@@ -36,6 +37,9 @@ class AdaptedLinear(nn.Linear):
     alpha = 0.0
     scale = 0.0
     dropout = 0.0
+    bypassed = False
+    rounding: Rounding | None = None
+    rounds = False
 
     @property
     def stored(self) -> list[Tensor]:
@@ -45,7 +49,11 @@ class AdaptedLinear(nn.Linear):
         x = input.reshape(-1, self.in_features)
         if not x.is_meta and torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
-        output = self._adapted(x) if self.adapted else self._base(x)
+        adapts = self.adapted and not self.bypassed
+        if self.rounds and self.rounding is not None:
+            output = self._rounded(x, self.rounding, adapts)
+        else:
+            output = self._adapted(x) if adapts else self._base(x)
         if self.bias is not None:
             output = output + self.bias.to(x.dtype)
         return output if input.ndim == 2 else output.view(*input.shape[:-1], self.out_features)
@@ -58,20 +66,37 @@ class AdaptedLinear(nn.Linear):
         dropped = F.dropout(x, self.dropout) if self.training and self.dropout else None
         if not self.dora:
             return _Fused.apply(x, dropped, a.to(x.dtype), b.to(x.dtype), *self.stored)
-        # DoRA's paper treats the norm as a constant in backward.
-        with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
-            norms = kernels.row_norms(self.stored, a, b)
-        gain = self.lora_magnitude_vector.weight / norms.clamp(min=torch.finfo(norms.dtype).tiny)
         kept = x if dropped is None else dropped
-        output = _Fused.apply(kept, None, a.to(x.dtype), b.to(x.dtype), *self.stored)
-        # Gains stay close to one, where bf16 has steps of 1%.
-        output = torch.addcmul(output, output, (gain - 1).to(x.dtype))
+        output = self._gained(_Fused.apply(kept, None, a.to(x.dtype), b.to(x.dtype), *self.stored), a, b)
         # As in PEFT, what dropout removed still passes through the unscaled base.
         return output if dropped is None else output + self._base(x - dropped)
+
+    def _rounded(self, x: Tensor, rounding: Rounding, adapts: bool) -> Tensor:
+        if not adapts:
+            return RoundedProduct.apply(x, rounding, None, None, *self.stored)
+        a, b = self.lora_A.weight, self.lora_B.weight * self.scale
+        output = RoundedProduct.apply(x, rounding, a, b, *self.stored)
+        if self.training and self.dropout:
+            # The adapter is inside the rounded weight, so what dropout changes is added on its own.
+            output = output + (F.dropout(x, self.dropout) - x) @ a.to(x.dtype).T @ b.to(x.dtype).T
+        # A row's gain multiplies its scales, and leaves its codes as they are.
+        return self._gained(output, a, b) if self.dora else output
+
+    def _gained(self, output: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        gains = dora_gains(self.lora_magnitude_vector.weight, self.stored, a, b)
+        # Gains stay close to one, where bf16 has steps of 1%.
+        return torch.addcmul(output, output, (gains - 1).to(output.dtype))
 
     def extra_repr(self) -> str:
         adapter = f", alpha={self.alpha}, dropout={self.dropout}" if self.adapted else ""
         return super().extra_repr() + (", nf4" if self.quantized else "") + adapter
+
+
+def dora_gains(magnitudes: Tensor, stored: list[Tensor], a: Tensor, b: Tensor) -> Tensor:
+    """What each row of W + b a is multiplied by. DoRA's paper treats its norm as a constant in backward."""
+    with torch.no_grad(), torch.autocast(a.device.type, enabled=False):
+        norms = kernels.row_norms(stored, a, b)
+    return magnitudes / norms.clamp(min=torch.finfo(norms.dtype).tiny)
 
 
 class _Fused(torch.autograd.Function):

@@ -1,5 +1,6 @@
 """Adding LoRA or DoRA to any model, and the adapters' first values."""
 
+import contextlib
 from collections.abc import Callable, Collection, Iterator
 
 import torch
@@ -48,6 +49,20 @@ def add_lora(
 
 def adapted_layers(model: nn.Module) -> dict[str, AdaptedLinear]:
     return {path: layer for path, layer in converted_layers(model).items() if layer.adapted}
+
+
+@contextlib.contextmanager
+def adapters_off(model: nn.Module) -> Iterator[None]:
+    """Run the base model alone, without gradients. Call no backward inside: it may recompute a forward."""
+    layers = [layer for layer in adapted_layers(model).values() if not layer.bypassed]
+    for layer in layers:
+        layer.bypassed = True
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for layer in layers:
+            layer.bypassed = False
 
 
 def parameter_name(path: str, name: str) -> str:
