@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,27 @@ def token_names(settings: Mapping[str, Any]) -> dict[str, str]:
     return {name: token for name, token in tokens.items() if isinstance(token, str) and token}
 
 
+def listed_tokens(folder: Path, settings: Mapping[str, Any]) -> dict[int, dict[str, Any]]:
+    """The tokens that the settings add to a tokenizer.model, by id: each one's `content` and flags."""
+    ids = _optional_json(folder / "added_tokens.json")
+    with suppress(ValueError, TypeError, KeyError, AttributeError):
+        older = {index: {"content": token} for token, index in ids.items()}
+        newer = {int(index): flags for index, flags in (settings.get("added_tokens_decoder") or {}).items()}
+        tokens = older | newer
+        if all(type(i) is int and i >= 0 and type(flags["content"]) is str for i, flags in tokens.items()):
+            return tokens
+    raise ModelError(
+        f"The added tokens in {folder} are not texts with ids. Mend tokenizer_config.json and added_tokens.json."
+    )
+
+
+def extra_special_tokens(settings: Mapping[str, Any]) -> list[str]:
+    lists = (settings.get(key) for key in ("additional_special_tokens", "extra_special_tokens"))
+    return [
+        token for tokens in lists if isinstance(tokens, list) for token in tokens if isinstance(token, str)
+    ]
+
+
 def declared_ids(folder: Path, key: str) -> list[int]:
     """The ids that the model's configs give for `key`, such as `eos_token_id`."""
     ids: list[Any] = []
@@ -47,6 +69,24 @@ def read_templates(folder: Path, settings: Mapping[str, Any]) -> dict[str, str]:
     found = _optional_json(folder / "chat_template.json").get("chat_template") or settings.get(
         "chat_template"
     )
+    return _by_name(found, folder)
+
+
+def read_template_file(path: Path) -> dict[str, str]:
+    """A Jinja file, or a JSON file with a `chat_template`, such as another model's tokenizer_config.json."""
+    if path.suffix.lower() == ".json":
+        templates = _by_name(read_json(path).get("chat_template"), path)
+    else:
+        templates = {"default": _read_text(path)}
+    if "messages" not in templates.get("default", ""):
+        raise ModelError(
+            f"{path} holds no chat template. Name a Jinja file that writes out `messages`, "
+            "or a JSON file with a chat_template."
+        )
+    return templates
+
+
+def _by_name(found: Any, place: Path) -> dict[str, str]:
     if not found:
         return {}
     if isinstance(found, str):
@@ -55,8 +95,8 @@ def read_templates(folder: Path, settings: Mapping[str, Any]) -> dict[str, str]:
         found = {str(entry.get("name")): entry.get("template") for entry in found if isinstance(entry, dict)}
     if not isinstance(found, dict) or not isinstance(found.get("default"), str):
         raise ModelError(
-            f"The chat_template of {folder} is neither a text nor a list with one named default. "
-            "Put the template to use in chat_template.jinja there."
+            f"The chat_template of {place} is neither a text nor a list with one named default. "
+            "Put the template to use in chat_template.jinja there, or set chat_template."
         )
     return {name: found[name] for name in ("default", "tool_use") if isinstance(found.get(name), str)}
 

@@ -30,6 +30,9 @@ class Masker:
         if rendered.targets == [(0, len(text))]:
             mask[1:] = True
             return mask
+        if skipped := len(rendered.first_ids):
+            mask[skipped:] = self.mask(rendered._replace(first_ids=()), ids[skipped:])
+            return mask
         characters, tokens = self._anchors(text, ids)
 
         def locate(position: int) -> tuple[int, bool]:

@@ -16,6 +16,7 @@ class Dialect(NamedTuple):
     content_as_parts: bool = False
     arguments_as_text: bool = False
     null_beside_calls: bool = False
+    images_as_parts: bool = False
 
     def translate(self, messages: Sequence[Message]) -> Sequence[Message]:
         return [self._message(dict(message)) for message in messages] if any(self) else messages
@@ -24,8 +25,11 @@ class Dialect(NamedTuple):
         calls = message.get("tool_calls")
         if calls and self.arguments_as_text:
             message["tool_calls"] = [_with_text_arguments(call) for call in calls]
+        image_token = message.pop("image_token", None)
         if calls and self.null_beside_calls and not message["content"]:
             message["content"] = None
+        elif image_token and self.images_as_parts:
+            message["content"] = _parts(message["content"], image_token)
         elif self.content_as_parts:
             message["content"] = [{"type": "text", "text": message["content"]}]
         return message
@@ -52,6 +56,7 @@ def probe(template: ChatTemplate, vocabulary: Vocabulary, stop_tokens: Collectio
         if len(pieces) == len(messages) + 1:
             terminators = _terminators(pieces[2], pieces[4], vocabulary, stop_tokens)
             dialect, loses_arguments = _probe_calls(template, dialect)
+            dialect = dialect._replace(images_as_parts=_takes_images(template))
             return Habits(dialect, terminators, has_prompt, loses_arguments)
     dialect, loses_arguments = _probe_calls(template, Dialect())
     return Habits(dialect, [], True, loses_arguments)
@@ -68,6 +73,26 @@ def _terminators(
         return [declared[0]]
     found = [token.match(after.lstrip()) for after in (after_last, after_earlier)]
     return [match[0] for match in found if match] or adjoining
+
+
+def _takes_images(template: ChatTemplate) -> bool:
+    """Whether it writes an image part as a token. Any other template gets that token inside the text."""
+    try:
+        with_image, without = (
+            template.render([{"role": "user", "content": _parts(text, "<image>")}])
+            for text in ("<image>" + mark(0), mark(0))
+        )
+    except ChatError:
+        return False
+    return with_image != without and mark(0) in with_image and "'image'" not in with_image
+
+
+def _parts(content: str, image_token: str) -> list[Message]:
+    parts: list[Message] = []
+    for number, text in enumerate(content.split(image_token)):
+        parts += [{"type": "image"}] if number else []
+        parts += [{"type": "text", "text": text}] if text else []
+    return parts
 
 
 def _probe_calls(template: ChatTemplate, dialect: Dialect) -> tuple[Dialect, bool]:

@@ -47,8 +47,8 @@ class ChatTemplate:
             self._templates = {name: environment.from_string(source) for name, source in sources.items()}
         except (jinja2.TemplateSyntaxError, RecursionError, SyntaxError) as error:
             raise ModelError(
-                f"The model's chat template is not valid Jinja ({error}). "
-                "Mend it, or put another in chat_template.jinja in the model's folder."
+                f"The chat template is not valid Jinja ({error}). "
+                "Mend it, or choose another with chat_template."
             ) from error
 
     def render(

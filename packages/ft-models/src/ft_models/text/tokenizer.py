@@ -2,10 +2,10 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tokenizers
@@ -13,7 +13,10 @@ from numpy.typing import NDArray
 
 from ft_models.errors import ModelError
 from ft_models.text import files
+from ft_models.text.additions import add_tokens
 from ft_models.text.masks import Masker
+from ft_models.text.model_file import convert_model_file
+from ft_models.text.named_templates import check_tokens, chosen_templates
 from ft_models.text.template import ChatTemplate, Message, default_template
 from ft_models.text.turns import SPECIAL_TEXT, TEXT_TERMINATOR, Rendered, TurnFinder
 from ft_models.text.vocabulary import Vocabulary
@@ -31,21 +34,33 @@ class Tokenizer:
 
     Messages have a `role` and a string `content`. An assistant's may also have `tool_calls`, each
     `{"type": "function", "function": {"name": ..., "arguments": {...}}}`, and `weight: 0` to be no target.
+    A message with images has `image_token`: the model's token for one, which `content` holds for each.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self._file = folder / "tokenizer.json"
-        if not self._file.is_file():
-            raise ModelError(
-                f"{folder} has no tokenizer.json. Load its tokenizer in transformers and call "
-                "`save_pretrained` on that folder, or name a model that has one."
-            )
-        self._vocabulary = vocabulary = Vocabulary(self._file)
+    def __init__(
+        self, folder: Path, *, chat_template: str | Path | None = None, added_tokens: Sequence[str] = ()
+    ) -> None:
         self._settings = files.read_settings(folder)
+        vocabulary, own_names = _read_vocabulary(folder, self._settings)
+        self._start_ids = vocabulary.start_of_text()
+        self._start_of_text = vocabulary.decode(self._start_ids)
+        if chat_template is None:
+            templates = files.read_templates(folder, self._settings)
+        else:
+            templates = chosen_templates(chat_template, self._start_of_text)
+        self._templates = templates or {"default": default_template(self._start_of_text)}
+        self.has_chat_template = bool(templates)
+        """False for a base model, whose conversations get a plain default template."""
+        vocabulary, self.added_tokens = add_tokens(vocabulary, added_tokens, self._templates.values())
+        """For the id of each token given to `load_tokenizer`, the ids that spelt it before."""
+        self._vocabulary = vocabulary
+        if chat_template is not None:
+            check_tokens(chat_template, vocabulary)
+
         self._names = files.token_names(self._settings)
-        for name in ("bos_token", "eos_token"):
+        for name in ("bos_token", "eos_token", "unk_token"):
             declared = filter(None, map(vocabulary.token_of, files.declared_ids(folder, f"{name}_id")))
-            if name not in self._settings and (token := next(declared, None)):
+            if name not in self._settings and (token := next(declared, own_names.get(name))):
                 self._names[name] = self._settings[name] = token
         stops = [self._names.get("eos_token")]
         stops += map(vocabulary.token_of, files.declared_ids(folder, "eos_token_id"))
@@ -57,14 +72,8 @@ class Tokenizer:
             )
         if "eos_token" not in self._names:
             self._names["eos_token"] = self._settings["eos_token"] = self._stop_tokens[0]
-        self._start_ids = vocabulary.start_of_text()
-        self._start_of_text = vocabulary.decode(self._start_ids)
-        own_templates = files.read_templates(folder, self._settings)
-        self._templates = own_templates or {"default": default_template(self._start_of_text)}
         self._turns = TurnFinder(ChatTemplate(self._templates, self._names), vocabulary, self._stop_tokens)
         self._masker = Masker(vocabulary)
-        self.has_chat_template = bool(own_templates)
-        """False for a base model, whose conversations get a plain default template."""
 
     @property
     def vocab_size(self) -> int:
@@ -80,7 +89,7 @@ class Tokenizer:
     @cached_property
     def fingerprint(self) -> str:
         """Changes with anything that could change ids or masks, this code included."""
-        digest = hashlib.sha256(self._file.read_bytes())
+        digest = hashlib.sha256(self._vocabulary.definition)
         settings = [self._templates, self._names, self._stop_tokens, tokenizers.__version__]
         digest.update(json.dumps(settings).encode())
         for source in sorted(Path(__file__).parent.glob("*.py")):
@@ -97,7 +106,11 @@ class Tokenizer:
 
     def encode_prompt(self, messages: Sequence[Message], tools: Sequence[Message] = ()) -> list[int]:
         """The ids from which the assistant's next turn is generated. Raises ChatError."""
-        return self.encode(self._turns.prompt(messages, tools))
+        return self.encode(self.render_prompt(messages, tools))
+
+    def render_prompt(self, messages: Sequence[Message], tools: Sequence[Message] = ()) -> str:
+        """The text of those ids. Raises ChatError."""
+        return self._turns.prompt(messages, tools)
 
     def render_chat(
         self, messages: Sequence[Message], tools: Sequence[Message] = (), *, train_on_input: bool = False
@@ -130,10 +143,28 @@ class Tokenizer:
     def save(self, folder: Path) -> None:
         """Write the tokenizer and the chat template in use, for transformers and vLLM to load."""
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / "tokenizer.json").write_bytes(self._file.read_bytes())
+        (folder / "tokenizer.json").write_bytes(self._vocabulary.definition)
         files.write_settings(folder, self._settings, self._templates)
 
 
-def load_tokenizer(folder: Path) -> Tokenizer:
-    """Load tokenizer.json and the chat template from a model's folder. Raises ModelError."""
-    return Tokenizer(Path(folder))
+def load_tokenizer(
+    folder: Path, *, chat_template: str | Path | None = None, added_tokens: Sequence[str] = ()
+) -> Tokenizer:
+    """Load a model's tokenizer.json, or else its tokenizer.model, and its chat template. Raises ModelError.
+
+    `chat_template` is one of `TEMPLATE_NAMES` or a file, to use in place of the model's own.
+    `added_tokens` take the next free ids; one that the vocabulary has already keeps its id.
+    """
+    return Tokenizer(Path(folder), chat_template=chat_template, added_tokens=added_tokens)
+
+
+def _read_vocabulary(folder: Path, settings: Mapping[str, Any]) -> tuple[Vocabulary, dict[str, str]]:
+    if (path := folder / "tokenizer.json").is_file():
+        return Vocabulary(path), {}
+    if (path := folder / "tokenizer.model").is_file():
+        definition, names = convert_model_file(path, settings)
+        return Vocabulary(path, definition), names
+    raise ModelError(
+        f"{folder} has no tokenizer.json or tokenizer.model. Load its tokenizer in transformers and call "
+        "`save_pretrained` on that folder, or name a model that has one."
+    )

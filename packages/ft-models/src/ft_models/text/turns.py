@@ -39,7 +39,7 @@ _UNTERMINATED = (
 )
 TEXT_TERMINATOR = (
     "the end of a turn or text is not read as one token by this tokenizer, so generation will not stop "
-    "there. Check that the chat template and tokenizer.json belong to this model."
+    "there. Check that the chat template and tokenizer belong to this model, or set added_tokens."
 )
 
 
@@ -90,7 +90,8 @@ class TurnFinder:
 
         find_special = self._vocabulary.special_pattern.findall
         spelt = [token for message in messages for token in find_special(message["content"])]
-        notes = [SPECIAL_TEXT] if spelt else []
+        image_tokens = {message.get("image_token") for message in messages}
+        notes = [SPECIAL_TEXT] if set(spelt) - image_tokens else []
         trained, untrained = [], []
         prompts = _Prompts()
         for index, message in enumerate(messages):
@@ -222,5 +223,5 @@ def _complement(spans: list[Span], length: int) -> list[Span]:
 def _cannot_tell(reason: str) -> ChatError:
     return ChatError(
         f"the assistant's turns cannot be found in the output of the model's chat template: {reason}. "
-        "Change the conversation, or put another template in chat_template.jinja in the model's folder."
+        "Change the conversation, or choose another template with chat_template."
     )

@@ -1,6 +1,7 @@
 """tokenizer.json behind one interface, for the tokenizers library before and after 1.0."""
 
 import re
+import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,12 +22,24 @@ def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
     return next(differences, min(len(first), len(second)))
 
 
+def _load(path: Path, definition: bytes | None) -> Any:
+    if definition is None:
+        return tokenizers.Tokenizer.from_file(str(path))
+    # Through a file, as the export is read, and as every version of the library can.
+    with tempfile.TemporaryDirectory() as folder:
+        (derived := Path(folder, "tokenizer.json")).write_bytes(definition)
+        return tokenizers.Tokenizer.from_file(str(derived))
+
+
 class Vocabulary:
     """Encodes and decodes as the file says, but never pads or truncates."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, definition: bytes | None = None) -> None:
+        """`definition` is the contents of a tokenizer.json that was derived from the file at `path`."""
+        self.path = path
+        self._definition = definition
         try:
-            backend: Any = tokenizers.Tokenizer.from_file(str(path))
+            backend = _load(path, definition)
             if hasattr(backend, "compile"):
                 backend.padding = backend.truncation = None
                 backend = backend.compile()
@@ -48,6 +61,10 @@ class Vocabulary:
         self.special = {token.content: index for index, token in added.items() if token.special}
         self.special_pattern = any_of(self.special)
         self._ends_with_token: dict[str, bool] = {}
+
+    @property
+    def definition(self) -> bytes:
+        return self._definition or self.path.read_bytes()
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         return self._backend.encode(text, add_special_tokens=add_special_tokens).ids
