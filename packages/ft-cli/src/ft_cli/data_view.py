@@ -1,5 +1,6 @@
 """What `ft data` shows: examples with their targets highlighted, lengths and counts."""
 
+import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,6 +10,8 @@ from rich.table import Table
 from rich.text import Text
 
 _EXAMPLES = 3
+_PAIRS = 2
+_REPEATED_TOKEN = re.compile(r"(<[^<>\s]{1,40}>)\1{3,}")
 _SEGMENT_CHARACTERS = 600
 _SEGMENTS = 13
 _BAR_WIDTH = 30
@@ -38,8 +41,13 @@ def show_data(description: Mapping[str, Any], console: Console) -> None:
 
     show(Text.assemble("The model is trained on ", ("targets".join(brackets), _TARGET_STYLE), " only."))
     documents = [document for row in description["examples"] for document in row["documents"]]
-    for number, document in enumerate(documents[:_EXAMPLES], 1):
-        show(Text(f"\nExample {number}: {document['tokens']:,} tokens", style="bold"))
+    titles = [f"Example {number + 1}" for number in range(_EXAMPLES)]
+    if description.get("pairs"):
+        titles = [f"Pair {number + 1}, {side}" for number in range(_PAIRS) for side in ("chosen", "rejected")]
+    for title, document in zip(titles, documents, strict=False):
+        show(Text(f"\n{title}: {document['tokens']:,} tokens", style="bold"))
+        for path in document.get("images", ()):
+            show(Text("Image: " + _inert(path).replace("\n", r"\n"), style="dim"))
         show(_example(document["segments"], brackets))
 
     show(Text("\nExamples by length in tokens", style="bold"))
@@ -69,6 +77,7 @@ def _example(segments: Sequence[Mapping[str, Any]], brackets: tuple[str, str]) -
 
 def _shortened(text: str) -> str:
     """Keeps both ends: the edges of a target are what a reader checks."""
+    text = _REPEATED_TOKEN.sub(lambda run: f"{run[1]}(x{len(run[0]) // len(run[1])})", text)
     half = _SEGMENT_CHARACTERS // 2
     left_out = len(text) - 2 * half
     return f"{text[:half]} (... {left_out:,} characters ...) {text[-half:]}" if left_out > 40 else text

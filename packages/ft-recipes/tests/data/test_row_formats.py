@@ -127,7 +127,7 @@ CALL = {"function": {"name": "add", "arguments": "{}"}}
         ({"messages": [Q, say("robot\x1b", "A")]}, r"field 'messages[1].role': 'robot\x1b' is not a role"),
         ({"messages": [Q, say("assistant", None)]}, "field 'messages[1].content': it is missing or null"),
         (
-            {"messages": [say("user", [{"type": "image_url"}]), A]},
+            {"messages": [say("user", [{"type": "input_audio"}]), A]},
             "field 'messages[0].content[0]': a part of",
         ),
         ({"messages": [Q, say("assistant", "", tool_calls=[CALL])]}, "leaves out the tool call in message 2"),

@@ -18,18 +18,30 @@ _NAMES = {
     "text": ("text",),
     "chosen": ("chosen",),
     "rejected": ("rejected",),
+    "images": ("images", "image"),
 }
 # What follows an instruction. Not `prompt`, which beside one is the same text in another model's template.
 _CONTEXT_NAMES = ("input", "context", "question", "query", "problem")
 # Leaving one of these out may leave an answer without its grounds, or train on one that is marked as bad.
-_TELLING_NAMES = ("context", "passage", "choices", "options", "reasoning", "image", "images", "label")
+_TELLING_NAMES = ("context", "passage", "choices", "options", "reasoning", "label")
+_IMAGE_NAMES = ("image_path", "image_paths", "image_url", "image_urls", "image_file", "img")
 # Beside a text, one of these is what the model was meant to learn.
 _OUTCOME_NAMES = ("label", "labels", "label_text", "target", "summary", "translation", "sentiment", "intent")
-_KNOWN = {name for names in _NAMES.values() for name in names}
+_KNOWN = {name for role, names in _NAMES.items() for name in names if role != "images"}
 _ROLES = {
-    "chat": ("messages", "system", "tools"),
-    "instruct": ("instruction", "input", "output", "system", "history", "tools"),
-    "preference": ("messages", "instruction", "input", "chosen", "rejected", "system", "history", "tools"),
+    "chat": ("messages", "system", "tools", "images"),
+    "instruct": ("instruction", "input", "output", "system", "history", "tools", "images"),
+    "preference": (
+        "messages",
+        "instruction",
+        "input",
+        "chosen",
+        "rejected",
+        "system",
+        "history",
+        "tools",
+        "images",
+    ),
     "text": ("text",),
 }
 _EXAMPLES = {
@@ -52,13 +64,19 @@ def plain_name(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip(" \t\r\n\ufeff\xa0").casefold())
 
 
+def holds_images(column: str) -> bool:
+    return plain_name(column) in (*_NAMES["images"], *_IMAGE_NAMES)
+
+
 def wanted_names(config: DatasetConfig) -> set[str]:
     """The plain names by which a table's header can be told from a title or from data."""
     return _KNOWN | {plain_name(column) for column in (config.column_map or {}).values()}
 
 
-def find_layout(columns: Collection[str], config: DatasetConfig) -> Layout:
+def find_layout(columns: Collection[str], config: DatasetConfig, *, pairs: bool = False) -> Layout:
     """Raises BadRow where the columns fit no format, or several."""
+    ignored_names = {plain_name(column) for column in config.ignore_columns or ()}
+    columns = [column for column in columns if plain_name(column) not in ignored_names]
     mapped = {
         "messages" if role == "conversations" else role: _mapped_column(column, role, columns)
         for role, column in (config.column_map or {}).items()
@@ -75,6 +93,11 @@ def find_layout(columns: Collection[str], config: DatasetConfig) -> Layout:
     elif "instruction" not in mapped and plain_name(mapped["input"]) not in ("input", "context"):
         found["instruction"] = []
 
+    if pairs and not (found["chosen"] and found["rejected"]):
+        raise BadRow(
+            f"this recipe needs a chosen and a rejected answer, and the columns are {listed(columns)}. Name them "
+            f"with column_map: {_EXAMPLES['preference']}, or use a lora or full recipe for rows with one answer."
+        )
     kind = _choose_format(found, mapped, columns, config)
     roles = _ROLES[kind]
     if kind == "preference" and found["messages"]:
@@ -92,12 +115,14 @@ def find_layout(columns: Collection[str], config: DatasetConfig) -> Layout:
             )
     chosen = {role: found[role][0] for role in roles if found[role]}
     telling = named((*_TELLING_NAMES, "instruction", *_NAMES["system"], "history", *_NAMES["tools"]))
+    if "images" not in chosen:
+        telling += named(_IMAGE_NAMES)
     if "messages" not in chosen:
         telling += named(_NAMES["input"])
     if kind == "chat":
         telling += named((*_NAMES["output"], "chosen"))
     elif kind == "text":
-        telling = [] if "text" in mapped else named(_OUTCOME_NAMES)
+        telling = [] if "text" in mapped else named((*_OUTCOME_NAMES, *_NAMES["images"]))
     unused = tuple(column for column in telling if column not in chosen.values())
     return Layout(kind, chosen, unused)
 

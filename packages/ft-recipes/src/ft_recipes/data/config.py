@@ -21,6 +21,7 @@ ColumnRole = Literal[
     "text",
     "chosen",
     "rejected",
+    "images",
 ]
 
 
@@ -31,6 +32,9 @@ class DatasetConfig(Section):
     format: Literal["auto", Format] = Field(default="auto", description="auto goes by the columns.")
     column_map: dict[ColumnRole, str] | None = Field(
         default=None, description="Which column plays which part, as in {input: question, output: answer}."
+    )
+    ignore_columns: list[str] | None = Field(
+        default=None, description="Columns to read as if they were absent."
     )
     train_on_input: bool = Field(default=False, description="Train on every token, not only the assistant's.")
     packed: bool = Field(default=False, description="Fill each batch row with whole, isolated examples.")

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,8 @@ class Example(NamedTuple):
 
     ids: NDArray[np.int64]
     labels: NDArray[np.int64]
+    images: tuple[Path, ...] = ()
+    """The files whose tokens are in `ids`, in order. A target follows each."""
 
 
 class Part(NamedTuple):
@@ -37,7 +40,7 @@ class Part(NamedTuple):
 
 
 class Dataset(Sequence[list[Example]]):
-    """Batch rows in file order. A row is one Example, or the documents of a pack."""
+    """Batch rows in file order. A row is one Example, the documents of a pack, or `[chosen, rejected]`."""
 
     def __init__(self, parts: Sequence[Part]) -> None:
         self._parts = parts
@@ -47,6 +50,9 @@ class Dataset(Sequence[list[Example]]):
         self.tokens = int(self._examples["length"].sum(dtype=np.int64))
         self.target_tokens = int(self._examples["targets"].sum(dtype=np.int64))
         self.longest = int(self._examples["length"].max())
+        self.highest_id = max(part.store.highest_id for part in parts)
+        self.has_images = bool(self._examples["images"].any())
+        self.pairs: bool = parts[0].store.report["pairs"]
         self.dropped = sum(part.dropped for part in parts)
         self.truncated = sum(part.truncated for part in parts)
         self.skipped = sum(part.skipped for part in parts)
@@ -56,7 +62,7 @@ class Dataset(Sequence[list[Example]]):
 
     @cached_property
     def fingerprint(self) -> str:
-        """Changes with the rows' ids, labels or order, and with nothing else."""
+        """Changes with the rows' ids, labels, images or order, and with nothing else."""
         return xxh3_128(
             self._examples["hash"].tobytes() + self._row_starts.astype("<i8").tobytes()
         ).hexdigest()
@@ -70,11 +76,13 @@ class Dataset(Sequence[list[Example]]):
 
     def _example(self, index: int) -> Example:
         store = self._parts[int(np.searchsorted(self._part_ends, index, side="right"))].store
-        tokens = store.read(int(self._examples["start"][index]), int(self._examples["length"][index]))
+        start, length = int(self._examples["start"][index]), int(self._examples["length"][index])
+        tokens = store.read(start, length)
         ids = (tokens & ~TARGET_BIT).astype(np.int64)
         labels = np.where(tokens >= TARGET_BIT, ids, IGNORE)
         labels[0] = IGNORE
-        return Example(ids, labels)
+        images = tuple(store.path_of(image) for image in store.images_at(start) if image.end <= length)
+        return Example(ids, labels, images)
 
 
 def parts_of(dataset: Dataset) -> Sequence[Part]:

@@ -18,6 +18,7 @@ def describe_data(train: Dataset, val: Dataset | None, tokenizer: Tokenizer) -> 
     """Counts, a histogram of lengths and the first rows, ready for `json.dumps`."""
     return {
         **_counts(train),
+        "pairs": train.pairs,
         "lengths": _histogram(np.concatenate([part.examples["length"] for part in parts_of(train)])),
         "datasets": [
             {
@@ -63,7 +64,12 @@ def _row(examples: list[Example], tokenizer: Tokenizer) -> dict[str, Any]:
         "ids": [index for example in examples for index in example.ids.tolist()],
         "labels": [label for example in examples for label in example.labels.tolist()],
         "documents": [
-            {"tokens": len(example.ids), "segments": _segments(example, tokenizer)} for example in examples
+            {
+                "tokens": len(example.ids),
+                "segments": _segments(example, tokenizer),
+                "images": [str(path) for path in example.images],
+            }
+            for example in examples
         ],
     }
 

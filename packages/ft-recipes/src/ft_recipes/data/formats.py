@@ -3,13 +3,31 @@
 from typing import Any, NamedTuple
 
 from ft_recipes.data.columns import Layout
-from ft_recipes.data.messages import Message, as_text, from_json, read_message, read_messages, read_tools
+from ft_recipes.data.messages import (
+    ImageSource,
+    Message,
+    as_text,
+    from_json,
+    read_images,
+    read_message,
+    read_messages,
+    read_tools,
+)
 from ft_recipes.data.records import MAX_MESSAGES, BadRow, check_limits
 
 
 class Conversation(NamedTuple):
     messages: list[Message]
     tools: list[Message]
+    images: list[ImageSource]
+    """Those of the images column. A message holds those of its own parts."""
+
+
+class Continuation(NamedTuple):
+    """A plain text, of which only what follows `start` is a target."""
+
+    text: str
+    start: int
 
 
 class _Cell(NamedTuple):
@@ -18,19 +36,23 @@ class _Cell(NamedTuple):
 
 
 def read_row(values: dict[str, Any], layout: Layout, *, train_on_input: bool) -> Conversation | str:
-    """Raises BadRow."""
-    cells = {role: _Cell(values[column], column) for role, column in layout.columns.items()}
-    for cell in cells.values():
-        if isinstance(cell.value, BadRow):
-            raise BadRow(str(cell.value), cell.field)
-        check_limits(*cell)
+    """Of a preference row, the chosen side. Raises BadRow."""
     if layout.format == "text":
-        return as_text(*cells["text"])
+        return as_text(*_cells(values, layout)["text"])
+    return read_conversation(values, layout, "chosen", train_on_input=train_on_input)[0]
 
+
+def read_conversation(
+    values: dict[str, Any], layout: Layout, side: str, *, train_on_input: bool
+) -> tuple[Conversation, int]:
+    """The conversation, and the index at which the answer starts if the row singles one out."""
+    cells = _cells(values, layout)
     messages = read_messages(*cells["messages"]) if "messages" in cells else _prompt(cells)
-    answer = cells.get("chosen") or cells.get("output")
+    answer = cells.get(side) or cells.get("output")
+    answer_turns = 0
     if answer:
         messages, answer_start = _with_answer(messages, answer)
+        answer_turns = len(messages) - answer_start
         # The row singles out one answer. Those before it are part of the prompt.
         for earlier in [] if train_on_input else messages[:answer_start]:
             if earlier["role"] == "assistant":
@@ -45,7 +67,18 @@ def read_row(values: dict[str, Any], layout: Layout, *, train_on_input: bool) ->
             "there is no assistant turn to train on. Add one, or remove the row.",
             (answer or cells["messages"]).field,
         )
-    return Conversation(messages, read_tools(*cells["tools"]) if _is_filled(cells.get("tools")) else [])
+    tools = read_tools(*cells["tools"]) if _is_filled(cells.get("tools")) else []
+    images = read_images(*cells["images"]) if _is_filled(cells.get("images")) else []
+    return Conversation(messages, tools, images), len(messages) - answer_turns
+
+
+def _cells(values: dict[str, Any], layout: Layout) -> dict[str, _Cell]:
+    cells = {role: _Cell(values[column], column) for role, column in layout.columns.items()}
+    for cell in cells.values():
+        if isinstance(cell.value, BadRow):
+            raise BadRow(str(cell.value), cell.field)
+        check_limits(*cell)
+    return cells
 
 
 def _is_filled(cell: _Cell | None) -> bool:
@@ -79,7 +112,7 @@ def _with_answer(prompt: list[Message], answer: _Cell) -> tuple[list[Message], i
         # A prompt that asks nothing, such as a system turn, leads up to them.
         if prompt and prompt[-1]["role"] != "user" and not _is_among(prompt, turns):
             turns = prompt + turns
-        return turns, max((index for index, turn in enumerate(turns) if turn["role"] == "user"), default=0)
+        return turns, max((index for index, turn in enumerate(turns, 1) if turn["role"] == "user"), default=0)
     return prompt + turns, len(prompt)
 
 

@@ -27,6 +27,7 @@ class HubDataset:
                 raise InputError(f"{setting} is for files, and {config.path} is a hub dataset. Remove it.")
         self._split = config.split or default_split
         self.name = printable(f"{config.path} ({self._split})")
+        self.folder = Path.cwd()
         try:
             self._rows = datasets.load_dataset(config.path, config.subset, split=self._split)
         # The library lets the errors of its HTTP client and of each file format through.

@@ -5,15 +5,19 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ft_recipes.data.store import Kind, Store
+from ft_recipes.data.store import TARGET_BIT, Kind, Store
 
 
 class Fitted(NamedTuple):
+    rows: NDArray[np.void]
+    """The file's rows, uncut: each a document, or a pair with the length of its longer side."""
     examples: NDArray[np.void]
     origins: NDArray[np.int64]
-    """For each example, the index of its document."""
-    truncated: NDArray[np.bool_]
-    """For each document, whether it is kept without its end."""
+    """For each example, the index of its row."""
+    lost: NDArray[np.int64]
+    """For each row that is kept, the number of tokens cut from its end."""
+    ties: int = 0
+    """The pairs left out because their sides are the same at any length."""
 
 
 def fit(store: Store, limit: int, *, packed: bool) -> Fitted:
@@ -30,11 +34,40 @@ def fit(store: Store, limit: int, *, packed: bool) -> Fitted:
     examples = documents[origins]
     examples["start"] += offsets
     examples["length"] = np.minimum(examples["length"] - offsets, limit)
-    cut = examples[too_long[origins]]
+    for index in np.flatnonzero(examples["images"]).tolist():
+        examples["length"][index] = _whole_images(store, *examples[["start", "length"]][index].item())
+    is_cut = examples["length"] != documents["length"][origins]
+    cut = examples[is_cut]
     store.measure(cut)
-    examples[too_long[origins]] = cut
+    examples[is_cut] = cut
 
     kept = examples["targets"] > 0
-    truncated = np.zeros(len(documents), dtype=bool)
-    truncated[origins[kept]] = (too_long & ~to_split)[origins[kept]]
-    return Fitted(examples[kept], origins[kept], truncated)
+    lost = np.zeros(len(documents), dtype=np.int64)
+    truncated = kept & (too_long & ~to_split)[origins]
+    lost[origins[truncated]] = (documents["length"][origins] - examples["length"])[truncated]
+    return Fitted(documents, examples[kept], origins[kept], lost)
+
+
+def fit_pairs(store: Store, limit: int) -> Fitted:
+    """Cut both sides at the same length. A pair goes if either keeps no target, or they no longer differ."""
+    sides = fit(store, limit, packed=False)
+    chosen, rejected = store.documents[0::2], store.documents[1::2]
+    rows = chosen.copy()
+    rows["length"] = np.maximum(chosen["length"], rejected["length"])
+    # The odd multiplier tells a pair from its reverse.
+    rows["hash"] = chosen["hash"] * np.uint64(0x9E3779B97F4A7C15) + rejected["hash"]
+
+    origins = sides.origins // 2
+    whole = np.bincount(origins, minlength=len(rows))[origins] == 2
+    examples, origins = sides.examples[whole], origins[whole]
+    differs = np.repeat(examples["hash"][0::2] != examples["hash"][1::2], 2)
+    examples, origins = examples[differs], origins[differs]
+    lost = np.zeros(len(rows), dtype=np.int64)
+    lost[origins] = (sides.lost[0::2] + sides.lost[1::2])[origins]
+    return Fitted(rows, examples, origins, lost, int((chosen["hash"] == rejected["hash"]).sum()))
+
+
+def _whole_images(store: Store, start: int, length: int) -> int:
+    """The length without any image that no target follows, which includes one that is cut in two."""
+    last_target = np.flatnonzero(store.read(start, length) >= TARGET_BIT).max(initial=0)
+    return min([length, *(image.start for image in store.images_at(start) if image.end > last_target)])

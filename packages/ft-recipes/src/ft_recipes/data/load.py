@@ -11,7 +11,9 @@ from ft_models.text import Tokenizer
 from ft_recipes.data.config import DatasetConfig
 from ft_recipes.data.dataset import Dataset, Part
 from ft_recipes.data.duplicates import validation_overlap
-from ft_recipes.data.lengths import Fitted, fit
+from ft_recipes.data.encoding import Encoding
+from ft_recipes.data.images import ImageTokens
+from ft_recipes.data.lengths import Fitted, fit, fit_pairs
 from ft_recipes.data.packing import pack
 from ft_recipes.data.records import printable
 from ft_recipes.data.sampling import choose, mixed_sizes
@@ -48,10 +50,13 @@ def load_data(
     val_fraction: float | None,
     seed: int,
     progress: Callable[[int], None] | None = None,
+    pairs: bool = False,
+    image_tokens: ImageTokens | None = None,
 ) -> tuple[Dataset, Dataset | None]:
     """Return the training and validation rows. Raises InputError.
 
     `progress` gets the number of rows tokenised so far; it is not called for rows found in the cache.
+    With `pairs`, each row is `[chosen, rejected]`. Without `image_tokens`, a row with images is refused.
     """
     if not train:
         raise InputError("There is no dataset. Set dataset.path.")
@@ -61,6 +66,9 @@ def load_data(
         raise InputError(f"val_fraction is {val_fraction}. Set it between 0 and 1, such as 0.05.")
     if max_seq_len < 2:
         raise InputError(f"max_seq_len is {max_seq_len}, which leaves no token to predict. Raise it.")
+    if pairs:
+        _check_settings_for_pairs([*train, *val])
+    encoding = Encoding(tokenizer, pairs, image_tokens)
     done = 0
 
     def advance(rows: int) -> None:
@@ -70,7 +78,7 @@ def load_data(
             progress(done)
 
     def select(config: DatasetConfig, split: str) -> _Selection:
-        return _usable_rows(config, tokenised(config, tokenizer, advance, split), max_seq_len)
+        return _usable_rows(config, tokenised(config, encoding, advance, split), max_seq_len)
 
     training = [select(config, "train") for config in train]
     validation = [select(config, "validation") for config in val]
@@ -90,23 +98,50 @@ def load_data(
     return train_set, val_set
 
 
+def _check_settings_for_pairs(configs: Sequence[DatasetConfig]) -> None:
+    reasons = {
+        "packed": "a row is one pair, and batches have no padding to save",
+        "train_on_input": "both sides have the same prompt, so only their answers count",
+    }
+    for config in configs:
+        if config.format not in ("auto", "preference"):
+            raise InputError(
+                f"{printable(config.path)}: format is {config.format}, and this recipe needs preference pairs. "
+                "Set format: preference, or use a lora or full recipe."
+            )
+        for setting, reason in reasons.items():
+            if getattr(config, setting):
+                raise InputError(
+                    f"{printable(config.path)}: {setting} does not apply to preference pairs: {reason}. Remove it."
+                )
+
+
 def _usable_rows(config: DatasetConfig, store: Store, limit: int) -> _Selection:
     path = printable(config.path)
-    fitted = fit(store, limit, packed=config.packed)
-    lengths = store.documents["length"]
+    pairs = store.report["pairs"]
+    fitted = fit_pairs(store, limit) if pairs else fit(store, limit, packed=config.packed)
+    lengths = fitted.rows["length"]
     usable = np.zeros(len(lengths), dtype=bool)
     usable[fitted.origins] = True
     fix = f"Raise max_seq_len; the longest row has {lengths.max():,} tokens."
+    needed = "token in which the answers differ" if pairs else "token to train on"
+    if fitted.ties == len(lengths):
+        raise InputError(f"{path}: chosen and rejected are the same in every row. Check the columns.")
     if not usable.any():
-        raise InputError(f"{path}: no row has a token to train on within max_seq_len={limit}. {fix}")
-    if dropped := int((~usable).sum()):
+        raise InputError(f"{path}: no row has a {needed} within max_seq_len={limit}. {fix}")
+    if fitted.ties:
         logger.warning(
-            "%s: %s of %s rows dropped, since they have no token to train on within max_seq_len=%d. %s",
-            *(path, f"{dropped:,}", f"{len(lengths):,}", limit, fix),
+            "%s: %s of %s rows dropped, since chosen and rejected are the same and so teach nothing.",
+            *(path, f"{fitted.ties:,}", f"{len(lengths):,}"),
         )
-    if truncated := int(fitted.truncated.sum()):
-        lost = int((lengths[fitted.truncated] - limit).sum(dtype=np.int64))
-        if (store.documents["kind"][fitted.truncated] == Kind.TEXT).any():
+    if (dropped := int((~usable).sum())) > fitted.ties:
+        logger.warning(
+            "%s: %s of %s rows dropped, since they have no %s within max_seq_len=%d. %s",
+            *(path, f"{dropped - fitted.ties:,}", f"{len(lengths):,}", needed, limit, fix),
+        )
+    if truncated := np.count_nonzero(fitted.lost):
+        lost = int(fitted.lost.sum())
+        if (fitted.rows["kind"][fitted.lost > 0] == Kind.TEXT).any():
             fix += " With packed: true, long texts are split instead."
         logger.warning(
             "%s: %s of %s rows truncated to max_seq_len=%d, losing %s tokens. %s",
@@ -127,7 +162,7 @@ def _hold_out(
                 f"{printable(selection.config.path)}. Lower it, add rows, or use dataset_val."
             )
         held_out = np.zeros_like(selection.chosen)
-        hashes = selection.store.documents["hash"][selection.chosen]
+        hashes = selection.fitted.rows["hash"][selection.chosen]
         held_out[selection.chosen] = choose(hashes, count, seed, "validation")
         training.append(selection._replace(chosen=selection.chosen & ~held_out))
         unweighted = selection.config.model_copy(update={"weight": None})
@@ -155,7 +190,7 @@ def _part(selection: _Selection, size: float, limit: int, seed: int) -> Part:
     passes, remainder = divmod(round(size), selection.size)
     once_more = np.zeros_like(chosen)
     if remainder:
-        once_more[chosen] = choose(store.documents["hash"][chosen], remainder, seed, "mix")
+        once_more[chosen] = choose(fitted.rows["hash"][chosen], remainder, seed, "mix")
     if passes > 1 or remainder:
         logger.warning(
             "%s: to reach its weight, its %s rows are repeated to %s in each epoch.",
@@ -164,9 +199,10 @@ def _part(selection: _Selection, size: float, limit: int, seed: int) -> Part:
     one_pass = fitted.examples[chosen[fitted.origins]]
     examples = np.concatenate([*[one_pass] * passes, fitted.examples[once_more[fitted.origins]]])
 
-    row_sizes = np.ones(len(examples), dtype=np.int64)
+    row_size = 2 if store.report["pairs"] else 1
+    row_sizes = np.full(len(examples) // row_size, row_size, dtype=np.int64)
     if config.packed:
         order, row_sizes = pack(examples["length"], limit)
         examples = examples[order]
-    truncated = int((fitted.truncated & chosen).sum())
-    return Part(config.path, store, examples, row_sizes, store.documents[chosen], dropped, truncated, skipped)
+    truncated = int(np.count_nonzero(fitted.lost[chosen]))
+    return Part(config.path, store, examples, row_sizes, fitted.rows[chosen], dropped, truncated, skipped)

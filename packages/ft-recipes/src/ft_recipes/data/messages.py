@@ -1,11 +1,12 @@
 """OpenAI and ShareGPT turns, checked and brought into the one shape that chat templates read."""
 
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 from ft_recipes.data.records import MAX_MESSAGES, BadRow, check_limits, kind_of, listed, quoted, too_deep
 
 Message = dict[str, Any]
+IMAGE_MARKER = "<image>"
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -19,6 +20,16 @@ _UNTRAINED_WHEN = {"weight": 0, "masked": 1, "train": 0, "training": 0, "loss": 
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _CALL_KEYS = ("name", "id", "call_id", "type", "index", *_ARGUMENT_KEYS)
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_IMAGE_PARTS = ("image", "image_url", "input_image")
+_IMAGE_KEYS = ("image", "image_url", "url", "path", "bytes")
+
+
+class ImageSource(NamedTuple):
+    """An image as a row gives it."""
+
+    value: Any
+    """None for a content part that only marks the place of one from the images column."""
+    field: str
 
 
 def as_text(value: Any, field: str) -> str:
@@ -80,7 +91,7 @@ def read_message(turn: Any, field: str) -> Message:
                 raise BadRow("only the assistant can call tools. Change the role.", f"{field}.{calls_key}")
             message["tool_calls"] = calls
         if text_key in turn:
-            message["content"] = _read_content(turn[text_key], message["role"], text_field)
+            message |= _read_content(turn[text_key], message["role"], text_field)
         elif "tool_calls" not in message:
             raise BadRow("it is missing or null. Write the message's text.", text_field)
 
@@ -99,21 +110,38 @@ def read_tools(value: Any, field: str) -> list[Message]:
     return definitions
 
 
-def _read_content(content: Any, role: str, field: str) -> str:
+def read_images(value: Any, field: str) -> list[ImageSource]:
+    if isinstance(value, str) and value.lstrip().startswith("[") and value.rstrip().endswith("]"):
+        value = from_json(value, field)
+    if not isinstance(value, list):
+        return [ImageSource(value, field)]
+    return [ImageSource(image, f"{field}[{index}]") for index, image in enumerate(value)]
+
+
+def _read_content(content: Any, role: str, field: str) -> Message:
+    """The text as `content`, with a marker for each of the `images` if there are any."""
     is_parts = isinstance(content, list) and all(
         isinstance(part, dict) and "type" in part for part in content
     )
     if role == "tool" and isinstance(content, dict | list) and not (is_parts and _is_all_text(content)):
-        return json.dumps(content, ensure_ascii=False, default=str)
+        return {"content": json.dumps(content, ensure_ascii=False, default=str)}
     if not is_parts:
-        return as_text(content, field)
+        return {"content": as_text(content, field)}
+    texts, images = [], []
     for index, part in enumerate(content):
-        if part["type"] not in _TEXT_PARTS:
+        place = f"{field}[{index}]"
+        if part["type"] in _TEXT_PARTS:
+            texts.append(as_text(part.get("text"), f"{place}.text"))
+        elif part["type"] in _IMAGE_PARTS:
+            given = (part[key] for key in _IMAGE_KEYS if part.get(key) is not None)
+            images.append(ImageSource(next(given, None), place))
+            texts.append(IMAGE_MARKER)
+        else:
             raise BadRow(
-                f"a part of type {quoted(part['type'])} cannot be trained on. Keep only text parts.",
-                f"{field}[{index}]",
+                f"a part of type {quoted(part['type'])} cannot be trained on. Keep only text and image parts.",
+                place,
             )
-    return "".join(as_text(part.get("text"), f"{field}[{index}].text") for index, part in enumerate(content))
+    return {"content": "".join(texts)} | ({"images": images} if images else {})
 
 
 def _is_all_text(parts: Any) -> bool:

@@ -29,6 +29,8 @@ _DESCRIPTIONS = re.compile(r"(readme|licen[cs]e)(\..*)?|dataset_infos?\.json", r
 
 class Source(Protocol):
     name: str
+    folder: Path
+    """Where the paths in its rows start."""
 
     def fingerprint(self) -> str:
         """Changes with the content, and not with the place or the time."""
@@ -120,6 +122,7 @@ def _data_files(name: str, candidates: list[Path], also: str | None = None) -> l
 class _File:
     def __init__(self, path: Path, config: DatasetConfig) -> None:
         self.name = printable(str(path))
+        self.folder = path.absolute().parent
         self._path = path
         self._config = config
         self._hashed_state: tuple[int, int] | None = None

@@ -3,9 +3,10 @@
 import json
 import mmap
 import os
+from collections.abc import Sequence
 from enum import IntEnum
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,8 +25,21 @@ DOCUMENT = np.dtype(
         ("targets", "<i4"),
         ("hash", "<u8"),
         ("kind", "u1"),
+        # A hash of its images' contents, or 0 if it has none.
+        ("images", "<u8"),
     ]
 )
+EMBEDDED = -1
+
+
+class PlacedImage(NamedTuple):
+    start: int
+    end: int
+    """Its tokens, counted from the start of the document."""
+    source: int
+    """The data file whose folder `path` starts from, or EMBEDDED for the store's own."""
+    path: str
+    digest: str
 
 
 class Kind(IntEnum):
@@ -36,36 +50,49 @@ class Kind(IntEnum):
     WHOLE_FILE = 2
 
 
-def _measure(tokens: NDArray[np.uint32]) -> tuple[int, int]:
-    """The number of targets in an example, and a hash of its ids and labels."""
+def _measure(tokens: NDArray[np.uint32], images: int) -> tuple[int, int]:
+    """The number of targets in an example, and a hash of its ids, labels and images."""
     if len(tokens) and tokens[0] >= TARGET_BIT:
         tokens = tokens.copy()
         tokens[0] &= ~TARGET_BIT
-    return int(np.count_nonzero(tokens >= TARGET_BIT)), xxh3_64_intdigest(tokens.data)
+    return int(np.count_nonzero(tokens >= TARGET_BIT)), xxh3_64_intdigest(tokens.data, seed=images)
 
 
 class StoreWriter:
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self.folder = folder
         self._tokens = (folder / "tokens.bin").open("wb")
         self._documents = (folder / "documents.bin").open("wb")
         self._token_count = 0
+        self._highest_id = 0
+        self._images: dict[int, Sequence[PlacedImage]] = {}
         self.document_count = 0
 
-    def add(self, batch: list[Encoded], kinds: list[Kind]) -> None:
+    def add(self, batch: list[tuple[Encoded, Kind, Sequence[PlacedImage]]]) -> None:
         documents = []
-        for encoded, kind in zip(batch, kinds, strict=True):
+        for encoded, kind, images in batch:
+            seed = 0
+            if images:
+                self._images[self._token_count] = images
+                seed = xxh3_64_intdigest(" ".join(image.digest for image in images).encode()) or 1
+            self._highest_id = max(self._highest_id, int(encoded.ids.max(initial=0)))
             tokens = encoded.ids.astype(_TOKEN)
             tokens[encoded.targets] |= TARGET_BIT
-            documents.append((self._token_count, len(tokens), *_measure(tokens), kind))
+            documents.append((self._token_count, len(tokens), *_measure(tokens, seed), kind, seed))
             self._tokens.write(tokens.data)
             self._token_count += len(tokens)
         self._documents.write(np.array(documents, dtype=DOCUMENT).tobytes())
         self.document_count += len(documents)
 
     def finish(self, report: dict[str, Any]) -> None:
-        summary = {"tokens": self._token_count, "documents": self.document_count, "report": report}
-        with (self._folder / "summary.json").open("wb") as file:
+        summary = {
+            "tokens": self._token_count,
+            "documents": self.document_count,
+            "highest_id": self._highest_id,
+            "images": self._images,
+            "report": report,
+        }
+        with (self.folder / "summary.json").open("wb") as file:
             file.write(json.dumps(summary).encode())
             for written in (self._tokens, self._documents, file):
                 _sync(written)
@@ -78,9 +105,12 @@ class StoreWriter:
 class Store:
     """Raises OSError, ValueError or KeyError for a folder that is missing or incomplete."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, source_folders: Sequence[Path]) -> None:
+        self._folders = {**dict(enumerate(source_folders)), EMBEDDED: folder.absolute()}
         summary = json.loads((folder / "summary.json").read_bytes())
         self.report: dict[str, Any] = summary["report"]
+        self.highest_id: int = summary["highest_id"]
+        self._images: dict[str, list[list[Any]]] = summary["images"]
         self.documents = np.fromfile(folder / "documents.bin", dtype=DOCUMENT)
         with (folder / "tokens.bin").open("rb") as file:
             self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
@@ -96,12 +126,21 @@ class Store:
         self._release()
         return tokens
 
+    def images_at(self, start: int) -> list[PlacedImage]:
+        """Those of the document that starts at this token."""
+        return [PlacedImage(*fields) for fields in self._images.get(str(start), ())]
+
+    def path_of(self, image: PlacedImage) -> Path:
+        return self._folders[image.source] / image.path
+
     def measure(self, ranges: NDArray[np.void]) -> None:
         """Set the `targets` and `hash` of each range from the tokens at its `start` and `length`."""
         for first in range(0, len(ranges), _RANGES_AT_ONCE):
             some = ranges[first : first + _RANGES_AT_ONCE]
-            bounds = zip(some["start"].tolist(), (some["start"] + some["length"]).tolist(), strict=True)
-            measured = [_measure(self._tokens[start:end]) for start, end in bounds]
+            measured = [
+                _measure(self._tokens[start : start + length], images)
+                for start, length, images in some[["start", "length", "images"]].tolist()
+            ]
             some["targets"], some["hash"] = np.array(measured, dtype=np.uint64).T
             self._release()
 

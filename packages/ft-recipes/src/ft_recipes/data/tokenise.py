@@ -4,14 +4,15 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from ft_models.text import ChatError, Rendered, Tokenizer
 from ft_recipes.data.cache import cache_key, cached_store
-from ft_recipes.data.columns import Layout, find_layout
+from ft_recipes.data.columns import Layout, find_layout, holds_images
 from ft_recipes.data.config import DatasetConfig
-from ft_recipes.data.formats import read_row
-from ft_recipes.data.records import BadRow, Record, listed, printable
+from ft_recipes.data.encoding import Encoding
+from ft_recipes.data.image_files import ImageReader
+from ft_recipes.data.records import BadRow, Record, listed, printable, quoted
+from ft_recipes.data.rendering import Document, Renderer
 from ft_recipes.data.sources import Source, find_sources
-from ft_recipes.data.store import Kind, Store, StoreWriter
+from ft_recipes.data.store import Store, StoreWriter
 from ft_recipes.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -24,11 +25,12 @@ _SKIPS_SHOWN = 3
 _NO_TEMPLATE = (
     "the model has no chat template, so turns are written under '### User:' and '### Assistant:'. That "
     "template is saved with the result; prompt with it. For another, use the model's instruct version or "
-    "put a chat_template.jinja in its folder."
+    "set chat_template."
 )
-_PREFERENCE = "these are preference pairs. This recipe trains on the chosen answer and ignores the rejected."
-_EMPTY_ANSWER = "the answer is empty, which teaches the model to say nothing. Fill it in or remove the row."
-_EMPTY_PROMPT = "the prompt is empty. Fill it in or remove the row, unless that is meant."
+_PREFERENCE = (
+    "these are preference pairs. This recipe trains on the chosen answer and ignores the rejected; "
+    "a dpo recipe learns from both."
+)
 _ALL_INPUT = "train_on_input changes nothing for plain text, where every token is a target."
 _TEXT_AMONG_CHATS = (
     "it is trained on as plain text, beside files of conversations. If it is no training data, move it away."
@@ -40,15 +42,16 @@ _TWO_IN_PROMPT = (
 
 
 def tokenised(
-    config: DatasetConfig, tokenizer: Tokenizer, advance: Callable[[int], None], default_split: str
+    config: DatasetConfig, encoding: Encoding, advance: Callable[[int], None], default_split: str
 ) -> Store:
     """The dataset's tokens, from the cache if they are there. The warnings are the same either way."""
     sources = find_sources(config, default_split)
 
     def fill(writer: StoreWriter) -> None:
-        _Job(config, tokenizer, writer, advance).run(sources)
+        images = ImageReader([source.folder for source in sources], writer.folder)
+        _Job(config, encoding, images, writer, advance).run(sources)
 
-    store = cached_store(cache_key(sources, config, tokenizer), fill)
+    store = cached_store(cache_key(sources, config, encoding), sources, fill)
     for note, (count, source, place) in store.report["notes"].items():
         others = f" and {count - 1:,} more" if count > 1 else ""
         where = f"{sources[source].name}, {place}{others}" if place else sources[source].name
@@ -63,15 +66,21 @@ def tokenised(
 
 class _Job:
     def __init__(
-        self, config: DatasetConfig, tokenizer: Tokenizer, writer: StoreWriter, advance: Callable[[int], None]
+        self,
+        config: DatasetConfig,
+        encoding: Encoding,
+        images: ImageReader,
+        writer: StoreWriter,
+        advance: Callable[[int], None],
     ) -> None:
-        self._config, self._tokenizer, self._writer, self._advance = config, tokenizer, writer, advance
+        self._config, self._encoding, self._writer, self._advance = config, encoding, writer, advance
+        self._images = images
+        self._renderer = Renderer(config, encoding, images)
         self._layouts: dict[tuple[str, ...], Layout] = {}
         self._first_layout: Layout | None = None
         self._source = 0
         self._first_text_source: int | None = None
-        self._batch: list[Rendered] = []
-        self._kinds: list[Kind] = []
+        self._batch: list[Document] = []
         self._characters = 0
         self._chat_token_ids: set[int] = set()
         self._formats: set[str] = set()
@@ -101,6 +110,8 @@ class _Job:
             "formats": sorted(self._formats),
             "columns": sorted(self._columns),
             "chat_token_ids": sorted(self._chat_token_ids),
+            "pairs": self._encoding.pairs,
+            "image_files": self._images.seen,
             "notes": self._notes,
             "skipped": self._skipped,
             "first_skipped": self._first_skipped,
@@ -111,30 +122,14 @@ class _Job:
         if isinstance(record.values, BadRow):
             raise record.values
         layout = self._layout(record.values)
-        row = read_row(record.values, layout, train_on_input=self._config.train_on_input)
-        if isinstance(row, str):
-            if not row.strip():
-                raise BadRow("the text is empty. Fill it in or remove the row.", layout.columns["text"])
-            rendered = self._tokenizer.render_text(row)
-        else:
-            try:
-                rendered = self._tokenizer.render_chat(*row, train_on_input=self._config.train_on_input)
-            except ChatError as error:
-                raise BadRow(printable(str(error)), layout.columns.get("messages")) from error
-        _check_encodable(rendered.text)
-
-        if not isinstance(row, str):
-            silent = {m["role"] for m in row.messages if not m["content"].strip() and "tool_calls" not in m}
-            for role, note in (("assistant", _EMPTY_ANSWER), ("user", _EMPTY_PROMPT)):
-                if role in silent:
-                    self._note(note, record.place)
-        for note in rendered.notes:
+        # Both sides of a pair are rendered before either is kept.
+        documents = self._renderer.render(record, layout, self._source)
+        for note in dict.fromkeys(note for document in documents for note in document.rendered.notes):
             self._note(note, record.place)
-        self._chat_token_ids |= rendered.chat_token_ids
-        self._batch.append(rendered)
-        text_kind = Kind.WHOLE_FILE if record.whole_file else Kind.TEXT
-        self._kinds.append(text_kind if isinstance(row, str) else Kind.CONVERSATION)
-        self._characters += len(rendered.text)
+        for document in documents:
+            self._chat_token_ids |= document.rendered.chat_token_ids
+            self._characters += len(document.rendered.text)
+        self._batch += documents
         if self._characters >= _BATCH_CHARACTERS:
             self._flush()
 
@@ -143,10 +138,11 @@ class _Job:
         layout = self._layouts.get(columns)
         if layout is None:
             try:
-                layout = find_layout(columns, self._config)
+                layout = find_layout(columns, self._config, pairs=self._encoding.pairs)
             except BadRow:
                 self._check_has_columns_of_first_row(columns)
                 raise
+            self._check_images_are_read(layout)
             if len(self._layouts) < _MOST_LAYOUTS:
                 self._layouts[columns] = layout
             self._introduce(layout)
@@ -160,6 +156,16 @@ class _Job:
         if layout.columns.items() < first.columns.items() and "instruction" not in layout.columns:
             self._check_has_columns_of_first_row(columns)
         return layout
+
+    def _check_images_are_read(self, layout: Layout) -> None:
+        unread = next(filter(holds_images, layout.unused), None)
+        if unread and self._encoding.image_tokens:
+            roles = "input: PROMPT, output: ANSWER, " if layout.format == "text" else ""
+            raise BadRow(
+                "it is not read, so the model would answer without its images. Set "
+                f"column_map: {{{roles}images: {quoted(unread)}}}, or ignore_columns: [{quoted(unread)}].",
+                unread,
+            )
 
     def _check_has_columns_of_first_row(self, columns: tuple[str, ...]) -> None:
         expected = self._first_layout.columns if self._first_layout else {}
@@ -176,9 +182,9 @@ class _Job:
         self._columns.update(layout.columns.values())
         if layout.format == "text" and self._config.train_on_input:
             self._note(_ALL_INPUT)
-        if layout.format != "text" and not self._tokenizer.has_chat_template:
+        if layout.format != "text" and not self._encoding.tokenizer.has_chat_template:
             self._note(_NO_TEMPLATE)
-        if layout.format == "preference":
+        if layout.format == "preference" and not self._encoding.pairs:
             self._note(_PREFERENCE)
         if layout.unused:
             fix = _PROMPT_AND_ANSWER if layout.format in ("chat", "text") else _TWO_IN_PROMPT
@@ -198,16 +204,6 @@ class _Job:
 
     def _flush(self) -> None:
         if self._batch:
-            self._writer.add(self._tokenizer.encode_rendered(self._batch), self._kinds)
-            self._advance(len(self._batch))
-        self._batch, self._kinds, self._characters = [], [], 0
-
-
-def _check_encodable(text: str) -> None:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        half = printable(text[error.start])
-        raise BadRow(
-            f"it holds {half}, which is half of a character, often a cut emoji. Remove it."
-        ) from None
+            self._writer.add(self._renderer.encode(self._batch))
+            self._advance(len(self._batch) // (2 if self._encoding.pairs else 1))
+        self._batch, self._characters = [], 0
