@@ -1,0 +1,65 @@
+"""The model's side of `added_tokens`: room in the embedding and the head, and first values for those rows."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+import ft_models
+import ft_peft
+from ft_recipes.errors import InputError
+
+
+def with_room(architecture: ft_models.ModelConfig, tokenizer: ft_models.Tokenizer) -> ft_models.ModelConfig:
+    """The architecture with a row for each added token. A padded table's spare rows are used first."""
+    if not tokenizer.added_tokens:
+        return architecture
+    model = ft_models.build_model(architecture)
+    if len(model.get_input_embeddings().weight) != len(model.get_output_embeddings().weight):
+        raise InputError(
+            "added_tokens cannot be used with this model, whose head has fewer rows than its embedding. "
+            "Remove it."
+        )
+    size = max(architecture.vocab_size, max(tokenizer.added_tokens) + 1)
+    return dataclasses.replace(architecture, vocab_size=size)
+
+
+def starting_weights(source: Path, tokenizer: ft_models.Tokenizer) -> ft_models.Weights:
+    """The weights in `source`, in the shapes of `with_room` and with each added token's rows set."""
+    published = ft_models.read_config(source)
+    model = ft_models.build_model(published)
+    weights = ft_models.Weights(source, model)
+    added = tokenizer.added_tokens.items()
+    if all(spelling == (index,) and index < published.vocab_size for index, spelling in added):
+        return weights
+    grown = dict(ft_models.build_model(with_room(published, tokenizer)).named_parameters())
+    tables = (model.get_input_embeddings().weight, model.get_output_embeddings().weight)
+    for name, parameter in model.named_parameters():
+        is_table = any(parameter is table for table in tables)
+        if is_table or parameter.shape != grown[name].shape:
+            spellings = tokenizer.added_tokens if is_table else {}
+            weights.replace(name, functools.partial(_extended, size=len(grown[name]), spellings=spellings))
+    return weights
+
+
+def _extended(table: Tensor, size: int, spellings: Mapping[int, Sequence[int]]) -> Tensor:
+    """A new token starts as the mean of those that spelt it.
+
+    It then means something like its text, and its logit is never above all of theirs.
+    """
+    extended = torch.cat([table, table.new_zeros((size - len(table), *table.shape[1:]))])
+    for index, spelling in spellings.items():
+        extended[index] = extended[list(spelling)].float().mean(0)
+    return extended
+
+
+def train_added_rows(model: ft_models.CausalLM, ids: Sequence[int]) -> None:
+    """Under LoRA, where the tables themselves are frozen."""
+    if ids:
+        try:
+            ft_peft.train_rows(model, ids)
+        except ValueError as error:
+            raise InputError(f"added_tokens: {error} A full recipe has no such limit.") from None
