@@ -81,6 +81,10 @@ class Tokenizer:
         return self._vocabulary.size
 
     @property
+    def bos_id(self) -> int | None:
+        return self._vocabulary.id_of(self._names["bos_token"]) if "bos_token" in self._names else None
+
+    @property
     def stop_ids(self) -> frozenset[int]:
         """The tokens that end a text or an assistant's turn."""
         ids = map(self._vocabulary.id_of, self._turns.terminators)

@@ -118,6 +118,9 @@ def _with_answer(prompt: list[Message], answer: _Cell) -> tuple[list[Message], i
 
 def _is_among(prompt: list[Message], turns: list[Message]) -> bool:
     said = {(turn["role"], turn["content"]) for turn in turns}
+    # UltraFeedback's `messages` end with the chosen answer, which the rejected side lacks.
+    if len(prompt) > 1 and (prompt[-2]["role"], prompt[-1]["role"]) == ("user", "assistant"):
+        prompt = prompt[:-1]
     return all((turn["role"], turn["content"]) in said for turn in prompt)
 
 
