@@ -2,10 +2,11 @@
 
 from ft_peft.files import load_adapter, save_adapter
 from ft_peft.lora import adapters_off, add_lora, initial_factors, initial_magnitudes
-from ft_peft.merge import merge_lora
+from ft_peft.merge import merge_lora, merged_weights
 from ft_peft.qat import prepare_qat, set_fake_quantization
 from ft_peft.quantize import quantize_nf4, quantized_weights
 from ft_peft.quantized_files import dequantized_weights, is_quantized, load_quantized, save_quantized
+from ft_peft.rows import initial_rows, train_rows
 
 __all__ = [
     "adapters_off",
@@ -13,14 +14,17 @@ __all__ = [
     "dequantized_weights",
     "initial_factors",
     "initial_magnitudes",
+    "initial_rows",
     "is_quantized",
     "load_adapter",
     "load_quantized",
     "merge_lora",
+    "merged_weights",
     "prepare_qat",
     "quantize_nf4",
     "quantized_weights",
     "save_adapter",
     "save_quantized",
     "set_fake_quantization",
+    "train_rows",
 ]

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ft_peft import kernels
 from ft_peft.linear import AdaptedLinear, Factor, convert, converted_layers, select_layers
+from ft_peft.rows import TrainedRows, trained_rows
 
 
 def add_lora(
@@ -54,7 +55,11 @@ def adapted_layers(model: nn.Module) -> dict[str, AdaptedLinear]:
 @contextlib.contextmanager
 def adapters_off(model: nn.Module) -> Iterator[None]:
     """Run the base model alone, without gradients. Call no backward inside: it may recompute a forward."""
-    layers = [layer for layer in adapted_layers(model).values() if not layer.bypassed]
+    adapters: list[AdaptedLinear | TrainedRows] = [
+        *adapted_layers(model).values(),
+        *trained_rows(model).values(),
+    ]
+    layers = [layer for layer in adapters if not layer.bypassed]
     for layer in layers:
         layer.bypassed = True
     try:
