@@ -60,9 +60,11 @@ def _tokens(
     model: nn.Module, ids: list[int], count: int, stop_ids: frozenset[int], step: Callable[[list[int]], int]
 ) -> Iterator[int]:
     training = [module for module in model.modules() if module.training]
+    # Inference mode is faster, but sharding and streaming work in hooks, and what those make must stay trainable.
+    hooked = any(module._forward_pre_hooks for module in model.modules())
     for _ in range(count):
         # Entered for each token, so that nothing stays changed while the caller has control.
-        with _inferring(training):
+        with torch.no_grad() if hooked else torch.inference_mode(), _evaluating(training):
             token = step(ids)
         if token in stop_ids:
             return
@@ -71,10 +73,9 @@ def _tokens(
 
 
 @contextlib.contextmanager
-def _inferring(training: list[nn.Module]) -> Iterator[None]:
-    """No gradients, no dropout, and compiled blocks run as written: new graphs would cost more than they save."""
+def _evaluating(training: list[nn.Module]) -> Iterator[None]:
+    """No dropout, and compiled blocks run as written: new graphs would cost more than they save."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.no_grad())
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         for module in training:

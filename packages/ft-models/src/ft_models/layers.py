@@ -47,7 +47,10 @@ class _RMSNorm(torch.autograd.Function):
 
 
 def gated(gate: Tensor, up: Tensor, activation: str) -> Tensor:
-    return (_SwiGLU if activation == "silu" else _GeGLU).apply(gate, up)
+    if activation != "silu":
+        return _GeGLU.apply(gate, up)
+    # An autograd function costs more than one token's arithmetic.
+    return _SwiGLU.apply(gate, up) if torch.is_grad_enabled() else F.silu(gate).mul_(up)
 
 
 class _SwiGLU(torch.autograd.Function):

@@ -14,7 +14,7 @@ from ft_models.attention import UNLIMITED, Documents, attend
 from ft_models.cache import Cache, LayerCache
 from ft_models.experts import SparseMLP
 from ft_models.layers import RMSNorm, gated
-from ft_models.rope import Rope, rotate
+from ft_models.rope import Rope, rotate, rotation_matrix
 
 
 class Context(NamedTuple):
@@ -23,6 +23,8 @@ class Context(NamedTuple):
     documents: Documents
     cos: Tensor
     sin: Tensor
+    # Takes the place of the two above when one token continues a cache.
+    rotation: Tensor | None
     window: int
     cache: LayerCache | None
 
@@ -53,12 +55,15 @@ class Attention(nn.Module):
             self.k_norm = _norm(config, dtype, config.head_dim)
 
     def forward(self, hidden: Tensor, context: Context) -> Tensor:
-        documents, cos, sin, window, cache = context
+        documents, cos, sin, rotation, window, cache = context
         query, key, value = self._heads(hidden)
-        query = rotate(self.q_norm(query) if self.qk_norm else query, cos, sin)
-        key = rotate(self.k_norm(key) if self.qk_norm else key, cos, sin)
-        if cache is not None and cache.length:
-            return self.o_proj(cache.attend(query, key, value, self.scale, self.softcap).flatten(1))
+        if self.qk_norm:
+            query, key = self.q_norm(query), self.k_norm(key)
+        if cache is not None and rotation is not None:
+            heads = cache.attend(query @ rotation, key @ rotation, value, self.scale, self.softcap)
+            return self.o_proj(heads.flatten(1))
+        query = rotate(query, cos, sin)
+        key = rotate(key, cos, sin)
         if cache is not None:
             cache.start(key, value)
         return self.o_proj(attend(query, key, value, documents, window, self.scale, self.softcap).flatten(1))
@@ -133,21 +138,20 @@ class Decoder(nn.Module):
         if config.embedding_scale is not None:
             # Rounded to the activations' dtype first, as it was when Gemma was trained.
             hidden = hidden * hidden.new_full((), config.embedding_scale)
-        full = self._tables(config.rope, documents, hidden.dtype)
-        local = (
-            full if config.local_rope is None else self._tables(config.local_rope, documents, hidden.dtype)
-        )
-        for index, block in enumerate(self.layers):
-            window = config.window(index)
-            cos, sin = full if window is None else local
-            own_cache = None if cache is None else cache.layers[index]
-            hidden = block(hidden, Context(documents, cos, sin, window or UNLIMITED, own_cache))
-        return self.norm(hidden)
+        stepping = cache is not None and cache.length > len(input_ids)
 
-    def _tables(self, rope: Rope, documents: Documents, dtype: torch.dtype) -> list[Tensor]:
-        return [
-            x.to(dtype) for x in rope.tables(documents.positions, self.config.head_dim, documents.offsets)
-        ]
+        def angles(rope: Rope) -> tuple[Tensor, Tensor, Tensor | None]:
+            tables = rope.tables(documents.positions, config.head_dim, documents.offsets)
+            cos, sin = (table.to(hidden.dtype) for table in tables)
+            return cos, sin, rotation_matrix(cos, sin, config.head_dim) if stepping else None
+
+        full = angles(config.rope)
+        local = full if config.local_rope is None else angles(config.local_rope)
+        for index, block in enumerate(self.layers):
+            window, own_cache = config.window(index), None if cache is None else cache.layers[index]
+            context = Context(documents, *(local if window else full), window or UNLIMITED, own_cache)
+            hidden = block(hidden, context)
+        return self.norm(hidden)
 
 
 class CausalLM(nn.Module):

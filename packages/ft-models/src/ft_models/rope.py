@@ -136,6 +136,12 @@ def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return _Rotation.apply(heads, cos, sin)
 
 
+def rotation_matrix(cos: Tensor, sin: Tensor, head_dim: int) -> Tensor:
+    """One position's rotation as a factor on the right: a single operation, where `rotate` takes a dozen."""
+    identity = torch.eye(head_dim, dtype=cos.dtype, device=cos.device)
+    return rotate(identity[None], cos, sin)[0]
+
+
 def _turn(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     halves = heads.unflatten(-1, (2, -1))
     turned = halves * cos.unsqueeze(-2)
