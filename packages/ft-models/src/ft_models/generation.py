@@ -60,11 +60,12 @@ def _tokens(
     model: nn.Module, ids: list[int], count: int, stop_ids: frozenset[int], step: Callable[[list[int]], int]
 ) -> Iterator[int]:
     training = [module for module in model.modules() if module.training]
-    # Inference mode is faster, but sharding and streaming work in hooks, and what those make must stay trainable.
-    hooked = any(module._forward_pre_hooks for module in model.modules())
+    # Inference mode is faster, but what is made in it cannot be trained with. The native decoder keeps nothing;
+    # other code may, and so may the hooks that shard and stream.
+    keeps_nothing = isinstance(model, CausalLM) and not any(m._forward_pre_hooks for m in model.modules())
     for _ in range(count):
         # Entered for each token, so that nothing stays changed while the caller has control.
-        with torch.no_grad() if hooked else torch.inference_mode(), _evaluating(training):
+        with torch.inference_mode() if keeps_nothing else torch.no_grad(), _evaluating(training):
             token = step(ids)
         if token in stop_ids:
             return
