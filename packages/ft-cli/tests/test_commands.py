@@ -87,7 +87,7 @@ def test_a_run_opens_with_its_plan_and_closes_with_its_result(base_settings, tmp
         ("epoch=2", "Did you mean epochs?"),
         ("model=./absent", "./absent does not exist"),
         ("model=~nobody-here/x", "does not exist"),
-        ("model=mamba", "'mamba' is not supported"),
+        ("model=novel", "'novel' is not supported"),
         ("model=hollow", "has neither model.safetensors"),
         ("max_seq_len=4", "max_seq_len"),
         ("device=cuda:99", "device=auto"),
@@ -101,8 +101,8 @@ def test_a_run_opens_with_its_plan_and_closes_with_its_result(base_settings, tmp
 def test_wrong_input_gets_status_2_and_one_message(
     base_settings, tiny_model, tmp_path, command, override, message
 ):
-    (tmp_path / "mamba").mkdir()
-    (tmp_path / "mamba/config.json").write_text('{"model_type": "mamba"}')
+    (tmp_path / "novel").mkdir()
+    (tmp_path / "novel/config.json").write_text('{"model_type": "novel"}')
     shutil.copytree(tiny_model(), tmp_path / "hollow", ignore=shutil.ignore_patterns("*.safetensors"))
     result = ft(command, "lora-single", *base_settings, override)
 

@@ -1,20 +1,26 @@
 """Language models built from config.json, with their weights, tokenizers and chat templates."""
 
-from ft_models.build import build_model, load_model
+from ft_models.build import Architecture, Model, build_model, load_model
 from ft_models.config import ModelConfig, read_config
 from ft_models.errors import ModelError
+from ft_models.foreign import ForeignConfig, ForeignLM, VisionLM
 from ft_models.generation import generate
 from ft_models.hub import model_folder
 from ft_models.llama import CausalLM
-from ft_models.save import save_model
+from ft_models.save import save_model, save_settings
 from ft_models.text import Tokenizer, load_tokenizer
 from ft_models.weights import Weights, allocate, fill
 
 __all__ = [
+    "Architecture",
     "CausalLM",
+    "ForeignConfig",
+    "ForeignLM",
+    "Model",
     "ModelConfig",
     "ModelError",
     "Tokenizer",
+    "VisionLM",
     "Weights",
     "allocate",
     "build_model",
@@ -25,4 +31,5 @@ __all__ = [
     "model_folder",
     "read_config",
     "save_model",
+    "save_settings",
 ]

@@ -1,14 +1,18 @@
 """Making a model: empty on the meta device, or loaded."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 import torch
 
 from ft_models.config import ModelConfig, read_config
+from ft_models.foreign import ForeignConfig, ForeignLM, build_foreign
 from ft_models.hub import model_folder
 from ft_models.llama import CausalLM
 from ft_models.weights import Weights, allocate, fill
+
+Architecture = ModelConfig | ForeignConfig
+Model = CausalLM | ForeignLM
 
 
 class _SkipInitialisation(torch.overrides.TorchFunctionMode):
@@ -20,19 +24,27 @@ class _SkipInitialisation(torch.overrides.TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-def build_model(config: ModelConfig, dtype: torch.dtype | None = None) -> CausalLM:
+@overload
+def build_model(config: ModelConfig, dtype: torch.dtype | None = None) -> CausalLM: ...
+@overload
+def build_model(config: ForeignConfig, dtype: torch.dtype | None = None) -> ForeignLM: ...
+def build_model(config: Architecture, dtype: torch.dtype | None = None) -> Model:
     """The architecture on the meta device, which takes no memory. `allocate` and `fill` complete it."""
+    if isinstance(config, ForeignConfig):
+        return build_foreign(config, dtype or config.dtype)
     with torch.device("meta"), _SkipInitialisation():
         return CausalLM(config, dtype or config.dtype)
 
 
 def load_model(
     model: str | Path, *, dtype: torch.dtype | None = None, device: torch.device | str = "cpu"
-) -> CausalLM:
+) -> Model:
     """Load a hub id or a folder, one tensor at a time, in evaluation mode."""
     folder = model_folder(model)
     network = build_model(read_config(folder), dtype)
     weights = Weights(folder, network)
     allocate(network, device)
     fill(network, weights)
+    if isinstance(network, ForeignLM):
+        network.check_paths()
     return network.eval()

@@ -8,6 +8,7 @@ import torch
 from ft_models.architecture import ModelConfig
 from ft_models.errors import ModelError
 from ft_models.families import FAMILIES, Family
+from ft_models.foreign import ForeignConfig, read_foreign_config
 from ft_models.hub import read_json
 from ft_models.layers import ACTIVATIONS
 from ft_models.rope import Rope, read_rope
@@ -18,7 +19,7 @@ __all__ = ["ModelConfig", "read_config"]
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
-def read_config(folder: str | Path) -> ModelConfig:
+def read_config(folder: str | Path) -> ModelConfig | ForeignConfig:
     """Read `folder`/config.json. What the native decoder would not compute faithfully goes to transformers."""
     path = Path(folder) / "config.json"
     values = read_json(path)
@@ -28,11 +29,7 @@ def read_config(folder: str | Path) -> ModelConfig:
         reason = str(error)
     except ModelError as error:
         raise ModelError(f"{path}: {error}") from None
-    return _hand_over(Path(folder), reason)
-
-
-def _hand_over(folder: Path, reason: str) -> ModelConfig:
-    raise ModelError(f"{folder / 'config.json'}: {reason}.")
+    return read_foreign_config(Path(folder), reason)
 
 
 def _read_native(values: dict[str, Any]) -> ModelConfig:

@@ -13,7 +13,7 @@ SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 _DESCRIPTION_FILES = ["*.json", "*.jinja", "tokenizer.model"]
 # Not *.safetensors: some repositories also hold the same weights under other names.
-_WEIGHT_FILES = [SINGLE_FILE, "model-*.safetensors"]
+_WEIGHT_FILES = [SINGLE_FILE, "model-*.safetensors", "model.safetensors-*.safetensors"]
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 

@@ -1,7 +1,8 @@
 """Writing a model folder that transformers and vLLM load, one tensor at a time."""
 
 import json
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,12 @@ from torch import Tensor, nn
 
 from ft_models.build import build_model
 from ft_models.config import read_config
+from ft_models.foreign import ForeignConfig
 from ft_models.hub import INDEX_FILE, SINGLE_FILE, read_json
+from ft_models.layouts import Conversion, layout_of, shapes_of
+from ft_models.weights import DTYPES
 
-_DTYPE_CODES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
+_DTYPE_CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
 def save_model(
@@ -31,21 +35,46 @@ def save_model(
     """
     folder, source = Path(folder), Path(source)
     parameters = dict(model.named_parameters())
-    architecture = dict(build_model(read_config(source)).named_parameters())
-    if extra := sorted(parameters.keys() - architecture.keys()):
+    floats = [parameter for parameter in parameters.values() if parameter.is_floating_point()]
+    dtype = max(floats, key=Tensor.numel).dtype
+    architecture = build_model(read_config(source), dtype if dtype in _DTYPE_CODES else None)
+    expected = dict(architecture.named_parameters())
+    if extra := sorted(parameters.keys() - expected.keys()):
         raise ValueError(
             f"{extra[0]} is not part of the architecture, and would be ignored. Merge adapters first."
         )
-    dtypes = {parameter.dtype for parameter in parameters.values()}
-    if len(dtypes) != 1 or not dtypes <= _DTYPE_CODES.keys():
+    # Some architectures keep a few tables in a dtype of their own.
+    dtypes = {dtype, *(p.dtype for name, p in parameters.items() if p.dtype != expected[name].dtype)}
+    if len(dtypes) != 1 or dtype not in _DTYPE_CODES:
         raise ValueError(f"A saved model has one floating dtype, not {dtypes}. Convert it first.")
     folder.mkdir(parents=True, exist_ok=True)
-    _write_weights(folder, parameters, parameters.items() if weights is None else weights, shard_bytes)
+    conversions = layout_of(architecture).writing(shapes_of(model))
+    stream = parameters.items() if weights is None else weights
+    _write_weights(folder, parameters, conversions, stream, shard_bytes)
+    save_settings(model, folder, source=source, stop_ids=stop_ids)
 
-    config = read_json(source / "config.json")
-    config["dtype"] = config["torch_dtype"] = str(dtypes.pop()).removeprefix("torch.")
-    config["tie_word_embeddings"] = "lm_head.weight" not in parameters
+
+def save_settings(
+    model: nn.Module, folder: str | Path, *, source: str | Path, stop_ids: Sequence[int] = ()
+) -> None:
+    """Write what `save_model` does besides the weights. The model may have adapters, or be quantised."""
+    folder, source = Path(folder), Path(source)
+    folder.mkdir(parents=True, exist_ok=True)
+    config, original = read_json(source / "config.json"), read_config(source)
+    own, parameters = getattr(model, "config", original), dict(model.named_parameters())
+    dtype = next(module.weight.dtype for module in model.modules() if isinstance(module, nn.Embedding))
+    decoder = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+    for section in (config, *(value for value in config.values() if isinstance(value, dict))):
+        if section is config or section.keys() & {"dtype", "torch_dtype"}:
+            section["dtype"] = section["torch_dtype"] = str(dtype).removeprefix("torch.")
+    if own.vocab_size != original.vocab_size:
+        decoder["vocab_size"] = own.vocab_size
+    if not isinstance(original, ForeignConfig):
+        config["tie_word_embeddings"] = "lm_head.weight" not in parameters
+    config.pop("auto_map", None)  # It names code that is not copied.
     _write_json(folder / "config.json", config)
+    if image_tokens := getattr(own, "image_tokens", None):
+        image_tokens.save(folder)
 
     if (source / "generation_config.json").exists():
         generation = read_json(source / "generation_config.json")
@@ -58,44 +87,67 @@ def save_model(
 
 
 def _write_weights(
-    folder: Path, layout: dict[str, nn.Parameter], weights: Iterable[tuple[str, Tensor]], shard_bytes: int
+    folder: Path,
+    parameters: dict[str, nn.Parameter],
+    conversions: list[Conversion],
+    weights: Iterable[tuple[str, Tensor]],
+    shard_bytes: int,
 ) -> None:
     # safetensors' own writer needs a whole file's tensors at once, and ignores the umask.
-    headers = _plan_files(layout, shard_bytes)
+    turns = {name: turn for turn, name in enumerate(parameters)}
+    conversions = sorted(conversions, key=lambda conversion: max(turns[name] for name in conversion.inputs))
+    tensors = {
+        key: (shape, parameters[conversion.inputs[0]].dtype)
+        for conversion in conversions
+        for key, shape in conversion.outputs.items()
+    }
+    headers = _plan_files(tensors, shard_bytes)
     files = [f"model-{index + 1:05}-of-{len(headers):05}.safetensors" for index in range(len(headers))]
     if len(headers) == 1:
         files = [SINGLE_FILE]
-    stream = iter(weights)
+    stream = _converted(parameters, conversions, weights)
     for file, header in zip(files, headers, strict=True):
         text = json.dumps({"__metadata__": {"format": "pt"}, **header}).encode()
         text += b" " * (-len(text) % 8)
         with (folder / file).open("wb") as output:
             output.write(len(text).to_bytes(8, "little") + text)
-            for expected in header:
-                name, tensor = next(stream)
-                if (name, tensor.shape, tensor.dtype) != (expected, layout[name].shape, layout[name].dtype):
-                    raise ValueError(f"Expected the values of {expected}, got {name} {tuple(tensor.shape)}.")
-                output.write(tensor.detach().cpu().contiguous().view(torch.uint8).numpy().data)
+            for key in header:
+                tensor = next(stream).to("cpu", tensors[key][1])
+                output.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
     if len(files) > 1:
         weight_map = {name: file for file, header in zip(files, headers, strict=True) for name in header}
-        total = sum(parameter.numel() * parameter.element_size() for parameter in layout.values())
+        total = sum(math.prod(shape) * dtype.itemsize for shape, dtype in tensors.values())
         _write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": weight_map})
 
 
-def _plan_files(layout: dict[str, nn.Parameter], shard_bytes: int) -> list[dict[str, Any]]:
+def _converted(
+    parameters: dict[str, nn.Parameter], conversions: list[Conversion], weights: Iterable[tuple[str, Tensor]]
+) -> Iterator[Tensor]:
+    """The conversions' outputs in order, taking from `weights` no more than the next one needs."""
+    stream = zip(parameters.items(), weights, strict=True)
+    at_hand: dict[str, Tensor] = {}
+    for inputs, _, apply in conversions:
+        while any(name not in at_hand for name in inputs):
+            (expected, like), (name, tensor) = next(stream)
+            if (name, tensor.shape, tensor.dtype) != (expected, like.shape, like.dtype):
+                raise ValueError(f"Expected the values of {expected}, got {name} {tuple(tensor.shape)}.")
+            at_hand[name] = tensor.detach()
+        tensors = [at_hand.pop(name) for name in inputs]
+        yield from apply(tensors) if apply else tensors
+
+
+def _plan_files(
+    tensors: dict[str, tuple[tuple[int, ...], torch.dtype]], shard_bytes: int
+) -> list[dict[str, Any]]:
     headers: list[dict[str, Any]] = [{}]
     used = 0
-    for name, parameter in layout.items():
-        size = parameter.numel() * parameter.element_size()
+    for key, (shape, dtype) in tensors.items():
+        size = math.prod(shape) * dtype.itemsize
         if used and used + size > shard_bytes:
             headers.append({})
             used = 0
-        code = _DTYPE_CODES[parameter.dtype]
-        headers[-1][name] = {
-            "dtype": code,
-            "shape": list(parameter.shape),
-            "data_offsets": [used, used + size],
-        }
+        code = _DTYPE_CODES[dtype]
+        headers[-1][key] = {"dtype": code, "shape": list(shape), "data_offsets": [used, used + size]}
         used += size
     return headers
 

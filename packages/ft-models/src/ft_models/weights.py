@@ -13,9 +13,10 @@ from torch import Tensor, nn
 
 from ft_models.errors import ModelError
 from ft_models.hub import INDEX_FILE, SINGLE_FILE, read_json
+from ft_models.layouts import Conversion, layout_of
 
-_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+DTYPES = _FLOATS | {"I64": torch.int64, "I32": torch.int32, "U8": torch.uint8, "BOOL": torch.bool}
 
 
 class _Entry(NamedTuple):
@@ -27,7 +28,7 @@ class _Entry(NamedTuple):
     def read(self) -> Tensor:
         # A mapping of its own, so that its pages leave resident memory with the tensor. safetensors maps
         # the whole file as writable, which Linux refuses for a file larger than memory.
-        dtype, skew = _DTYPES[self.dtype], self.start % mmap.ALLOCATIONGRANULARITY
+        dtype, skew = DTYPES[self.dtype], self.start % mmap.ALLOCATIONGRANULARITY
         size = math.prod(self.shape) * dtype.itemsize
         with self.file.open("rb") as file:
             mapping = mmap.mmap(file.fileno(), skew + size, access=mmap.ACCESS_COPY, offset=self.start - skew)
@@ -35,61 +36,128 @@ class _Entry(NamedTuple):
         return (raw.clone() if skew % dtype.itemsize else raw).view(dtype).view(self.shape)
 
 
+class _Source(NamedTuple):
+    """A parameter as one of a conversion's outputs."""
+
+    conversion: Conversion
+    place: int
+    shape: tuple[int, ...]
+
+
 class Weights:
     """A folder's weights, checked from the files' headers against the names and shapes of `model`."""
 
     def __init__(self, folder: str | Path, model: nn.Module) -> None:
-        self.files = _weight_files(Path(folder))
-        self._entries = _read_headers(self.files)
-        expected = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
-        if _HEAD not in expected:
-            self._drop_tied_head(folder)
-        found = {name: entry.shape for name, entry in self._entries.items()}
-        problems = [
-            *(f"{name} is missing" for name in expected if name not in found),
-            *(f"{name} is not part of the model" for name in found if name not in expected),
-            *(
-                f"{name} is {found[name]} and should be {shape}"
-                for name, shape in expected.items()
-                if found.get(name, shape) != shape
-            ),
-            *(
-                f"{name} is stored as {e.dtype}"
-                for name, e in self._entries.items()
-                if e.dtype not in _DTYPES
-            ),
-        ]
+        self._files = _weight_files(Path(folder))
+        self._entries = _read_headers(self._files)
+        self._changes: dict[str, Callable[[Tensor], Tensor]] = {}
+        self._embedding = _embedding_name(model)
+        layout = layout_of(model)
+        try:
+            self._sources = _by_output(layout.reading({key: e.shape for key, e in self._entries.items()}))
+        except ModelError as error:
+            problems = [str(error)]
+        else:
+            for alias, name in layout.ties.items():
+                self._drop_alias(folder, alias, name)
+            problems = self._problems(dict(model.named_parameters()))
         if problems:
             raise ModelError(
                 f"The weights in {folder} do not fit its config.json: {_first_few(problems)}. "
                 "Use the config.json that was published with them."
             )
 
-    def _drop_tied_head(self, folder: str | Path) -> None:
-        head = self._entries.pop(_HEAD, None)
-        if head is None:
+    def _drop_alias(self, folder: str | Path, alias: str, name: str) -> None:
+        copy = self._sources.pop(alias, None)
+        if copy is None:
             return
-        embedding = self._entries.setdefault(_EMBEDDING, head)
-        readable = {embedding.dtype, head.dtype} <= _DTYPES.keys()
-        if embedding is not head and readable and not torch.equal(embedding.read(), head.read()):
+        own = self._sources.setdefault(name, copy)
+        readable = all(self._first_entry(source).dtype in _FLOATS for source in (own, copy))
+        if own is not copy and readable and not torch.equal(self._read(own), self._read(copy)):
             raise ModelError(
-                f"{folder}: config.json says tie_word_embeddings, but {_HEAD} differs from {_EMBEDDING}. "
+                f"{folder}: config.json says tie_word_embeddings, but {alias} differs from {name}. "
                 "Set tie_word_embeddings to false."
             )
+
+    def _problems(self, expected: dict[str, nn.Parameter]) -> list[str]:
+        problems = [f"{name} is missing" for name in expected if name not in self._sources]
+        problems += [f"{name} is not part of the model" for name in self._sources if name not in expected]
+        for name, parameter in expected.items():
+            if source := self._sources.get(name):
+                if source.shape != parameter.shape:
+                    problems.append(f"{name} is {source.shape} and should be {tuple(parameter.shape)}")
+                allowed = _FLOATS if parameter.is_floating_point() else DTYPES
+                codes = {self._entries[key].dtype for key in source.conversion.inputs}
+                problems += [f"{name} is stored as {code}" for code in codes if code not in allowed]
+        return problems
+
+    @property
+    def files(self) -> list[Path]:
+        """The files, for mapping tensors by name and shape; none if that could give other values than these."""
+        for name, source in self._sources.items():
+            verbatim = source.conversion.inputs == (name,) and source.conversion.apply is None
+            if not verbatim and name in self._entries and self._entries[name].shape == source.shape:
+                return []
+        kept_shape = any(self[name].shape == self._sources[name].shape for name in self._changes)
+        return [] if kept_shape else self._files
 
     @property
     def dtype(self) -> torch.dtype:
         """What the largest tensor is stored in, which config.json does not always tell truly."""
-        return _DTYPES[max(self._entries.values(), key=lambda entry: math.prod(entry.shape)).dtype]
+        entries = (self._first_entry(source) for source in self._sources.values())
+        floats = (entry for entry in entries if entry.dtype in _FLOATS)
+        return _FLOATS[max(floats, key=lambda entry: math.prod(entry.shape)).dtype]
+
+    @property
+    def embedding(self) -> Tensor:
+        """The table of input embeddings, whatever its name."""
+        return self[self._embedding]
+
+    def replace(self, name: str, change: Callable[[Tensor], Tensor]) -> None:
+        """From now on give `change(tensor)` for this parameter, as when rows are added to it."""
+        if name not in self._sources:
+            raise KeyError(name)
+        self._changes[name] = change
+
+    def stored(self) -> Iterator[tuple[str, Tensor]]:
+        """A view of the files for each parameter, unconverted: its first piece, if it lies in several."""
+        for name, source in self._sources.items():
+            yield name, self._first_entry(source).read()
 
     def __getitem__(self, name: str) -> Tensor:
-        """A view of the file: only the parts that are used get read."""
-        return self._entries[name].read()
+        """A view of the file where the layouts agree: only the parts that are used get read."""
+        tensor = self._read(self._sources[name])
+        return self._changes[name](tensor) if name in self._changes else tensor
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
         # Largest first, while the model they are copied into is still empty.
-        for name in sorted(self._entries, key=lambda name: -math.prod(self._entries[name].shape)):
+        for name in sorted(self._sources, key=lambda name: -math.prod(self._sources[name].shape)):
             yield name, self[name]
+
+    def _first_entry(self, source: _Source) -> _Entry:
+        return self._entries[source.conversion.inputs[0]]
+
+    def _read(self, source: _Source) -> Tensor:
+        inputs, _, apply = source.conversion
+        tensors = [self._entries[key].read() for key in inputs]
+        return (apply(tensors) if apply else tensors)[source.place]
+
+
+def _by_output(conversions: list[Conversion]) -> dict[str, _Source]:
+    sources: dict[str, _Source] = {}
+    for conversion in conversions:
+        for place, (name, shape) in enumerate(conversion.outputs.items()):
+            if name in sources:
+                raise ModelError(
+                    f"{sources[name].conversion.inputs[0]} and {conversion.inputs[0]} both give {name}"
+                )
+            sources[name] = _Source(conversion, place, shape)
+    return sources
+
+
+def _embedding_name(model: nn.Module) -> str:
+    table = getattr(getattr(model, "get_input_embeddings", lambda: None)(), "weight", None)
+    return next((name for name, p in model.named_parameters() if p is table), "model.embed_tokens.weight")
 
 
 def _weight_files(folder: Path) -> list[Path]:
@@ -121,8 +189,7 @@ def _read_headers(files: list[Path]) -> dict[str, _Entry]:
         for name, entry in header.items():
             if name in entries:
                 raise ModelError(f"{name} is in both {entries[name].file} and {file}. Download again.")
-            # Early Llama files hold a table that is computed from config.json.
-            if name != "__metadata__" and not name.endswith("rotary_emb.inv_freq"):
+            if name != "__metadata__":
                 start = body + entry["data_offsets"][0]
                 entries[name] = _Entry(file, start, tuple(entry["shape"]), entry["dtype"])
     return entries
@@ -130,10 +197,17 @@ def _read_headers(files: list[Path]) -> dict[str, _Entry]:
 
 def allocate(model: nn.Module, device: torch.device | str) -> None:
     """Give uninitialised memory on `device` to each parameter that is still on the meta device."""
+    owners: dict[int, list[tuple[nn.Module, str]]] = {}
     for module in model.modules():
-        parameters = list(module.parameters(recurse=False))
-        if any(parameter.is_meta for parameter in parameters):
+        for name, parameter in module.named_parameters(recurse=False):
+            owners.setdefault(id(parameter), []).append((module, name))
+    for module in model.modules():
+        if any(parameter.is_meta for parameter in module.parameters(recurse=False)):
             module._apply(lambda tensor: _allocated(tensor, device), recurse=False)
+    # Each module got a tensor of its own, also where several shared one.
+    for (first, first_name), *others in owners.values():
+        for module, name in others:
+            setattr(module, name, getattr(first, first_name))
 
 
 def _allocated(tensor: Tensor, device: torch.device | str) -> Tensor:

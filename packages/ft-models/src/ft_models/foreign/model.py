@@ -1,0 +1,219 @@
+"""Any causal language model of transformers, behind the same calls as a native one."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses import FakeTensor
+
+from ft_models.errors import ModelError
+from ft_models.foreign.config import ForeignConfig
+from ft_models.foreign.files import ForeignLayout
+from ft_models.foreign.network import TiedHead, empty_network, regularise
+from ft_models.foreign.paths import Paths, find_paths
+from ft_models.foreign.rows import Rows, packed_rows, padded_rows, similar_lengths
+
+Images = Sequence[Sequence[str | Path]]
+# A state-space mixer hands these layers' weights to its kernels, and does not call the layers.
+_READ_BY_MIXER = ("x_proj", "dt_proj", "out_proj")
+
+
+class _ReachedHead(Exception):
+    """Carries the head's input out of the model's forward, which would go on to make all logits."""
+
+
+class ForeignLM(nn.Module):
+    """Its modules and parameters are those of the transformers model `network`, under the same names."""
+
+    network: Any
+
+    def __init__(self, config: ForeignConfig, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.config, self.paths = config, Paths()
+        network = self._empty_network(dtype)
+        regularise(network)
+        # Not a child, which would put its name before every other; the two share their contents instead.
+        vars(self).update(network=network, _modules=network._modules, _parameters=network._parameters)
+        vars(self).update(_buffers=network._buffers, _non_persistent_buffers_set=set(network._buffers))
+        self._buffers_on = torch.device("cpu")
+
+    def _empty_network(self, dtype: torch.dtype) -> Any:
+        return empty_network(self.config.transformers_config(), dtype, self.config.image_tokens is not None)
+
+    def train(self, mode: bool = True) -> Self:
+        self.training = mode
+        self.network.train(mode)
+        return self
+
+    @property
+    def head(self) -> nn.Module:
+        return self.network.get_output_embeddings()
+
+    def get_input_embeddings(self) -> nn.Embedding:
+        return self.network.get_input_embeddings()
+
+    def get_output_embeddings(self) -> nn.Linear | nn.Embedding:
+        """The module that owns the head's weight."""
+        return (
+            self.get_input_embeddings()
+            if isinstance(self.head, TiedHead)
+            else self.network.get_output_embeddings()
+        )
+
+    def blocks(self) -> list[nn.Module]:
+        """In the order in which they run."""
+        stacks = [module for module in self.modules() if isinstance(module, nn.ModuleList)]
+        if not stacks:
+            raise ModelError(f"ft finds no blocks in a {self.config.model_type} model. Use another model.")
+        layers = self.config.num_hidden_layers
+        return list(max(stacks, key=lambda s: (len(s) == layers, sum(p.numel() for p in s.parameters()))))
+
+    def adaptable_layers(self) -> list[str]:
+        """The paths of the linear layers that can take an adapter or be quantised."""
+        inside = {module for block in self.blocks() for module in block.modules()}
+        return [path for path, layer in self._plain_layers().items() if layer in inside]
+
+    def _plain_layers(self) -> dict[str, nn.Module]:
+        def read_directly(path: str) -> bool:
+            parent, _, name = path.rpartition(".")
+            return name in _READ_BY_MIXER and hasattr(self.get_submodule(parent), "A_log")
+
+        # transformers' own subclasses of Linear compute something else.
+        return {
+            path: module
+            for path, module in self.named_modules()
+            if isinstance(module, nn.Linear)
+            and not type(module).__module__.startswith("transformers.")
+            and module is not self.head
+            and not read_directly(path)
+        }
+
+    def always_runs(self, path: str) -> bool:
+        """Whether any text passes through the module at `path`."""
+        return "expert" not in path
+
+    def file_layout(self) -> ForeignLayout:
+        return ForeignLayout(self._empty_network(torch.float32), self)
+
+    def compute_device(self) -> torch.device:
+        if hasattr(self, "_get_fsdp_state"):  # Its parameters may rest on the CPU.
+            return self._get_fsdp_state()._device  # type: ignore[operator]
+        return self.get_input_embeddings().weight.device
+
+    def check_paths(self) -> str:
+        """Turn on the shortcuts that reproduce the model's own output, and say which those are.
+
+        Call it once the weights are loaded, on every process. Until then the plain path is used.
+        """
+        kind, candidate = self.config.model_type, self._candidate_paths()
+        try:
+            self.paths = paths = find_paths(self, candidate)
+        except (torch.OutOfMemoryError, ModelError):
+            raise
+        except (RuntimeError, TypeError, ValueError, AttributeError, IndexError) as error:
+            raise ModelError(
+                f"This {kind} model fails on a short text ({type(error).__name__}: {error}). "
+                "Try dtype=fp32 with an unquantised base, or upgrade transformers."
+            ) from error
+        loss = "the fused loss" if paths.fused else "the plain loss on its own logits"
+        rows = "documents packed and isolated" if paths.packed else "each document in a padded row"
+        return f"{kind} runs through transformers, with {loss} and {rows}."
+
+    def _candidate_paths(self) -> Paths:
+        plain_head = type(self.head) in (nn.Linear, TiedHead) and self.head.bias is None
+        return Paths(
+            fused=plain_head,
+            softcap=getattr(self.network.config.get_text_config(), "final_logit_softcapping", None) or None,
+            packed="position_ids" in inspect.signature(self.network.forward).parameters,
+        )
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        lengths: Sequence[int] | None = None,
+        loss_fn: Callable[..., Tensor] | None = None,
+        images: Images | None = None,
+    ) -> Tensor:
+        """Run documents of the given `lengths`, laid end to end in the 1-D `input_ids`.
+
+        Returns the logits, or `loss_fn(hidden_states, head_weight)`; on the plain path `loss_fn(logits, None)`.
+        A vision model takes the paths of each document's `images`.
+        """
+        lengths = [len(input_ids)] if lengths is None else list(lengths)
+        images = images or [()] * len(lengths)
+        self._check_input(input_ids, lengths, images)
+        self._move_buffers(input_ids.device)
+        # Fake weights have no values to check, and a prediction wants the likely path.
+        paths = self._candidate_paths() if isinstance(self.head.weight, FakeTensor) else self.paths
+        fused = paths.fused and loss_fn is not None
+        output = self._outputs(input_ids.split(lengths), images, paths.packed, fused)
+        if loss_fn is None:
+            return output
+        if not fused:
+            return loss_fn(output, None)
+        options = {} if paths.softcap is None else {"softcap": paths.softcap}
+        return loss_fn(output, self.get_output_embeddings().weight, **options)
+
+    def _check_input(self, input_ids: Tensor, lengths: list[int], images: Images) -> None:
+        if input_ids.ndim != 1 or sum(lengths) != len(input_ids) or min(lengths, default=0) < 1:
+            raise ValueError(
+                f"input_ids must be 1-D and lengths must be positive and add up to its size; "
+                f"got shape {tuple(input_ids.shape)} and lengths {lengths}."
+            )
+        if max(lengths) > self.config.max_position_embeddings:
+            raise ValueError(
+                f"A document has {max(lengths)} tokens; the model takes {self.config.max_position_embeddings}."
+            )
+        if len(images) != len(lengths):
+            raise ValueError(f"images must have an entry for each of the {len(lengths)} documents.")
+        if any(images) and self.config.image_tokens is None:
+            raise ValueError(f"ft gives no images to a {self.config.model_type} model.")
+
+    def _move_buffers(self, device: torch.device) -> None:
+        if device != self._buffers_on:
+            for module in self.modules():
+                for name, buffer in list(module.named_buffers(recurse=False)):
+                    module._buffers[name] = buffer.to(device)
+            self._buffers_on = device
+
+    @property
+    def _sharded(self) -> bool:
+        """Then all processes must run the same modules in the same order, whatever their data."""
+        return hasattr(self, "unshard")
+
+    def _outputs(self, documents: Sequence[Tensor], images: Images, packed: bool, fused: bool) -> Tensor:
+        """For each token, the head's input if `fused`, and otherwise the logits."""
+        if packed:
+            return self._run(
+                packed_rows(documents, self.config.max_position_embeddings), documents, images, fused
+            )
+        groups = similar_lengths([len(document) for document in documents])
+        if self._sharded or len(groups) == 1:
+            return self._run(padded_rows(documents), documents, images, fused)
+        outputs: dict[int, Tensor] = {}
+        for group in groups:
+            members = [documents[index] for index in group]
+            output = self._run(padded_rows(members), members, [images[index] for index in group], fused)
+            outputs.update(zip(group, output.split([len(member) for member in members]), strict=True))
+        return torch.cat([outputs[index] for index in range(len(documents))])
+
+    def _run(self, rows: Rows, documents: Sequence[Tensor], images: Images, fused: bool) -> Tensor:
+        if not fused:
+            return rows.stream(self._logits(rows, documents, images))
+
+        def stop(_: nn.Module, inputs: Any) -> None:
+            raise _ReachedHead(inputs[0])
+
+        try:
+            with self.head.register_forward_pre_hook(stop):
+                self._logits(rows, documents, images)
+        except _ReachedHead as reached:
+            return rows.stream(reached.args[0])
+        raise RuntimeError("The model did not call its head.")
+
+    def _logits(self, rows: Rows, documents: Sequence[Tensor], images: Images) -> Tensor:
+        positions = {} if rows.positions is None else {"position_ids": rows.positions}
+        return self.network(input_ids=rows.ids, use_cache=False, **positions).logits

@@ -1,0 +1,131 @@
+"""Finding out, by running it, which shortcuts give a foreign model's own output."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from ft_models.errors import ModelError
+
+if TYPE_CHECKING:
+    from ft_models.foreign.model import ForeignLM
+
+_TOKENS = 12
+# Changes of a token's logits relative to their spread: between runs of the same shape, and of different ones.
+_FP32_NOISE, _HALF_NOISE = (1e-4, 1e-3), (1e-2, 5e-2)
+
+
+@dataclass(frozen=True)
+class Paths:
+    """The defaults are the plain path, which is right for every causal model."""
+
+    fused: bool = False
+    softcap: float | None = None
+    packed: bool = False
+
+
+def find_paths(model: "ForeignLM", candidate: Paths) -> Paths:
+    """Those of `candidate`'s shortcuts that hold. How often the model runs does not depend on its outputs."""
+    generator = torch.Generator().manual_seed(0)
+    # The lower half of a vocabulary holds ordinary, well-trained tokens.
+    draws = torch.randint(
+        1, max(2, model.config.vocab_size // 2), (3, _TOKENS), generator=generator, device="cpu"
+    )
+    length = min(_TOKENS, model.config.max_position_embeddings // 2)
+    text, other, third = draws[:, :length].to(model.compute_device())
+    with _undisturbed(model):
+        model.paths = Paths()
+        fused, compute_dtype = _head_is_last(model, text, candidate.softcap)
+        model.eval()
+        narrow = compute_dtype != torch.float32 or model.get_input_embeddings().weight.dtype != torch.float32
+        same_shape, any_shape = _HALF_NOISE if narrow else _FP32_NOISE
+
+        own, half = model(text), length // 2
+        changed_end = model(torch.cat([text[:half], other[half:]]))
+        # The median, as rounding can send a single token to another expert.
+        if _change(own[:half], changed_end[:half]).median() > same_shape:
+            raise ModelError(
+                f"In this {model.config.model_type} model a token sees those after it, so it cannot be trained to "
+                "predict them. Name a causal language model."
+            )
+        packed = candidate.packed
+        if packed:
+            model.paths = Paths(packed=True)
+            second, again = (
+                model(torch.cat([first, text]), [length] * 2)[length:] for first in (other, third)
+            )
+            packed = bool(
+                _change(second, again).max() <= same_shape and _change(own, second).max() <= any_shape
+            )
+    fused = fused and candidate.fused
+    return Paths(fused, candidate.softcap if fused else None, packed)
+
+
+def _head_is_last(model: "ForeignLM", text: Tensor, softcap: float | None) -> tuple[bool, torch.dtype]:
+    """Whether the logits are the head's output, and the dtype of its input.
+
+    That output is replaced by a wide range of values: real logits may be too small to show a cap.
+    """
+    seen: list[tuple[torch.dtype, Tensor]] = []
+
+    def substitute(_: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        ramp = torch.linspace(-200, 200, output.numel(), device=output.device).to(output.dtype)
+        seen.append((inputs[0].dtype, ramp))
+        return ramp.view(output.shape).clone()
+
+    with model.head.register_forward_hook(substitute), _adapters_must_run(model):
+        logits = model.train()(text)
+    if len(seen) != 1 or seen[0][1].numel() != logits.numel():
+        return False, logits.dtype
+    dtype, ramp = seen[0]
+    expected = ramp.float() if softcap is None else softcap * (ramp.float() / softcap).tanh()
+    tolerance = 0 if softcap is None else 4 * torch.finfo(ramp.dtype).eps
+    return torch.allclose(logits.float().flatten(), expected, rtol=tolerance, atol=tolerance), dtype
+
+
+@contextlib.contextmanager
+def _adapters_must_run(model: "ForeignLM") -> Iterator[None]:
+    """A layer whose weight is read by its parent would train without its adapter, and nothing would show."""
+    idle = {
+        module: path
+        for path, module in model.named_modules()
+        if hasattr(module, "lora_A") and model.always_runs(path)
+    }
+
+    def note(module: nn.Module, _: Any) -> None:
+        idle.pop(module, None)
+
+    with contextlib.ExitStack() as hooks:
+        for module in idle:
+            hooks.enter_context(module.register_forward_pre_hook(note))
+        yield
+    if idle:
+        raise ModelError(
+            f"This model never calls {next(iter(idle.values()))}, so an adapter there would have no effect. "
+            "Name the other layers in lora.targets."
+        )
+
+
+@contextlib.contextmanager
+def _undisturbed(model: "ForeignLM") -> Iterator[None]:
+    """No gradients, no graphs compiled for these odd shapes, and the mode and random state as they were."""
+    training, paths, device = model.training, model.paths, model.compute_device()
+    random_state = torch.random.fork_rng(
+        [] if device.type in ("cpu", "mps") else [device], device_type=device.type
+    )
+    try:
+        with torch.no_grad(), random_state, torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        model.train(training)
+        model.paths = paths
+
+
+def _change(logits: Tensor, others: Tensor) -> Tensor:
+    # An offset of all of a token's logits changes nothing, and GPT-2's is far larger than their spread.
+    finite = (logits.abs() < 1e30) & (others.abs() < 1e30)
+    first, second = (values.float().where(finite, 0) for values in (logits, others))
+    return (first - second).std(1) / first.std(1).clamp(min=1e-20)

@@ -1,0 +1,128 @@
+"""Which layers of a model from transformers get adapters, and how each part of a vision model trains."""
+
+import dataclasses
+import logging
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import ft_models
+from ft_recipes.config import Config
+from ft_recipes.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+_PARTS = ("encoder", "connector", "decoder")
+
+
+def configure(architecture: ft_models.Architecture, config: Config) -> ft_models.Architecture:
+    """Check the `vision` keys against the model, and apply `vision.image_size`."""
+    if isinstance(architecture, ft_models.ForeignConfig):
+        in_fp32 = config.dtype == "fp32" or (config.dtype == "auto" and architecture.dtype == torch.float32)
+        if in_fp32 and config.compute_dtype == "bf16":
+            logger.warning(
+                "With fp32 weights, this model's norms turn bf16 activations to fp32. Set dtype=bf16."
+            )
+    if not isinstance(architecture, ft_models.ForeignConfig) or architecture.image_tokens is None:
+        if config.vision is not None:
+            raise InputError(
+                f"The vision keys are for Llama 3.2 Vision and SmolVLM, and {config.model} is neither. "
+                "Set vision=null."
+            )
+        return architecture
+    _check_modes(_modes(config), config, architecture.tie_word_embeddings)
+    size = config.vision.image_size if config.vision else None
+    if size is None:
+        return architecture
+    try:
+        return dataclasses.replace(architecture, image_tokens=architecture.image_tokens.with_size(size))
+    except ft_models.ModelError as error:
+        raise InputError(
+            f"vision.image_size={size}: {str(error).rstrip('.')}. Change or remove it."
+        ) from None
+
+
+def _modes(config: Config) -> dict[str, str]:
+    usual = "lora" if config.lora else "full"
+    defaults = {"encoder": "frozen", "connector": usual, "decoder": usual}
+    return {part: getattr(config.vision, part, None) or defaults[part] for part in _PARTS}
+
+
+def _check_modes(modes: dict[str, str], config: Config, tied: bool) -> None:
+    adapted = [part for part in _PARTS if modes[part] == "lora"]
+    if adapted and not config.lora:
+        raise InputError(
+            f"vision.{adapted[0]}=lora needs adapters. Use a lora recipe, or set it to full or frozen."
+        )
+    if config.lora and not adapted:
+        raise InputError(
+            "No part of the model gets adapters. Set one of the vision keys to lora, or use a full recipe."
+        )
+    if set(modes.values()) == {"frozen"}:
+        raise InputError("vision.encoder, vision.connector and vision.decoder are all frozen. Let one train.")
+    if config.lora and modes["decoder"] == "full" and tied:
+        raise InputError(
+            "vision.decoder=full trains a weight that the embedding and the head share, which an adapter "
+            "cannot hold. Set vision.decoder=lora, or use a full recipe."
+        )
+
+
+def adapter_targets(model: nn.Module, config: Config) -> str | list[str]:
+    """`lora.targets`, narrowed to the layers that can and should carry adapters."""
+    assert config.lora is not None
+    names = config.lora.targets
+    if not isinstance(model, ft_models.ForeignLM):
+        return names if isinstance(names, str) else list(names)
+    layers = model.adaptable_layers()
+    if isinstance(model, ft_models.VisionLM):
+        modes = _modes(config)
+        layers = [path for path in layers if modes[model.part_of(path)] == "lora"]
+    if names == "all":
+        return layers
+    chosen: set[str] = set()
+    for name in [names] if isinstance(names, str) else names:
+        matches = [path for path in layers if f".{path}".endswith(f".{name}")]
+        if not matches:
+            known = ", ".join(dict.fromkeys(path.rpartition(".")[2] for path in layers))
+            raise InputError(
+                f"lora.targets: no layer named {name!r} can take an adapter. Choose from: {known}."
+            )
+        chosen.update(matches)
+    if isinstance(model, ft_models.VisionLM):
+        for part in _PARTS:
+            if getattr(config.vision, part, None) == "lora" and part not in map(model.part_of, chosen):
+                raise InputError(
+                    f"vision.{part}=lora, but lora.targets names no layer of the {part}. Set lora.targets=all."
+                )
+    return [path for path in layers if path in chosen]
+
+
+def quantised_layers(model: nn.Module, config: Config) -> str | list[str]:
+    """The layers to hold in NF4: none of a part that trains in full."""
+    if not isinstance(model, ft_models.ForeignLM):
+        return "all"
+    layers = model.adaptable_layers()
+    if isinstance(model, ft_models.VisionLM):
+        modes = _modes(config)
+        return [path for path in layers if modes[model.part_of(path)] != "full"]
+    if any(parameter.ndim == 3 and "experts" in name for name, parameter in model.named_parameters()):
+        logger.warning(
+            "lora.quantize_base leaves this model's experts as they are, so it saves little memory."
+        )
+    return layers
+
+
+def set_trainable(model: nn.Module, config: Config) -> None:
+    """Freeze or release the parts of a vision model that have no adapters. Call it after adding those."""
+    if isinstance(model, ft_models.VisionLM):
+        modes = _modes(config)
+        for name, parameter in model.named_parameters():
+            if (mode := modes[model.part_of(name)]) != "lora":
+                parameter.requires_grad_(mode == "full")
+
+
+def save_processor(model: nn.Module, folder: Path) -> None:
+    """Put a vision model's settings for images beside its result."""
+    if isinstance(model, ft_models.ForeignLM) and model.config.image_tokens:
+        model.config.image_tokens.save(folder)
