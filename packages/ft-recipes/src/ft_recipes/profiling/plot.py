@@ -1,0 +1,156 @@
+"""Tokens/s against peak memory, with the Pareto front, as SVG."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+from ft_recipes.profiling import labels
+from ft_recipes.profiling.labels import Box, Point, Segment
+from ft_recipes.profiling.report import Profile, Row
+from ft_recipes.profiling.tables import outcome, shape
+from ft_recipes.results.html import COLOURS, Axis, escape, grid
+
+_WIDTH, _LEFT, _TOP, _BOTTOM = 1100, 76, 48, 52
+_GIB = 2**30
+_LONGEST_LABEL = 36
+_SERIES = {
+    "given": ("as given", COLOURS[0]),
+    "memory": ("all savings", COLOURS[2]),
+    "speed": ("all speed-ups", COLOURS[1]),
+    "switch": ("one switch", COLOURS[3]),
+    "custom": ("candidate", COLOURS[0]),
+}
+STYLE = """
+.plot text { font-family: Arial, "Liberation Sans", Helvetica, sans-serif; }
+.plot .label { paint-order: stroke; stroke: var(--card); stroke-width: 3px; stroke-linejoin: round; }
+.plot .best, .plot .axis { fill: var(--text); }
+.plot .axis { font-size: 13px; }
+.plot .leader { stroke: var(--faint); stroke-width: .7; opacity: .7; }
+.plot .front { stroke: var(--text); stroke-width: 1.5; fill: none; opacity: .55; }
+.plot .ring { stroke: var(--text); stroke-width: 1.2; fill: var(--card); }
+.plot .budget { stroke: var(--series-4); stroke-dasharray: 5 4; }
+.plot .beyond { fill: var(--series-4); opacity: .06; }
+"""
+
+
+def plot(profile: Profile) -> str:
+    """Empty if no row has figures. Rows on the front get the first choice of a place for their label."""
+    measured = [(row, row.figures) for row in profile.rows if row.figures and row.kind != "repeat"]
+    if not measured:
+        return ""
+    measured.sort(key=lambda each: not each[0].pareto)
+    rows = [row for row, _ in measured]
+    peaks, speeds = [peak / _GIB for _, (peak, _) in measured], [speed for _, (_, speed) in measured]
+    height = 560 + 6 * max(0, len(rows) - 20)
+    area = Box(_LEFT, _TOP, _WIDTH - 12, height - _BOTTOM)
+    budget = (profile.memory_budget_bytes or math.inf) / _GIB
+    # A budget far above every row would squeeze them into a corner.
+    in_view = [budget] if budget < 1.5 * max(peaks) else []
+    x = Axis.covering(_with_margin([*peaks, *in_view]), area.left, area.right, ticks=10)
+    y = Axis.covering(_with_margin(speeds), area.bottom, area.top, ticks=8)
+    points = [(x(peak), y(speed)) for peak, speed in zip(peaks, speeds, strict=True)]
+    front = sorted(point for point, row in zip(points, rows, strict=True) if row.pareto)
+    # In steps, since no setting lies between two rows: the line is the best speed for that much memory.
+    corners = [each for one, two in itertools.pairwise(front) for each in (one, (two[0], one[1]))]
+    corners += [front[-1], (area.right, front[-1][1])]
+    lines: list[Segment] = list(itertools.pairwise(corners))
+
+    parts = [grid(x, y), _titles(area), _legend(rows, bool(in_view))]
+    for edge in map(x, in_view):
+        lines.append(((edge, area.top), (edge, area.bottom)))
+        size = f'width="{area.right - edge:.1f}" height="{area.bottom - area.top}"'
+        parts += [f'<rect class="beyond" x="{edge}" y="{area.top}" {size}/>', _line("budget", lines[-1])]
+    parts.append(f'<polyline class="front" points="{" ".join(f"{a},{b}" for a, b in corners)}"/>')
+    parts += _labels(rows, points, area, lines)
+    parts += [_ring(point) for point in front]
+    for row, point in zip(rows, points, strict=True):
+        title = f"{row.label}, batch {shape(row)}: {outcome(row)}"
+        marker = _marker(point, _series(row)[1], row.changes_result)
+        parts.append(f"<g><title>{escape(title)}</title>{marker}</g>")
+    return (
+        f'<svg class="plot" viewBox="0 0 {_WIDTH} {height}" role="img" '
+        f'aria-label="Tokens per second against peak memory">{"".join(parts)}</svg>'
+    )
+
+
+def _with_margin(values: Sequence[float]) -> list[float]:
+    margin = max(0.05 * (max(values) - min(values)), 0.01 * max(values))
+    return [max(0, min(values) - margin), max(values) + margin]
+
+
+def _series(row: Row) -> tuple[str, str]:
+    return _SERIES[row.name.partition("/")[0] if row.kind == "preset" else row.kind]
+
+
+def _labels(rows: Sequence[Row], points: Sequence[Point], area: Box, lines: Sequence[Segment]) -> list[str]:
+    several = len(set(map(shape, rows))) > 1
+    texts = []
+    for row in rows:
+        text = row.label if len(row.label) <= _LONGEST_LABEL else row.label[: _LONGEST_LABEL - 1] + "…"
+        batch = shape(row) if row.seq_len else f"batch {shape(row)}"
+        texts.append(f"{text}, {batch}" if several and row.kind != "switch" else text)
+    leaders, words = [], []
+    for row, point, text, box in zip(
+        rows, points, texts, labels.place(points, texts, area, lines), strict=True
+    ):
+        if box is None:
+            continue
+        leaders.append(_line("leader", (point, box.nearest(point))))
+        # Anchored at the side of its point, so that the slack of the estimated width falls on the other.
+        middle = (box.left + box.right) / 2
+        anchor, at = "middle", middle
+        if not box.left < point[0] < box.right:
+            anchor, at = ("start", box.left + 2) if point[0] < middle else ("end", box.right - 2)
+        words.append(
+            f'<text class="label{" best" * row.pareto}" x="{at:.1f}" y="{box.bottom - 3.5:.1f}" '
+            f'text-anchor="{anchor}">{escape(text)}</text>'
+        )
+    return leaders + words
+
+
+def _titles(area: Box) -> str:
+    across, down = (area.left + area.right) / 2, (area.top + area.bottom) / 2
+    return (
+        f'<text class="axis" x="{across}" y="{area.bottom + 44}" text-anchor="middle">Peak memory, GiB</text>'
+        f'<text class="axis" transform="translate(12 {down}) rotate(-90)" text-anchor="middle">Tokens/s</text>'
+    )
+
+
+def _legend(rows: Sequence[Row], has_budget: bool) -> str:
+    shown, origin = set(map(_series, rows)), (0, 0)
+    entries = [
+        (name, _marker(origin, colour, False)) for name, colour in _SERIES.values() if (name, colour) in shown
+    ]
+    if shapes := {shape(row) for row in rows if row.kind == "switch"}:
+        at = f" at batch {shapes.pop()}" if len(shapes) == 1 else ""
+        entries = [(name + at * (name == _SERIES["switch"][0]), symbol) for name, symbol in entries]
+    if any(row.changes_result for row in rows):
+        entries.append(("changes the result", _marker(origin, COLOURS[5], True)))
+    entries.append(("Pareto front", _line("front", ((-13, 0), (13, 0))) + _ring(origin)))
+    if has_budget:
+        entries.append(("memory budget", _line("budget", ((-12, 0), (12, 0)))))
+    parts, left = [], _LEFT + 6.0
+    for text, symbol in entries:
+        gap = 18 if "<line" in symbol else 11
+        parts.append(
+            f'<g transform="translate({left:.0f} 14)">{symbol}<text x="{gap}" y="4">{text}</text></g>'
+        )
+        left += labels.text_width(text) + gap + 24
+    return "".join(parts)
+
+
+def _marker(point: Point, colour: str, diamond: bool) -> str:
+    x, y = point
+    paint = f'style="fill:{colour};stroke:var(--card);stroke-width:.8"'
+    if diamond:
+        return f'<path d="M{x} {y}m-6 0l6-6l6 6l-6 6z" {paint}/>'
+    return f'<circle cx="{x}" cy="{y}" r="5" {paint}/>'
+
+
+def _ring(point: Point) -> str:
+    return f'<circle class="ring" cx="{point[0]}" cy="{point[1]}" r="7.5"/>'
+
+
+def _line(style: str, segment: Segment) -> str:
+    (x1, y1), (x2, y2) = segment
+    return f'<line class="{style}" x1="{x1:.1f}" y1="{y1:.1f}" x2="{x2:.1f}" y2="{y2:.1f}"/>'
