@@ -114,9 +114,13 @@ class _MLflow:
         experiment_name: str | None = None,
         run_name: str | None = None,
     ) -> None:
-        from mlflow import MlflowClient
+        import mlflow
 
-        self._client = client = MlflowClient(tracking_uri)
+        # mlflow-skinny lacks the SQL library that its default store needs, and wants folders asked for.
+        if not (tracking_uri or mlflow.is_tracking_uri_set() or importlib.util.find_spec("sqlalchemy")):
+            tracking_uri = "mlruns"
+        os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")
+        self._client = client = mlflow.MlflowClient(tracking_uri)
         self.id: str | None = start.earlier_id
         if self.id is not None:
             client.update_run(self.id, status="RUNNING")

@@ -1,6 +1,7 @@
 """A tokenised example as a prompt and the answer that follows it."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ class Question(NamedTuple):
     prompt: list[int]
     answer: list[int]
     """The last run of targets, with the token that ends it unless the row was truncated."""
-    images: tuple[str, ...]
+    images: tuple[Path, ...]
 
 
 def question_of(example: Example) -> Question | None:
@@ -23,7 +24,7 @@ def question_of(example: Example) -> Question | None:
     start = int(np.flatnonzero(~targets[:end]).max(initial=0)) + 1
     if start == 1:
         return None
-    return Question(example.ids[:start].tolist(), example.ids[start:end].tolist(), tuple(example.images))
+    return Question(example.ids[:start].tolist(), example.ids[start:end].tolist(), example.images)
 
 
 def examples_of(data: Dataset, *, pairs: bool = False) -> Iterator[Example]:

@@ -86,7 +86,7 @@ class Sampler:
 
     def _questions(self) -> Iterator[Question]:
         assert self.val is not None
-        seen: list[tuple[list[int], tuple[str, ...]]] = []
+        seen: list[tuple[list[int], tuple[Path, ...]]] = []
         examples = examples_of(self.val, pairs=self.config.dpo is not None)
         for example in itertools.islice(examples, _EXAMPLES_SEARCHED):
             ids = example.ids.tolist()
@@ -102,7 +102,7 @@ class Sampler:
         self, question: Question, model: nn.Module, stage: str, earlier: list[dict[str, Any]]
     ) -> dict[str, Any]:
         prompt, answer, images = question
-        asked = {"prompt": self.tokenizer.decode(prompt), "images": list(images)}
+        asked = {"prompt": self.tokenizer.decode(prompt), "images": list(map(str, images))}
         # The held-out data may have changed before a resume.
         known = next((sample for sample in earlier if asked.items() <= sample.items()), {})
         tokens, deadline = [], time.monotonic() + _SECONDS_EACH

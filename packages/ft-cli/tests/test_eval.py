@@ -1,0 +1,173 @@
+import json
+import math
+
+import pytest
+from click.testing import CliRunner
+
+import ft_models
+from ft_cli.main import main
+
+
+def ft(*arguments):
+    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+
+
+def figures(*arguments):
+    done = ft("eval", *arguments, "--json")
+    assert done.exit_code == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def write(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+@pytest.fixture(scope="module")
+def held_out(write_rows, tmp_path_factory):
+    return write_rows(tmp_path_factory.mktemp("val") / "val.jsonl", [30, 3, 11, 1200])
+
+
+@pytest.mark.parametrize(
+    ("recipe", "keys"),
+    [
+        ("lora-single", ["max_seq_len=40"]),
+        ("lora-single", ["lora.quantize_base=nf4", "lora.dora=true", "dtype=bf16", "compute_dtype=fp32"]),
+        ("lora-single", ["added_tokens=[ab, cd, ef, gh, ba, dc, fe]", "lora.dropout=0.3"]),
+        ("full-single", ["dataset_val.train_on_input=true"]),
+        ("qat-single", ["qat.scheme=int4_weight"]),
+        ("qat-single", ["lora.rank=2"]),
+    ],
+)
+def test_the_loss_is_the_runs_own(train, held_out, recipe, keys):
+    run = train(f"dataset_val.path={held_out}", "report_samples=0", *keys, recipe=recipe)
+    own = figures(run.folder)
+    assert own["loss"] == pytest.approx(run.summary["val_loss"], abs=2e-5)
+    assert own["perplexity"] == pytest.approx(math.exp(own["loss"]))
+    assert figures(run.folder, f"dataset.path={held_out}", "batch_size=1") == pytest.approx(own, rel=1e-5)
+
+
+def test_a_fraction_is_held_out_again_and_the_base_gives_the_loss_before(train, held_out, tiny_model):
+    run = train("val_fraction=0.3", "seed=5", "report_samples=0")
+    assert figures(run.folder)["loss"] == pytest.approx(run.summary["val_loss"], abs=1e-5)
+    before = train(f"dataset_val.path={held_out}", "report_samples=0").summary["val_loss_before"]
+    assert f"Loss        {before:.4f} over " in ft("eval", tiny_model(), f"dataset.path={held_out}").stdout
+
+
+def test_a_new_file_is_read_with_the_runs_columns_unless_it_has_others(train, held_out, tmp_path):
+    rows = [{"mr": f"m{n}", "ref": "abc" * n, "note": "n"} for n in range(1, 4)]
+    run = train(
+        f"dataset.path={write(tmp_path / 'a.jsonl', rows)}", "dataset.column_map={input: mr, output: ref}"
+    )
+    same_columns = figures(run.folder, f"dataset.path={write(tmp_path / 'b.jsonl', rows[:2])}")
+    assert same_columns["target_tokens"] == 4 + 7
+    assert figures(run.folder, f"dataset.path={held_out}", "limit=2")["target_tokens"] == 31 + 4
+
+
+def test_exact_match_compares_generated_answers(train, tmp_path):
+    learnt = [{"input": f"q{n}", "output": "is 7"} for n in range(3)]
+    run = train(f"dataset.path={write(tmp_path / 'a.jsonl', learnt)}", "epochs=25", recipe="full-single")
+    asked = [{"input": "q1", "output": answer} for answer in ("is 7", "is 77", "so 7", "is 8")]
+    keys = f"dataset.path={write(tmp_path / 'b.jsonl', asked)}", "exact_match=true"
+    whole = figures(run.folder, *keys)
+    assert [answer["generated"] for answer in whole["answers"]] == ["is 7"] * 4
+    assert whole["exact_match"] == 1 / 4
+    assert figures(run.folder, *keys, r"answer_pattern=[0-9]+")["exact_match"] == 2 / 4
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ([], "dataset.path="),
+        (["dataset.path=missing.jsonl"], "missing.jsonl"),
+        (["exact_mach=true"], "Did you mean exact_match"),
+        (["num_fewshot=2"], "without tasks"),
+        (["exact_match=true", "answer_pattern=("], "regular expression"),
+        (["dataset.path={}", "exact_match=true", "dataset.train_on_input=true"], "no answer"),
+        (["dataset.path={}", "exact_match=true", "answer_pattern=[0-9]"], "finds nothing"),
+    ],
+)
+def test_bad_settings_are_refused_before_weights_load(tiny_model, held_out, monkeypatch, keys, words):
+    monkeypatch.delattr(ft_models, "Weights")
+    done = ft("eval", tiny_model(), *(key.format(held_out) for key in keys))
+    assert done.exit_code == 2
+    assert words in done.stderr
+
+
+@pytest.fixture
+def local_tasks(tmp_path, monkeypatch):
+    """One task of each kind, on model-written rows."""
+    datasets = pytest.importorskip("datasets")
+    pytest.importorskip("lm_eval")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    rows = [
+        {"q": f"{n} plus {n * 'one '}is", "options": ["a", "bc d", str(n)], "right": n % 3} for n in range(9)
+    ]
+    shared = {
+        "dataset_path": "json",
+        "dataset_kwargs": {
+            "data_files": {"test": str(write(tmp_path / "rows.jsonl", rows))},
+            "cache_dir": str(tmp_path),
+        },
+        "test_split": "test",
+        "doc_to_text": "{{q}}",
+    }
+    tasks = {
+        "choose": {"output_type": "multiple_choice", "doc_to_choice": "options", "doc_to_target": "right"},
+        "follow": {"output_type": "loglikelihood", "doc_to_target": " {{options[1]}}"},
+        "read": {"output_type": "loglikelihood_rolling", "doc_to_text": "", "doc_to_target": "{{q * 4}}"},
+        "write": {
+            "output_type": "generate_until",
+            "doc_to_target": "{{q}}",
+            "generation_kwargs": {"until": ["e"], "max_gen_toks": 10},
+            "metric_list": [{"metric": "chrf", "aggregation": "chrf", "higher_is_better": True}],
+        },
+    }
+    for name, task in tasks.items():
+        (tmp_path / f"{name}.yaml").write_text(json.dumps({"task": name} | shared | task))
+    return list(tasks)
+
+
+@pytest.mark.parametrize("chat", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_tasks_score_as_with_lm_evals_own_model(tiny_model, local_tasks, tmp_path, monkeypatch, chat):
+    import lm_eval.evaluator
+    from lm_eval.models.huggingface import HFLM
+    from lm_eval.tasks import TaskManager
+
+    # These take seconds, and change no score.
+    monkeypatch.setattr(lm_eval.evaluator, "add_env_info", lambda results: None)
+    monkeypatch.setattr(lm_eval.api.metrics, "bootstrap_stderr", lambda *arguments, **options: 0.0)
+    keys = (
+        f"tasks={','.join(local_tasks)}",
+        f"task_path={tmp_path}",
+        "max_seq_len=64",
+        f"apply_chat_template={chat}",
+    )
+    ours = figures(tiny_model(), *keys)["tasks"]
+    theirs = lm_eval.simple_evaluate(
+        HFLM(str(tiny_model()), device="cpu", max_length=64),
+        tasks=local_tasks,
+        task_manager=TaskManager(include_path=tmp_path, include_defaults=False),
+        apply_chat_template=chat,
+    )["results"]
+    for task, metric in (
+        ("choose", "acc_norm"),
+        ("follow", "perplexity"),
+        ("read", "bits_per_byte"),
+        ("write", "chrf"),
+    ):
+        assert ours[task][metric] == pytest.approx(theirs[task][f"{metric},none"], rel=1e-4)
+        assert ours[task][metric] > 0
+
+
+@pytest.mark.slow
+def test_unknown_and_broken_tasks_are_refused_before_weights_load(
+    tiny_model, local_tasks, tmp_path, monkeypatch
+):
+    monkeypatch.delattr(ft_models, "Weights")
+    (tmp_path / "rows.jsonl").unlink()
+    for name, words in (("hellaswagg", "Did you mean hellaswag"), ("choose", "cannot prepare choose")):
+        done = ft("eval", tiny_model(), f"tasks={name}", f"task_path={tmp_path}")
+        assert done.exit_code == 2
+        assert words in done.stderr

@@ -1,0 +1,125 @@
+"""Prompting a result, and reading its reply as it is written."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+
+from torch import nn
+
+import ft_models
+from ft_models.text import ChatError
+from ft_recipes.errors import InputError, RunError
+from ft_recipes.mechanics import choose_device
+from ft_recipes.results.decoding import decode_stream
+from ft_recipes.results.loading import load_result
+from ft_recipes.results.result import Result
+
+logger = logging.getLogger(__name__)
+
+Message = dict[str, str]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_new_tokens: int = 512
+    temperature: float = 0
+    top_k: int | None = None
+    top_p: float | None = None
+    seed: int | None = None
+
+
+class Reply:
+    """Iterate over it, once, for its text in pieces."""
+
+    def __init__(
+        self, tokenizer: ft_models.Tokenizer, prompt: list[int], tokens: Iterator[int], most: int
+    ) -> None:
+        self._tokenizer, self._tokens, self._most = tokenizer, tokens, most
+        self.prompt = prompt
+        self.ids: list[int] = []
+        self.text = ""
+
+    def __iter__(self) -> Iterator[str]:
+        for piece in decode_stream(self._tokenizer, self._recorded(), self.prompt):
+            self.text += piece
+            yield piece
+
+    def _recorded(self) -> Iterator[int]:
+        try:
+            for token in self._tokens:
+                self.ids.append(token)
+                yield token
+        except FloatingPointError as error:
+            raise RunError(str(error)) from None
+
+    @property
+    def cut(self) -> bool:
+        """Whether it met max_new_tokens or the end of the context, and no stop token."""
+        return len(self.ids) == self._most
+
+
+class Speaker:
+    """The weights load at the first reply, so a bad prompt is refused before them. Raises InputError."""
+
+    def __init__(self, result: Result, *, device: str = "auto", dtype: str = "auto") -> None:
+        self._result, self._device, self._dtype = result, choose_device(device), dtype
+        self._model: nn.Module | None = None
+        self.tokenizer = result.tokenizer
+        self.context: int = result.architecture.max_position_embeddings
+
+    def load(self) -> nn.Module:
+        if self._model is None:
+            self._model = load_result(self._result, self._device, dtype=self._dtype, for_generation=True)
+        return self._model
+
+    def text_prompt(self, text: str) -> list[int]:
+        """For the model to continue, with no chat template."""
+        return self._fitting(
+            [*self.tokenizer.render_text(_checked(text)).first_ids, *self.tokenizer.encode(text)]
+        )
+
+    def chat_prompt(self, messages: Sequence[Message], *, room: int = 0) -> list[int]:
+        """The oldest exchanges are left out, where that makes `room` for that many new tokens."""
+        system = [message for message in messages[:1] if message["role"] == "system"]
+        turns, forgotten = messages[len(system) :], 0
+        for message in messages:
+            _checked(message["content"])
+        while True:
+            try:
+                prompt = self.tokenizer.encode_prompt([*system, *turns[2 * forgotten :]])
+            except ChatError as error:
+                raise InputError(f"The prompt cannot be used: {error}") from None
+            if len(prompt) + min(room, self.context // 2) <= self.context or 2 * forgotten + 2 >= len(turns):
+                break
+            forgotten += 1
+        if forgotten:
+            logger.warning("The context is full, so the first %d exchanges are left out.", forgotten)
+        return self._fitting(prompt)
+
+    def _fitting(self, prompt: list[int]) -> list[int]:
+        if not prompt:
+            raise InputError("The prompt is empty. Give the model some text to continue.")
+        if len(prompt) > self.context:
+            raise InputError(
+                f"The prompt has {len(prompt):,} tokens, and the model takes {self.context:,}. Shorten it."
+            )
+        return prompt
+
+    def reply(self, prompt: list[int], sampling: Sampling) -> Reply:
+        model = self.load()
+        try:
+            tokens = ft_models.generate(model, prompt, stop_ids=self.tokenizer.stop_ids, **asdict(sampling))
+        except ValueError as error:
+            raise InputError(str(error)) from None
+        most = min(sampling.max_new_tokens, self.context + 1 - len(prompt))
+        return Reply(self.tokenizer, prompt, tokens, most)
+
+
+def _checked(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise InputError(
+            "The prompt is not valid Unicode. Check the terminal's encoding, or the file's."
+        ) from None
+    return text

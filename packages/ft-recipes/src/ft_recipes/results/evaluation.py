@@ -1,0 +1,279 @@
+"""Measuring a result: loss and perplexity, exact match, and lm-eval's tasks."""
+
+import contextlib
+import dataclasses
+import functools
+import importlib.util
+import itertools
+import logging
+import math
+import re
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+from pydantic import BeforeValidator, ValidationError, field_validator
+from torch import nn
+
+import ft_models
+from ft_recipes.batches import count_targets, micro_batches
+from ft_recipes.config import Config
+from ft_recipes.config.loading import apply_override
+from ft_recipes.config.messages import explain
+from ft_recipes.config.schema import Count, Datasets, Dtype, Natural, Place
+from ft_recipes.data import Dataset, DatasetConfig, Example, load_data
+from ft_recipes.errors import InputError, RunError
+from ft_recipes.mechanics import choose_device
+from ft_recipes.objective import Objective
+from ft_recipes.paths import absolute
+from ft_recipes.results.answers import Question, examples_of, question_of
+from ft_recipes.results.decoding import decode_after
+from ft_recipes.results.loading import load_result
+from ft_recipes.results.result import Result
+from ft_recipes.section import Section
+
+logger = logging.getLogger(__name__)
+
+_MICRO_BATCH_TOKENS = 1024
+_TAKEN_AS_TYPED = ("answer_pattern", "task_path")
+_CARRIED_OVER = {"column_map", "format", "train_on_input", "packed"}
+_NEEDS = {
+    "answer_pattern": "exact_match",
+    "max_new_tokens": "exact_match",
+    "task_path": "tasks",
+    "num_fewshot": "tasks",
+    "apply_chat_template": "tasks",
+}
+Progress = Callable[[str, int], None]
+"""Gets what is being done, and how many items of it are finished."""
+
+
+def _names(value: Any) -> Any:
+    return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+
+
+class EvalConfig(Section):
+    dataset: Datasets | None = None
+    max_seq_len: Count | None = None
+    limit: Count | None = None
+    batch_size: Count = 256
+    exact_match: bool = False
+    answer_pattern: str | None = None
+    max_new_tokens: Count | None = None
+    tasks: Annotated[tuple[str, ...], BeforeValidator(_names)] = ()
+    task_path: Place | None = None
+    num_fewshot: Natural | None = None
+    apply_chat_template: bool = False
+    device: str = "auto"
+    dtype: Dtype = "auto"
+    compute_dtype: Dtype = "auto"
+
+    @field_validator("answer_pattern")
+    @classmethod
+    def _compiles(cls, pattern: str | None) -> str | None:
+        try:
+            groups = re.compile(pattern or "").groups
+        except re.error as error:
+            raise ValueError(f"not a regular expression ({error})") from None
+        if groups > 1:
+            raise ValueError("has more than one group; write (?:...) for those that are not the answer")
+        return pattern
+
+
+def load_eval_config(overrides: Iterable[str]) -> EvalConfig:
+    """From `key=value` texts. Raises InputError."""
+    settings: dict[str, Any] = {}
+    for override in overrides:
+        key, _, text = override.partition("=")
+        if key in _TAKEN_AS_TYPED and text:
+            settings[key] = text
+        else:
+            apply_override(settings, override)
+    try:
+        config = EvalConfig.model_validate(settings)
+    except ValidationError as error:
+        raise InputError(explain(error, EvalConfig)) from None
+    for key, needed in _NEEDS.items():
+        if key in config.model_fields_set and not getattr(config, needed):
+            raise InputError(f"{key} has no effect without {needed}. Set {needed}, or remove {key}.")
+    return config
+
+
+def evaluate(
+    result: Result, config: EvalConfig, progress: Progress = lambda what, done: None
+) -> dict[str, Any]:
+    """With no `dataset` and no `tasks`, a run is measured on its own held-out rows. Raises InputError."""
+    device = choose_device(config.device)
+    figures: dict[str, Any] = {}
+    data = _read_data(result, config) if config.dataset or config.exact_match or not config.tasks else None
+    questions = _questions(data, result.tokenizer, config) if data and config.exact_match else []
+    dtypes = config.model_dump(include={"dtype", "compute_dtype"})
+    load = functools.cache(
+        lambda: load_result(result, device, **dtypes, for_generation=config.exact_match or bool(config.tasks))
+    )
+    if config.tasks:
+        if importlib.util.find_spec("lm_eval") is None:
+            raise InputError("tasks needs a library that is missing. Run `pip install lm-eval`.")
+        from ft_recipes.results.harness import run_tasks
+
+        context = result.architecture.max_position_embeddings
+        options = config.model_dump(include={"limit", "num_fewshot", "apply_chat_template"})
+        longest = min(config.max_seq_len or context, context)
+        figures["tasks"] = run_tasks(
+            config.tasks, config.task_path, load, result.tokenizer, longest, **options
+        )
+    if data:
+        figures |= _loss(load(), data.examples(), config.batch_size, device, progress)
+        figures |= {key: getattr(data.rows, key) for key in ("dropped", "truncated", "skipped")}
+    if questions:
+        figures |= _exact_match(load(), result.tokenizer, questions, config, progress)
+    return figures
+
+
+@dataclasses.dataclass(frozen=True)
+class _Data:
+    rows: Dataset
+    pairs: bool
+    limit: int | None
+
+    def examples(self) -> Iterable[Example]:
+        return itertools.islice(examples_of(self.rows, pairs=self.pairs), self.limit)
+
+
+def _read_data(result: Result, config: EvalConfig) -> _Data:
+    run = _run_config(result)
+    context = result.architecture.max_position_embeddings
+    longest = min(config.max_seq_len or (run or Config.model_construct()).max_seq_len, context)
+
+    def load(sets: Sequence[DatasetConfig], fraction: float | None = None) -> _Data:
+        seed, pairs = run.seed if run else 0, bool(run and run.dpo and not config.dataset)
+        rows, held_out = load_data(
+            sets,
+            [],
+            tokenizer=result.tokenizer,
+            max_seq_len=longest,
+            val_fraction=fraction,
+            seed=seed,
+            pairs=pairs,
+            image_tokens=getattr(result.architecture, "image_tokens", None),
+        )
+        size = max(result.architecture.vocab_size, result.adapter_rows)
+        if (held_out or rows).highest_id >= size:
+            raise InputError(
+                f"The data has token {(held_out or rows).highest_id}, and the model only {size} tokens. "
+                "Use the tokenizer that was published with these weights."
+            )
+        return _Data(held_out or rows, pairs, config.limit)
+
+    if config.dataset:
+        given = config.dataset if isinstance(config.dataset, list) else [config.dataset]
+        sets = [_read_like_the_run(each, run) if run else each for each in given]
+        if sets != given:
+            # The file may have columns of its own. If it is wrong in another way, it fails again below.
+            with contextlib.suppress(InputError):
+                data = load(sets)
+                logger.info("The data is read with the run's own dataset settings. Set a key to change one.")
+                return data
+        columns = {"column_map", "format"}
+        return load(
+            [
+                each.model_copy(update=own.model_dump(include=columns))
+                for each, own in zip(sets, given, strict=True)
+            ]
+        )
+    if run and (run.val_sets or run.val_fraction):
+        return load(run.val_sets or run.train_sets, run.val_fraction)
+    reason = "This run had no held-out rows" if run else "There is nothing to evaluate on"
+    raise InputError(f"{reason}. Add dataset.path=test.jsonl, or tasks=[hellaswag] for one of lm-eval's.")
+
+
+def _run_config(result: Result) -> Config | None:
+    try:
+        return Config.model_validate(result.settings) if result.run else None
+    except ValidationError as error:
+        raise InputError(f"{result.run}/config.yaml: {explain(error)}") from None
+
+
+def _read_like_the_run(given: DatasetConfig, run: Config) -> DatasetConfig:
+    """One of the run's files is read as it was then. Another takes the settings that choose its targets."""
+    sets = [*run.val_sets, *run.train_sets]
+    same = next(
+        (each for each in sets if Path(each.path).resolve() == Path(absolute(given.path)).resolve()), None
+    )
+    keys = set(DatasetConfig.model_fields) - {"weight"} if same else _CARRIED_OVER
+    return given.model_copy(update=(same or sets[0]).model_dump(include=keys - given.model_fields_set))
+
+
+@torch.no_grad()
+def _loss(
+    model: nn.Module, examples: Iterable[Example], batch_size: int, device: torch.device, progress: Progress
+) -> dict[str, Any]:
+    total, count, tokens, targets = 0.0, 0, 0, 0
+    objective, waiting = Objective(), iter(examples)
+    while portion := list(itertools.islice(waiting, batch_size)):
+        for batch in micro_batches([[example] for example in portion], _MICRO_BATCH_TOKENS, 0, 1):
+            total += objective(model, batch._replace(ids=batch.ids.to(device))).item()
+            count += len(batch.lengths)
+            progress("Measuring the loss", count)
+        tokens += sum(len(example.ids) for example in portion)
+        targets += count_targets(portion)
+    loss = total / targets
+    if not math.isfinite(loss):
+        raise RunError(f"The loss is {loss}. The model's weights may have diverged; try compute_dtype=fp32.")
+    perplexity = math.exp(loss) if loss < math.log(torch.finfo(torch.float64).max) else None
+    return {
+        "loss": loss,
+        "perplexity": perplexity,
+        "examples": count,
+        "tokens": tokens,
+        "target_tokens": targets,
+    }
+
+
+def _questions(data: _Data, tokenizer: ft_models.Tokenizer, config: EvalConfig) -> list[Question]:
+    found = [question_of(example) for example in data.examples()]
+    whole = [question for question in found if question and question.answer[-1] in tokenizer.stop_ids]
+    advice = "It needs prompts with answers, within max_seq_len, and dataset.train_on_input=false."
+    if not whole:
+        raise InputError(f"exact_match finds no answer to compare with. {advice}")
+    if len(whole) < len(found):
+        logger.warning(
+            "exact_match leaves out %d of %d examples. %s", len(found) - len(whole), len(found), advice
+        )
+    for prompt, answer, _ in whole:
+        if _essence(text := decode_after(tokenizer, answer, prompt), config) is None:
+            raise InputError(
+                f"answer_pattern finds nothing in the answer {text[-200:]!r}. Widen the pattern."
+            )
+    return whole
+
+
+def _essence(answer: str, config: EvalConfig) -> str | None:
+    """What is compared: the whole answer, or the pattern's last match."""
+    found = [answer] if config.answer_pattern is None else re.findall(config.answer_pattern, answer)
+    return found[-1].strip() if found else None
+
+
+def _exact_match(
+    model: nn.Module,
+    tokenizer: ft_models.Tokenizer,
+    questions: list[Question],
+    config: EvalConfig,
+    progress: Progress,
+) -> dict[str, Any]:
+    answers = []
+    for prompt, answer, images in questions:
+        # Without a pattern, an answer much longer than the right one cannot match.
+        most = config.max_new_tokens or 2 * len(answer) + (256 if config.answer_pattern else 8)
+        tokens = ft_models.generate(
+            model, prompt, max_new_tokens=most, stop_ids=tokenizer.stop_ids, images=images
+        )
+        text, reference = (decode_after(tokenizer, ids, prompt) for ids in (list(tokens), answer))
+        match = _essence(text, config) == _essence(reference, config)
+        answers.append({"generated": text, "reference": reference, "match": match})
+        progress("Generating answers", len(answers))
+    return {
+        "exact_match": sum(answer["match"] is True for answer in answers) / len(answers),
+        "answers": answers,
+    }

@@ -1,0 +1,146 @@
+"""A result's weights: as a stream with the adapter merged in, or as a model that is ready to run."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor, nn
+
+import ft_memory
+import ft_models
+import ft_peft
+from ft_recipes.environment import free_host_memory
+from ft_recipes.errors import InputError
+from ft_recipes.mechanics import DTYPES
+from ft_recipes.results.result import Result
+
+Stream = Iterator[tuple[str, Tensor]]
+
+_MOST_OF_FREE_MEMORY = 0.5
+
+
+@dataclass(frozen=True)
+class Source:
+    """A result whose weights are on this machine, and fit their config.json."""
+
+    result: Result
+    weights: ft_models.Weights | None
+    """None for a quantised model."""
+    dtype: torch.dtype
+    """What the weights were held in while they trained."""
+
+    @classmethod
+    def open(cls, result: Result, dtype: str = "auto") -> "Source":
+        weights = None
+        if not result.quantized:
+            weights = ft_models.Weights(
+                ft_models.model_folder(result.model), ft_models.build_model(result.architecture)
+            )
+        stored = weights.dtype if weights else result.architecture.dtype
+        return cls(
+            result, weights, DTYPES.get(result.summary.get("dtype", "") if dtype == "auto" else dtype, stored)
+        )
+
+    @property
+    def merged_architecture(self) -> Any:
+        """With a row for each token that the adapter adds."""
+        architecture = self.result.architecture
+        return dataclasses.replace(
+            architecture, vocab_size=max(architecture.vocab_size, self.result.adapter_rows)
+        )
+
+    def merged(self, *, on_nf4: bool) -> Stream:
+        """Plain weights in the order of the architecture's parameters, each read only when it is asked for."""
+        result, model = self.result, self.empty_model(self.dtype, on_nf4=on_nf4)
+        names = [name for name, _ in ft_models.build_model(result.architecture).named_parameters()]
+        with _as_input_error(result):
+            if self.weights is None:
+                yield from ft_peft.dequantized_weights(result.folder, names)
+            elif result.adapter is None:
+                yield from self.held(model, names)
+            else:
+                yield from ft_peft.merged_weights(self.held(model, names), result.adapter, decode_nf4=on_nf4)
+
+    def empty_model(self, dtype: torch.dtype, *, on_nf4: bool) -> Any:
+        model = ft_models.build_model(self.result.architecture, dtype)
+        if on_nf4:
+            ft_peft.quantize_nf4(model, self.result.nf4_layers or "all")
+        return model
+
+    def held(self, model: nn.Module, names: list[str]) -> Stream:
+        """The base's weights, rounded as in training. NF4 was made from the file's own values."""
+        assert self.weights is not None
+        like = dict(model.named_parameters())
+        for name in names:
+            tensor = self.weights[name]
+            yield name, tensor.to(like[name].dtype) if like[name].is_floating_point() else tensor
+
+
+def load_result(
+    result: Result,
+    device: torch.device,
+    *,
+    dtype: str = "auto",
+    compute_dtype: str = "auto",
+    for_generation: bool = False,
+) -> nn.Module:
+    """The model that the run's last validation measured, in evaluation mode. Raises InputError and ModelError."""
+    source = Source.open(result, dtype)
+    compute = _compute_dtype(source, device, compute_dtype)
+    plain = dict(ft_models.build_model(result.architecture).named_parameters())
+    # For a single token, converting a weight costs more than using it. In fp32, merging loses nothing.
+    widened = (
+        for_generation
+        and (device.type, compute) == ("cpu", torch.float32)
+        and 4 * sum(map(Tensor.numel, plain.values())) < _MOST_OF_FREE_MEMORY * free_host_memory()
+    )
+    model = source.empty_model(torch.float32 if widened else source.dtype, on_nf4=result.on_nf4)
+    with _as_input_error(result):
+        if result.quantized:
+            ft_peft.load_quantized(model, result.folder, device)
+        else:
+            stream = source.held(source.empty_model(source.dtype, on_nf4=result.on_nf4), list(plain))
+            ft_models.allocate(model, device)
+            ft_models.fill(model, ft_peft.quantized_weights(model, stream, device))
+        if result.adapter:
+            ft_peft.load_adapter(model, result.adapter)
+    if widened and (result.adapter or result.on_nf4):
+        ft_peft.merge_lora(model)
+    if compute != source.dtype and not widened:
+        ft_memory.compute_in(model, compute)
+    model.eval().requires_grad_(False)
+    if hasattr(model, "check_paths"):
+        model.check_paths()
+    return model
+
+
+def _compute_dtype(source: Source, device: torch.device, asked: str) -> torch.dtype:
+    native = ft_memory.has_native_bf16(device)
+    if asked == "bf16" and not native and device.type != "cpu":
+        raise InputError(f"compute_dtype=bf16, but this {device.type} device has no bf16. Remove it.")
+    if asked != "auto":
+        return DTYPES[asked]
+    as_trained = DTYPES.get(source.result.settings.get("compute_dtype", ""), source.dtype)
+    is_fast = native if as_trained == torch.bfloat16 else device.type != "cpu"
+    return as_trained if is_fast else torch.float32
+
+
+@contextlib.contextmanager
+def _as_input_error(result: Result) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, ft_models.ModelError):
+        raise
+    except ValueError as error:
+        raise InputError(str(error)) from None
+    except (FileNotFoundError, SafetensorError, KeyError) as error:
+        if result.adapter is None:
+            raise
+        raise InputError(
+            f"The adapter in {result.adapter} cannot be read ({error}). It needs adapter_config.json and "
+            "adapter_model.safetensors as PEFT writes them; a .bin file is a pickle, and is never opened."
+        ) from None

@@ -1,0 +1,122 @@
+"""What a user means by RUN_OR_MODEL: a run's folder, an adapter's folder, or a model."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import ft_models
+import ft_peft
+from ft_recipes.errors import InputError
+from ft_recipes.paths import user_path
+from ft_recipes.results import records
+
+_ADAPTER_CONFIG = "adapter_config.json"
+_RESULTS = ("quantized", "adapter", "model")
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model")
+
+
+@dataclass(frozen=True)
+class Result:
+    """Finding one downloads and loads no weights."""
+
+    model: str
+    """The hub id or folder of the weights; for an adapter, those of its base."""
+    adapter: Path | None = None
+    origin: dict[str, Any] = field(default_factory=dict)
+    """The adapter's ft_adapter.json."""
+    base: str | None = None
+    """The model that was tuned, where that is known."""
+    run: Path | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    """The run's config.yaml."""
+    summary: dict[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def folder(self) -> Path:
+        """Holds the config.json of `model`, and perhaps not yet its weights."""
+        try:
+            return ft_models.model_folder(self.model, weights=False)
+        except ft_models.ModelError as error:
+            if self.model != self.base:
+                raise
+            raise InputError(
+                f"The base model is missing. {error} If it has moved, name it with --base."
+            ) from None
+
+    @cached_property
+    def architecture(self) -> Any:
+        return ft_models.read_config(self.folder)
+
+    @property
+    def on_nf4(self) -> bool:
+        """Whether the adapter was trained against the base's NF4 form."""
+        return self.origin.get("trained_on") == "nf4"
+
+    @property
+    def nf4_layers(self) -> list[str]:
+        """The layers that were in NF4, where not all need have been, as in a vision model."""
+        names = self.origin.get("nf4_weights", [])
+        only_layers = all(name.endswith(".weight") for name in names)
+        return [name.removesuffix(".weight") for name in names] if only_layers else []
+
+    @property
+    def adapter_rows(self) -> int:
+        """How long the embedding must be to hold the adapter's added tokens."""
+        config = records.read_object(self.adapter / _ADAPTER_CONFIG) if self.adapter else {}
+        given = config.get("trainable_token_indices") or {}
+        lists = given.values() if isinstance(given, dict) else [given]
+        return max((index + 1 for ids in lists for index in ids), default=0)
+
+    @property
+    def quantized(self) -> bool:
+        return ft_peft.is_quantized(self.folder)
+
+    @cached_property
+    def tokenizer(self) -> ft_models.Tokenizer:
+        """With the chat template and added tokens that were trained with."""
+        if self.adapter and any((self.adapter / name).is_file() for name in _TOKENIZER_FILES):
+            return ft_models.load_tokenizer(self.adapter)
+        return ft_models.load_tokenizer(self.folder)
+
+    def untuned(self) -> "Result":
+        """The base as training met it: in the run's dtype, and in NF4 for QLoRA."""
+        if self.base is None:
+            raise InputError(
+                f"{self.model} does not say what it was tuned from. Name that model with --base."
+            )
+        return dataclasses.replace(self, model=self.base, adapter=None)
+
+
+def find_result(name: str | Path, base: str | None = None) -> Result:
+    """`base` takes the place of the base model that a run or an adapter names. Raises InputError."""
+    folder = user_path(name)
+    if not (folder / "config.json").is_file() and not (folder / _ADAPTER_CONFIG).is_file():
+        if not records.is_run(folder):
+            return Result(str(name), base=base)
+        folder = _result_of(folder)
+    parent = folder.absolute().parent
+    run = parent if folder.absolute().name in _RESULTS and records.is_run(parent) else None
+    settings = records.read_settings(run) if run else {}
+    summary = records.read_object(run / "summary.json") if run else {}
+    if not (folder / _ADAPTER_CONFIG).is_file():
+        return Result(
+            str(folder), base=base or settings.get("model"), run=run, settings=settings, summary=summary
+        )
+    base = base or records.read_object(folder / _ADAPTER_CONFIG).get("base_model_name_or_path")
+    if not isinstance(base, str) or not base:
+        raise InputError(f"{folder / _ADAPTER_CONFIG} names no base model. Name it with --base.")
+    return Result(base, folder, records.read_object(folder / "ft_adapter.json"), base, run, settings, summary)
+
+
+def _result_of(run: Path) -> Path:
+    """After QAT, the quantised model, which is what the run's held-out loss measured."""
+    settings = records.read_settings(run)
+    name = "quantized" if settings.get("qat") else "adapter" if settings.get("lora") else "model"
+    if not (run / name).is_dir():
+        raise InputError(
+            f"{run} has no {name}/ yet, so its run has not finished. Wait for it, or continue it with "
+            f"`ft run RECIPE --config {run / 'config.yaml'} resume_from_checkpoint=true`."
+        )
+    return run / name
