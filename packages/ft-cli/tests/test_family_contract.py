@@ -93,6 +93,17 @@ def test_an_adapter_gives_the_same_logits_in_peft(family, family_model, referenc
     assert_loads_in_peft(family_model(family), run(family, "lora").folder / "adapter", reference_model)
 
 
+def test_an_adapter_on_the_dense_layers_between_experts_loads_in_peft(family_model, reference_model, run):
+    base = family_model("qwen3_moe", mlp_only_layers=[0])
+    assert_loads_in_peft(base, run("qwen3_moe", "lora", f"model={base}").folder / "adapter", reference_model)
+
+
+@pytest.mark.parametrize("key", ["dtype=bf16", "optimizer.name=adamw_8bit"])
+def test_stacked_experts_train_in_narrow_formats(key, run):
+    narrow, wide = run("qwen3_moe", "full", key), run("qwen3_moe", "full")
+    assert narrow.column("loss") == pytest.approx(wide.column("loss"), rel=0.02)
+
+
 def test_nf4_computes_with_the_weights_that_merging_decodes(family, family_model):
     model = ft_models.load_model(family_model(family))
     plain, names = model(IDS), {name for name, _ in model.named_parameters()}
@@ -117,6 +128,17 @@ def test_quantised_experts_merge_onto_their_originals(family_model):
     ft_peft.merge_lora(model, original=original.get_parameter)
 
     torch.testing.assert_close(model.state_dict(), original.state_dict(), atol=0, rtol=0)
+
+
+def test_a_streamed_merge_rounds_the_experts_as_training_did(family_model, run):
+    base, adapter = family_model("qwen3_moe"), run("qwen3_moe", "qlora").folder / "adapter"
+    model = ft_models.load_model(base)
+    streamed = dict(ft_peft.merged_weights(ft_models.Weights(base, model), adapter, decode_nf4=True))
+    ft_peft.quantize_nf4(model)
+    ft_peft.load_adapter(model, adapter)
+    ft_peft.merge_lora(model)
+
+    torch.testing.assert_close(streamed, dict(model.state_dict()))
 
 
 def test_generation_works_on_a_model_in_training(family, family_model):

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-_CPU_SCORES, _ACCELERATOR_SCORES = 2**21, 2**26
+_CPU_SCORES, _ACCELERATOR_SCORES = 2**21, 2**24
 # With fewer queries the matmuls wait for memory.
 _FEWEST_QUERIES = 32
 
