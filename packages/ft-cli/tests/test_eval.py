@@ -1,5 +1,6 @@
 import json
 import math
+import string
 
 import pytest
 from click.testing import CliRunner
@@ -119,8 +120,8 @@ def local_tasks(tmp_path, monkeypatch):
         "read": {"output_type": "loglikelihood_rolling", "doc_to_text": "", "doc_to_target": "{{q * 4}}"},
         "write": {
             "output_type": "generate_until",
-            "doc_to_target": "{{q}}",
-            "generation_kwargs": {"until": ["e"], "max_gen_toks": 10},
+            "doc_to_target": string.ascii_letters + string.digits + "\ufffd",
+            "generation_kwargs": {"until": list("abcdefghijklm"), "max_gen_toks": 10},
             "metric_list": [{"metric": "chrf", "aggregation": "chrf", "higher_is_better": True}],
         },
     }

@@ -113,7 +113,7 @@ def test_raw_prompts_and_models_without_a_template_get_the_text_alone(run, tiny_
     assert prompts == ["Once upon"] * 2
 
 
-@pytest.mark.parametrize("model", ["bytes", "llama2", "llama3"])
+@pytest.mark.parametrize("model", ["bytes", "llama2", pytest.param("llama3", marks=pytest.mark.slow)])
 def test_streamed_pieces_add_up_to_the_text_and_split_no_character(model, request, tiny_model, tmp_path):
     folder = tiny_model()
     if model != "bytes":
@@ -194,6 +194,7 @@ def test_a_base_that_has_moved_is_named_with_an_option(train, tiny_model, tmp_pa
         (["hi", "--raw", "--system", "S"], "Keep one"),
         (["hi", "--temperature", 0, "--top-p", 0.5], "no effect"),
         (["hi", "--temperature", "nan"], "finite"),
+        (["hi", "--image", "a.png"], "only text"),
         (["hi", "--device", "gpu"], "not a device"),
     ],
 )

@@ -85,11 +85,14 @@ def _opening(system: str | None) -> list[dict[str, str]]:
 @_speaks
 @click.argument("prompt")
 @click.option("--raw", is_flag=True, help="Continue PROMPT as plain text, with no chat template.")
+@click.option("--image", multiple=True, metavar="FILE", help="For a vision model; may be repeated.")
 @options.as_json
-def generate(prompt: str, system: str | None, raw: bool, as_json: bool, **settings: Any) -> None:
+def generate(
+    prompt: str, system: str | None, raw: bool, image: tuple[str, ...], as_json: bool, **settings: Any
+) -> None:
     """Answer PROMPT with a run's result, an adapter or a model. `-` reads the prompt from stdin."""
-    if raw and system is not None:
-        raise InputError("--raw leaves no place for --system. Keep one of them.")
+    if raw and (system is not None or image):
+        raise InputError("--raw leaves no place for --system or --image. Keep one of them.")
     speakers, sampling = _prepare(**settings)
     if prompt == "-":
         prompt = (
@@ -99,11 +102,15 @@ def generate(prompt: str, system: str | None, raw: bool, as_json: bool, **settin
             .removesuffix("\r")
         )
     raw = raw or (system is None and not speakers["tuned"].tokenizer.has_chat_template)
-    messages = [*_opening(system), {"role": "user", "content": prompt}]
-    prompts = [each.text_prompt(prompt) if raw else each.chat_prompt(messages) for each in speakers.values()]
-    replies = {
-        title: each.reply(ids, sampling) for (title, each), ids in zip(speakers.items(), prompts, strict=True)
-    }
+    messages, images = [*_opening(system), {"role": "user", "content": prompt}], list(map(user_path, image))
+
+    def encode(speaker: "Speaker") -> list[int]:
+        if images:
+            return speaker.image_prompt(messages, images)
+        return speaker.text_prompt(prompt) if raw else speaker.chat_prompt(messages)
+
+    prompts = {title: encode(speaker) for title, speaker in speakers.items()}
+    replies = {title: speakers[title].reply(ids, sampling, images) for title, ids in prompts.items()}
     if not as_json:
         show_replies(replies)
         return

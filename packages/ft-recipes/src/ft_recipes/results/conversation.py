@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
+from pathlib import Path
 
 from torch import nn
 
@@ -11,6 +12,7 @@ from ft_models.text import ChatError
 from ft_recipes.errors import InputError, RunError
 from ft_recipes.mechanics import choose_device
 from ft_recipes.results.decoding import decode_stream
+from ft_recipes.results.image_prompt import image_prompt
 from ft_recipes.results.loading import load_result
 from ft_recipes.results.result import Result
 
@@ -96,6 +98,11 @@ class Speaker:
             logger.warning("The context is full, so the first %d exchanges are left out.", forgotten)
         return self._fitting(prompt)
 
+    def image_prompt(self, messages: Sequence[Message], images: Sequence[Path]) -> list[int]:
+        for message in messages:
+            _checked(message["content"])
+        return self._fitting(image_prompt(self._result, messages, images))
+
     def _fitting(self, prompt: list[int]) -> list[int]:
         if not prompt:
             raise InputError("The prompt is empty. Give the model some text to continue.")
@@ -105,10 +112,12 @@ class Speaker:
             )
         return prompt
 
-    def reply(self, prompt: list[int], sampling: Sampling) -> Reply:
+    def reply(self, prompt: list[int], sampling: Sampling, images: Sequence[Path] = ()) -> Reply:
         model = self.load()
         try:
-            tokens = ft_models.generate(model, prompt, stop_ids=self.tokenizer.stop_ids, **asdict(sampling))
+            tokens = ft_models.generate(
+                model, prompt, stop_ids=self.tokenizer.stop_ids, images=images, **asdict(sampling)
+            )
         except ValueError as error:
             raise InputError(str(error)) from None
         most = min(sampling.max_new_tokens, self.context + 1 - len(prompt))

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -63,7 +64,10 @@ class Source:
             elif result.adapter is None:
                 yield from self.held(model, names)
             else:
-                yield from ft_peft.merged_weights(self.held(model, names), result.adapter, decode_nf4=on_nf4)
+                stream = ft_peft.merged_weights(self.held(model, names), result.adapter, decode_nf4=on_nf4)
+                yield from itertools.islice(stream, len(names) - 1)
+                # It checks at its end that all of the adapter was used, and a writer never asks that far.
+                yield from list(stream)
 
     def empty_model(self, dtype: torch.dtype, *, on_nf4: bool) -> Any:
         model = ft_models.build_model(self.result.architecture, dtype)

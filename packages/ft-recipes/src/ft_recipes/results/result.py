@@ -47,7 +47,11 @@ class Result:
 
     @cached_property
     def architecture(self) -> Any:
-        return ft_models.read_config(self.folder)
+        architecture = ft_models.read_config(self.folder)
+        size = (self.settings.get("vision") or {}).get("image_size")
+        if size and isinstance(architecture, ft_models.ForeignConfig) and architecture.image_tokens:
+            return dataclasses.replace(architecture, image_tokens=architecture.image_tokens.with_size(size))
+        return architecture
 
     @property
     def on_nf4(self) -> bool:
