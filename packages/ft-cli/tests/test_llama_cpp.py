@@ -118,7 +118,7 @@ def test_toys_of_each_family(
     keys = []
     if vocabulary.startswith("llama"):
         shutil.copy(shared_data / "tokenizers" / vocabulary / "tokenizer.model", base)
-        keys = [f"chat_template={vocabulary}"]
+        keys = ["chat_template=" + ("llama3" if vocabulary == "llama3" else "mistral")]
     else:
         shutil.copy(smollm / "tokenizer_config.json", base)
         definition = json.loads((smollm / "tokenizer.json").read_bytes())
