@@ -154,3 +154,20 @@ def test_logits_exist_for_one_chunk_at_a_time(loss):
         else:
             linear_log_probs(*student, wanted, chunk_tokens=50).sum().backward()
     assert largest.rows == 50
+
+
+@pytest.mark.parametrize("softcap", [None, 3.0])
+def test_rows_that_stand_in_for_those_of_a_frozen_head(softcap):
+    (hidden, weight), targets = head(0), labels()
+    ids = torch.cat([torch.tensor([300]), targets[targets >= 0].unique()[:2]])
+    rows = torch.randn(3, 16, requires_grad=True)
+    options = {"softcap": softcap, "head_rows": (ids, rows), "chunk_tokens": 7}
+
+    def plain():
+        whole = weight.detach().index_copy(0, ids, rows)
+        return F.cross_entropy(logits(hidden, whole, softcap), targets, reduction="none")
+
+    assert_same(
+        linear_cross_entropy(hidden, weight.detach(), targets, **options), plain().sum(), hidden, rows
+    )
+    assert_same(linear_log_probs(hidden, weight.detach(), targets, **options), -plain(), hidden, rows)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,11 +29,19 @@ def select(hidden: Tensor, rows: Tensor) -> Tensor:
     return hidden.reshape(-1, hidden.shape[-1]).index_select(0, rows)
 
 
+class FrozenHead(NamedTuple):
+    """A head of which only the rows `ids` train. The `weight` that goes with it holds just those."""
+
+    table: Tensor
+    ids: Tensor
+
+
 class Logits:
     """The logits of a run of positions, each time in the same memory. Without a weight, `hidden` is they."""
 
-    def __init__(self, hidden: Tensor, weight: Tensor | None) -> None:
-        self._hidden, self._weight = hidden, weight
+    def __init__(self, hidden: Tensor, weight: Tensor | None, frozen: FrozenHead | None = None) -> None:
+        self._hidden, self._weight = hidden, frozen.table if frozen else weight
+        self._own = (frozen.ids, weight) if frozen and weight is not None else None
         self._buffer: Tensor | None = None
 
     def __getitem__(self, rows: slice) -> Tensor:
@@ -42,6 +50,8 @@ class Logits:
             if self._buffer is None:
                 self._buffer = chunk.new_empty(len(chunk), len(self._weight))
             chunk = tiled.project(chunk, self._weight, out=self._buffer[: len(chunk)])
+        if self._own:
+            chunk.index_copy_(1, self._own[0], tiled.project(self._hidden[rows], self._own[1]))
         # Detached, it carries no trace of being a slice, which would get a compiled graph of its own.
         return chunk.detach()
 
@@ -59,6 +69,7 @@ class ChunkedLoss:
     chunk_tokens: int | None
     compile: bool
     columns: int = 1
+    frozen: FrozenHead | None = None
 
     def __post_init__(self) -> None:
         if self.chunk_tokens is not None and self.chunk_tokens < 1:
@@ -91,15 +102,20 @@ class ChunkedLoss:
         if wants_weight and weight is not None:
             grad_weight = (weight.new_empty if tokens else weight.new_zeros)(weight.shape)
         step = compiled(_step) if self.compile else _step
-        chunks = Logits(hidden, weight)
+        chunks = Logits(hidden, weight, self.frozen)
         with torch.autocast(hidden.device.type, enabled=False):
             for rows in self._runs(hidden):
                 logits = chunks[rows]
                 values[rows] = step(self.body, logits, self.softcap, *self.arguments(rows))
                 if row_factors is not None:
                     logits.mul_(row_factors[rows, None])
+                if self.frozen:
+                    rest, logits = logits, logits.index_select(1, self.frozen.ids)
+                    rest.index_fill_(1, self.frozen.ids, 0)
                 if grad_hidden is not None and weight is not None:
                     grad_hidden[rows] = tiled.input_gradient(logits, weight)
+                    if self.frozen:
+                        grad_hidden[rows] += tiled.input_gradient(rest, self.frozen.table)
                 if grad_weight is not None:
                     tiled.weight_gradient(logits, hidden[rows], grad_weight, add=rows.start > 0)
         return values, grad_hidden, grad_weight

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ft_memory.chunked_head import ChunkedLoss, select, target_rows
+from ft_memory.chunked_head import ChunkedLoss, FrozenHead, select, target_rows
 
 
 def linear_cross_entropy(
@@ -12,6 +12,7 @@ def linear_cross_entropy(
     targets: Tensor,
     *,
     softcap: float | None = None,
+    head_rows: tuple[Tensor, Tensor] | None = None,
     ignore_index: int = -100,
     chunk_tokens: int | None = None,
     compile: bool = False,
@@ -21,9 +22,11 @@ def linear_cross_entropy(
     `targets` has one entry per hidden state and is already shifted. Ignored positions cost nothing, and
     logits exist for `chunk_tokens` positions at a time. Leave `targets` on the CPU to spare a GPU the wait.
     With `weight=None`, `hidden` is the logits. A `softcap` of c turns each logit z into c tanh(z / c).
+    `head_rows=(ids, values)` stand in for those rows of a frozen `weight`, and get their gradient.
     """
     rows, wanted = target_rows(hidden, targets, ignore_index)
-    return _loss(wanted, softcap, chunk_tokens, compile).summed(select(hidden, rows), weight)[0]
+    weight, frozen = _trained_part(weight, head_rows)
+    return _loss(wanted, softcap, chunk_tokens, compile, frozen).summed(select(hidden, rows), weight)[0]
 
 
 def linear_log_probs(
@@ -32,18 +35,34 @@ def linear_log_probs(
     targets: Tensor,
     *,
     softcap: float | None = None,
+    head_rows: tuple[Tensor, Tensor] | None = None,
     ignore_index: int = -100,
     chunk_tokens: int | None = None,
     compile: bool = False,
 ) -> Tensor:
     """Each target's log-probability in fp32, and zero where it is ignored. See `linear_cross_entropy`."""
     rows, wanted = target_rows(hidden, targets, ignore_index)
-    losses = _loss(wanted, softcap, chunk_tokens, compile).each(select(hidden, rows), weight)
+    weight, frozen = _trained_part(weight, head_rows)
+    losses = _loss(wanted, softcap, chunk_tokens, compile, frozen).each(select(hidden, rows), weight)
     return losses.new_zeros(targets.numel()).index_copy(0, rows, -losses).reshape(targets.shape)
 
 
-def _loss(targets: Tensor, softcap: float | None, chunk_tokens: int | None, compile: bool) -> ChunkedLoss:
-    return ChunkedLoss(cross_entropy_, lambda rows: (targets[rows].clone(),), softcap, chunk_tokens, compile)
+def _trained_part(
+    weight: Tensor | None, head_rows: tuple[Tensor, Tensor] | None
+) -> tuple[Tensor | None, FrozenHead | None]:
+    if head_rows is None:
+        return weight, None
+    if weight is None or weight.requires_grad:
+        raise ValueError("head_rows needs a frozen weight, whose rows they stand in for.")
+    return head_rows[1], FrozenHead(weight, head_rows[0])
+
+
+def _loss(
+    targets: Tensor, softcap: float | None, chunk_tokens: int | None, compile: bool, frozen: FrozenHead | None
+) -> ChunkedLoss:
+    return ChunkedLoss(
+        cross_entropy_, lambda rows: (targets[rows].clone(),), softcap, chunk_tokens, compile, frozen=frozen
+    )
 
 
 def cross_entropy_(logits: Tensor, targets: Tensor) -> Tensor:

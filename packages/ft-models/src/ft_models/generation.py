@@ -105,12 +105,19 @@ def _uncached(model: nn.Module, images: Sequence[Any], device: torch.device) -> 
     return lambda ids: model(torch.tensor(ids, device=device), [len(ids)], _last_logits, **extra)
 
 
-def _last_logits(hidden: Tensor, weight: Tensor | None, softcap: float | None = None) -> Tensor:
+def _last_logits(
+    hidden: Tensor,
+    weight: Tensor | None,
+    softcap: float | None = None,
+    head_rows: tuple[Tensor, Tensor] | None = None,
+) -> Tensor:
     """Takes a loss function's place. With no `weight`, `hidden` holds logits already."""
     logits = last = hidden[-1:]
     if weight is not None:
         rows = len(weight) if weight.dtype == last.dtype else max(1, _TILE_ELEMENTS // weight.shape[1])
         logits = torch.cat([F.linear(last, tile.to(last.dtype)) for tile in weight.split(rows)], 1)
+    if head_rows is not None:
+        logits = logits.index_copy(1, head_rows[0], F.linear(last, head_rows[1]))
     logits = logits[0].float()
     return logits if softcap is None else (logits / softcap).tanh() * softcap
 

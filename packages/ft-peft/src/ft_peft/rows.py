@@ -97,10 +97,16 @@ def train_rows(model: Any, ids: Sequence[int]) -> None:
     rows.hooks.append(embedding.register_forward_hook(rows.after_embedding))
     if not tied:
         head.token_adapter = rows = TrainedRows(ids, head.weight)
-    if (called := getattr(model, "lm_head", None) if head is embedding else head) is not None:
+    if (called := _called_head(model)) is not None:
         rows.hooks.append(called.register_forward_hook(rows.after_head))
     if "loss_fn" in inspect.signature(model.forward).parameters:
         rows.hooks.append(model.register_forward_pre_hook(rows.before_model, with_kwargs=True))
+
+
+def _called_head(model: Any) -> nn.Module | None:
+    """The module that gives the logits. A tied model may have one with no weight of its own, or none."""
+    head = model.get_output_embeddings()
+    return getattr(model, "head", None) if head is model.get_input_embeddings() else head
 
 
 def trained_rows(model: nn.Module) -> dict[str, TrainedRows]:
@@ -136,7 +142,7 @@ def grow_tables(model: Any, size: int) -> None:
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     if size <= len(embedding.weight):
         return
-    owners = {embedding, head, getattr(model, "lm_head", head)}
+    owners = {embedding, _called_head(model) or head}
     for parameter in {parameter for owner in owners for parameter in owner.parameters(recurse=False)}:
         parameter.data = padded(parameter.data, size)
     embedding.num_embeddings = size
