@@ -27,7 +27,9 @@ FAMILIES = {
     "llama3": LLAMA3,
     "llama3_1": LLAMA3,
     "llama3_2": LLAMA3,
+    "qwen2": CHATML,
     "qwen2_5": CHATML,
+    "qwen3_instruct_2507": CHATML,
     "qwen3": CHATML._replace(before_last_answer="<think>\n\n</think>\n\n"),
     "smollm2": CHATML,
     "gemma": GEMMA._replace(has_system=False),
@@ -38,6 +40,7 @@ FAMILIES = {
     "mistral_medium_3_5": Family("[/INST]", "</s>"),
     "phi3": Family("<|assistant|>\n", "<|end|>"),
     "phi3_5": Family("<|assistant|>\n", "<|end|>"),
+    "phi4_mini": Family("<|assistant|>", "<|end|>"),
     "phi4": Family("<|im_start|>assistant<|im_sep|>", "<|im_end|>"),
 }
 WORDS = [

@@ -8,7 +8,7 @@ from typing import Any
 from ft_models.errors import ModelError
 from ft_models.text import files
 from ft_models.text.definition import Converted, Json, added_token, start_with
-from ft_models.text.sentencepiece_model import convert_sentencepiece
+from ft_models.text.sentencepiece_model import Prefix, convert_sentencepiece
 from ft_models.text.tiktoken_model import convert_tiktoken, is_tiktoken
 
 _WIDEST_GAP = 100_000
@@ -23,9 +23,7 @@ def convert_model_file(path: Path, settings: Mapping[str, Any]) -> tuple[bytes, 
         if is_tiktoken(data):
             converted = convert_tiktoken(data)
         else:
-            converted = convert_sentencepiece(
-                data, prefix_space=settings.get("add_prefix_space") is not False
-            )
+            converted = convert_sentencepiece(data, prefix=_prefix(settings))
     except (OSError, ValueError) as error:
         raise ModelError(
             f"{path} cannot be read ({error}). Download the model again, or put its tokenizer.json there."
@@ -49,7 +47,10 @@ def convert_model_file(path: Path, settings: Mapping[str, Any]) -> tuple[bytes, 
 
     model = dict(converted.pipeline["model"])
     if converted.scores is None:
-        merges = [pair for pair in model["merges"] if all(part in ids for part in (*pair, "".join(pair)))]
+        renamed = set(converted.pieces) - ids.keys()
+        merges = [
+            pair for pair in model["merges"] if not renamed or renamed.isdisjoint((*pair, "".join(pair)))
+        ]
         model |= {"vocab": ids, "merges": merges}
     else:
         scores = converted.scores + [0.0] * (len(pieces) - len(converted.scores))
@@ -66,6 +67,13 @@ def convert_model_file(path: Path, settings: Mapping[str, Any]) -> tuple[bytes, 
     }
     own_names = {name: token for name, token in converted.names.items() if token in ids}
     return json.dumps(definition, ensure_ascii=False).encode(), own_names
+
+
+def _prefix(settings: Mapping[str, Any]) -> Prefix:
+    if settings.get("add_prefix_space") is False:
+        return "never"
+    # The templates of such models write the space after a special token themselves.
+    return "first" if settings.get("legacy") is False else "always"
 
 
 def _added_tokens(

@@ -4,7 +4,7 @@ import base64
 import re
 import struct
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 from ft_models.text.definition import Converted, Json, splits
 
@@ -17,12 +17,14 @@ _UNIGRAM, _BPE = 1, 2
 _NAMED_IDS = {"unk_token": (40, 0), "bos_token": (41, 1), "eos_token": (42, 2)}
 _CHARACTER_MAP, _DUMMY_PREFIX, _COLLAPSE_SPACES, _ESCAPE_SPACES = 2, 3, 4, 5
 
+Prefix = Literal["always", "first", "never"]
+
 _SPACE = "▁"
 _NO_SCORE = bytes(4)
 
 
-def convert_sentencepiece(data: bytes, *, prefix_space: bool = True) -> Converted:
-    """Raises ValueError. As in SentencePiece, each stretch between special tokens is a text of its own."""
+def convert_sentencepiece(data: bytes, *, prefix: Prefix = "always") -> Converted:
+    """`prefix` says which stretches between special tokens get the model's leading space. Raises ValueError."""
     try:
         fields = list(_fields(data))
         entries = [dict(_fields(value)) for number, value in fields if number == _PIECES]
@@ -41,7 +43,7 @@ def convert_sentencepiece(data: bytes, *, prefix_space: bool = True) -> Converte
     ):
         raise ValueError("only BPE and unigram models that mark the start of each word are supported")
 
-    prefix_space = prefix_space and bool(normalizer.get(_DUMMY_PREFIX, True))
+    prefix = prefix if normalizer.get(_DUMMY_PREFIX, True) else "never"
     whole = [piece for piece, kind in zip(pieces, kinds, strict=True) if kind == _USER_DEFINED]
     model: Json = {"type": "Unigram", "unk_id": unknown}
     if algorithm == _BPE:
@@ -54,10 +56,10 @@ def convert_sentencepiece(data: bytes, *, prefix_space: bool = True) -> Converte
         }
     model["byte_fallback"] = bool(trainer.get(_BYTE_FALLBACK))
     pipeline = {
-        "normalizer": _normalizer(normalizer, prefix_space),
-        "pre_tokenizer": _isolating(whole),
+        "normalizer": _normalizer(normalizer, prefix == "always"),
+        "pre_tokenizer": _pre_tokenizer(whole, prefix == "first"),
         "model": model,
-        "decoder": _decoder(prefix_space),
+        "decoder": _decoder(prefix != "never"),
     }
     named = {name: trainer.get(*field) for name, field in _NAMED_IDS.items()}
     return Converted(
@@ -90,13 +92,18 @@ def _normalizer(settings: dict[int, Any], prefix_space: bool) -> Json:
     return {"type": "Sequence", "normalizers": steps}
 
 
-def _isolating(whole: list[str]) -> Json | None:
-    """User-defined pieces are never split or merged, and the text after one gets no prefix."""
-    if not whole:
-        return None
-    longest_first = sorted(whole, key=len, reverse=True)
-    pattern = "|".join(re.sub(r"[\\.^$*+?()\[\]{}|]", r"\\\g<0>", piece) for piece in longest_first)
-    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+def _pre_tokenizer(whole: list[str], prefix_first: bool) -> Json | None:
+    steps: list[Json] = []
+    if prefix_first:
+        steps.append({"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": "first", "split": False})
+    # User-defined pieces are never split or merged, and the text after one gets no prefix.
+    if whole:
+        longest_first = sorted(whole, key=len, reverse=True)
+        pattern = "|".join(re.sub(r"[\\.^$*+?()\[\]{}|]", r"\\\g<0>", piece) for piece in longest_first)
+        steps.append(
+            {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+        )
+    return {"type": "Sequence", "pretokenizers": steps} if steps else None
 
 
 def _decoder(prefix_space: bool) -> Json:
