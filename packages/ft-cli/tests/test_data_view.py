@@ -69,3 +69,13 @@ def test_a_long_target_keeps_both_ends(view):
 
 def test_a_terminal_without_unicode(view):
     assert "[[Caf?<|im_end|>]]" in view([("Q", "Café")], encoding="ascii")
+
+
+def test_pairs_are_shown_side_by_side(tiny_model, tmp_path):
+    path = tmp_path / "pairs.json"
+    path.write_text(json.dumps([{"prompt": "Q", "chosen": "Yes", "rejected": "<b>" * 9}]))
+    tokenizer = load_tokenizer(tiny_model())
+    options = {"max_seq_len": 99, "val_fraction": None, "seed": 0, "pairs": True}
+    train, _ = load_data([DatasetConfig(path=path)], [], tokenizer=tokenizer, **options)
+    show_data(describe_data(train, None, tokenizer), Console(file=(file := io.StringIO())))
+    assert re.search(r"Pair 1, chosen.*⟦Yes.*Pair 1, rejected.*⟦<b>\(x9\)", file.getvalue(), re.DOTALL)

@@ -333,3 +333,51 @@ def test_hub_datasets(write, load, shown, tokenizer, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "datasets", None)
     with pytest.raises(InputError, match="pip install datasets"):
         load("owner/name")
+
+
+@pytest.mark.parametrize(
+    "messages",
+    [
+        '[{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A", "content": "B"}]',
+        '[{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A", "Content": "B"}]',
+        json.dumps(
+            '[{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A", "content": "B"}]'
+        ),
+    ],
+)
+def test_a_key_repeated_inside_a_message(messages, write, load):
+    with pytest.raises(InputError, match=r"line 1.*'content' twice"):
+        load(write(f'{{"messages": {messages}}}\n'))
+
+
+def test_a_txt_table_with_unknown_headers_is_not_trained_on_as_text(write, load, shown):
+    path = write("mr\tref\nQ\tA\n", "export.txt")
+    with pytest.raises(InputError, match=r"column_map: \{input: mr, output: ref}"):
+        load(path)
+    assert len(load(path, format="text")) == len(load(write("\tOne\n\tTwo\n", "poem.txt"))) == 1
+
+
+def test_class_labels_train_as_their_names(load, shown, tmp_path, monkeypatch):
+    import datasets
+
+    rows = datasets.Dataset.from_dict({"question": ["Q", "R"], "answer": [1, -1]})
+    rows = rows.cast_column("answer", datasets.ClassLabel(names=["no", "yes"]))
+    rows.to_parquet(tmp_path / "rows.parquet")
+    calls = []
+    monkeypatch.setattr(datasets, "load_dataset", lambda *_, **options: calls.append(options) or rows)
+    for path, settings in ((tmp_path / "rows.parquet", {}), ("owner/name", {"data_dir": "part"})):
+        with pytest.raises(InputError, match=r"row 2, field 'answer': it is none of the column's classes"):
+            load(path, **settings)
+        assert shown(load(path, skip_bad_rows=True, **settings)) == ["<user\nQ>\n<assistant\n«yes>»\n"]
+    assert calls[0] == {"split": "train", "data_dir": "part"}
+
+
+def test_parquet_maps_whose_keys_are_not_text(load, tmp_path):
+    import pyarrow as pa
+    import pyarrow.parquet
+
+    for keys, kind, complaint in ((1, pa.int8(), "no role"), ([1], pa.list_(pa.int8()), "text keys")):
+        column = pa.array([[[(keys, "a")]]], pa.list_(pa.map_(kind, pa.string())))
+        pyarrow.parquet.write_table(pa.table({"messages": column}), tmp_path / "rows.parquet")
+        with pytest.raises(InputError, match=f"row 1.*{complaint}"):
+            load(tmp_path / "rows.parquet")

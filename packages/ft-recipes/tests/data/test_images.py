@@ -187,3 +187,11 @@ def test_the_cache_and_the_fingerprint_follow_the_images(see, write, drawn, tmp_
 
     write(picture(3), "later.png")
     assert [widths(example) for (example,) in see(path, skip_bad_rows=True)] == [[1], [3]]
+
+
+def test_image_dir_is_where_paths_start(see, load, write, tmp_path):
+    path = write([{"texts": [{"user": "Q", "assistant": "A"}], "image": "two.png"}])
+    settings = {"image_dir": tmp_path / "pictures", "column_map": {"messages": "texts"}}
+    assert see(path, **settings)[0][0].images == (tmp_path / TWO,)
+    with pytest.raises(InputError, match="image_dir is set"):
+        load(path, **settings)

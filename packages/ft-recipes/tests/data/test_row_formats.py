@@ -231,3 +231,11 @@ def test_chat_token_ids_are_the_templates_own(write, load, tokenizer):
 def test_bad_settings(settings):
     with pytest.raises(ValidationError, match=next(iter(settings))):
         DatasetConfig(path="rows.jsonl", **settings)
+
+
+def test_system_prompt_takes_the_place_of_a_rows_own(write, load, shown):
+    rows = [{"messages": [say("system", "Old"), Q, A]}, {"messages": [{"user": "Q", "assistant": "A"}]}]
+    expected = "<system\nNew>\n<user\nQ>\n<assistant\n«A>»\n"
+    assert shown(load(write(rows), system_prompt="New")) == [expected] * 2
+    with pytest.raises(InputError, match="Remove system_prompt"):
+        load(write([{"text": "Plain"}]), system_prompt="New")

@@ -19,8 +19,8 @@ from ft_recipes.data.store import Store, StoreWriter
 from ft_recipes.errors import RunError
 from ft_recipes.paths import user_path
 
-# These apply after tokenising. Any other setting, a future one too, is part of the key.
-_NOT_IN_KEY = {"path", "packed", "weight"}
+# These are places, or apply after tokenising. Any other setting, a future one too, is part of the key.
+_NOT_IN_KEY = {"path", "image_dir", "packed", "weight"}
 
 
 def cache_key(sources: list[Source], config: DatasetConfig, encoding: Encoding) -> str:

@@ -36,6 +36,12 @@ class DatasetConfig(Section):
     ignore_columns: list[str] | None = Field(
         default=None, description="Columns to read as if they were absent."
     )
+    system_prompt: str | None = Field(
+        default=None, min_length=1, description="A system turn for every row, in place of the row's own."
+    )
+    image_dir: str | None = Field(
+        default=None, description="Where relative image paths start, if not in the data file's folder."
+    )
     train_on_input: bool = Field(default=False, description="Train on every token, not only the assistant's.")
     packed: bool = Field(default=False, description="Fill each batch row with whole, isolated examples.")
     weight: float | None = Field(default=None, gt=0, description="This dataset's share of the rows in a mix.")
@@ -44,6 +50,10 @@ class DatasetConfig(Section):
     )
     split: str | None = Field(default=None, description="The split of a hub dataset.")
     subset: str | None = Field(default=None, description="The subset of a hub dataset.")
+    data_dir: str | None = Field(default=None, description="The folder to read inside a hub dataset.")
+    data_files: str | list[str] | None = Field(
+        default=None, description="The files to read inside a hub dataset."
+    )
     sheet: str | None = Field(default=None, description="The sheet of a workbook that has several.")
     encoding: str | None = Field(
         default=None, description="The encoding of text files, where it cannot be told."
@@ -52,10 +62,15 @@ class DatasetConfig(Section):
         default=None, description="The separator of a CSV file, where it cannot be told."
     )
 
-    @field_validator("path", mode="before")
+    @field_validator("path", "image_dir", mode="before")
     @classmethod
     def _accept_path_objects(cls, path: Any) -> Any:
         return os.fspath(path) if isinstance(path, os.PathLike) else path
+
+    @field_validator("ignore_columns", mode="before")
+    @classmethod
+    def _accept_one_column(cls, columns: Any) -> Any:
+        return [columns] if isinstance(columns, str) else columns
 
     @field_validator("encoding")
     @classmethod

@@ -11,6 +11,7 @@ from ft_recipes.data.config import DatasetConfig
 from ft_recipes.data.readers.arrow import BATCH_ROWS, read_batches
 from ft_recipes.data.records import Note, Record, printable
 from ft_recipes.errors import InputError
+from ft_recipes.paths import user_path
 
 
 class HubDataset:
@@ -27,9 +28,10 @@ class HubDataset:
                 raise InputError(f"{setting} is for files, and {config.path} is a hub dataset. Remove it.")
         self._split = config.split or default_split
         self.name = printable(f"{config.path} ({self._split})")
-        self.folder = Path.cwd()
+        self.folder = user_path(config.image_dir or "").absolute()
+        files = config.model_dump(include={"data_dir", "data_files"}, exclude_none=True)
         try:
-            self._rows = datasets.load_dataset(config.path, config.subset, split=self._split)
+            self._rows = datasets.load_dataset(config.path, config.subset, split=self._split, **files)
         # The library lets the errors of its HTTP client and of each file format through.
         except Exception as error:
             cause = printable(" ".join(str(error).split())[:400].rstrip(".")) or type(error).__name__
@@ -48,7 +50,7 @@ class HubDataset:
         return " ".join(digests)
 
     def records(self, note: Note) -> Iterator[Record]:
-        return read_batches(self._batches())
+        return read_batches(self._batches(), self._rows.features.to_dict())
 
     def _batches(self) -> Iterator[Any]:
         return self._rows.with_format("arrow").iter(BATCH_ROWS)

@@ -67,8 +67,11 @@ class ImageReader:
         digest = None if data is None else xxh3_128_hexdigest(data)
         self.seen.append([source, name, state, digest])
         if data is None or digest is None:
-            problem = "cannot be read. Check its permissions" if state else "does not exist. Mend the path"
-            raise BadRow(f"the image {shown} {problem}; a relative one starts at the data file's folder.")
+            problem = "cannot be read. Check its permissions" if state else "does not exist. Mend it"
+            raise BadRow(
+                f"the image {shown} {problem}. A relative path starts at image_dir, or else at the data "
+                "file's folder."
+            )
         file = ImageFile(source, name, digest, *_upright_size(data, f"the image {shown}"))
         self._known[source, name] = file
         return file

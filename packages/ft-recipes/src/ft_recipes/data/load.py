@@ -68,6 +68,10 @@ def load_data(
         raise InputError(f"max_seq_len is {max_seq_len}, which leaves no token to predict. Raise it.")
     if pairs:
         _check_settings_for_pairs([*train, *val])
+    if image_tokens is None and any(config.image_dir for config in (*train, *val)):
+        raise InputError(
+            "image_dir is set, and this model reads only text. Use a vision model, or remove it."
+        )
     encoding = Encoding(tokenizer, pairs, image_tokens)
     done = 0
 

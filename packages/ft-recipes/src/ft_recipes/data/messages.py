@@ -3,7 +3,17 @@
 import json
 from typing import Any, NamedTuple
 
-from ft_recipes.data.records import MAX_MESSAGES, BadRow, check_limits, kind_of, listed, quoted, too_deep
+from ft_recipes.data.records import (
+    MAX_MESSAGES,
+    BadRow,
+    Repeated,
+    check_limits,
+    json_object,
+    kind_of,
+    listed,
+    quoted,
+    too_deep,
+)
 
 Message = dict[str, Any]
 IMAGE_MARKER = "<image>"
@@ -45,7 +55,7 @@ def from_json(value: Any, field: str) -> Any:
     if not isinstance(value, str):
         return value
     try:
-        parsed = json.loads(value)
+        parsed = json.loads(value, object_pairs_hook=json_object)
     except RecursionError:
         raise BadRow(too_deep(), field) from None
     except ValueError as error:
@@ -60,14 +70,24 @@ def read_messages(value: Any, field: str) -> list[Message]:
         raise BadRow(f"it is {kind_of(turns)}, not a list of messages. Write a list.", field)
     if len(turns) > MAX_MESSAGES:
         raise BadRow(f"it has more than the limit of {MAX_MESSAGES:,} messages. Split it.", field)
-    return [read_message(turn, f"{field}[{index}]") for index, turn in enumerate(turns)]
+    return [message for index, turn in enumerate(turns) for message in _read_item(turn, f"{field}[{index}]")]
+
+
+def _read_item(item: Any, field: str) -> list[Message]:
+    """A turn, or a whole exchange as `{"user": ..., "assistant": ...}`."""
+    if isinstance(item, dict) and item.keys() >= {"user", "assistant"} and not item.keys() & {"role", "from"}:
+        roles = [role for role in ("system", "user", "assistant") if role != "system" or item.get(role)]
+        return [{"role": role} | _read_content(item[role], role, f"{field}.{role}") for role in roles]
+    return [read_message(item, field)]
 
 
 def read_message(turn: Any, field: str) -> Message:
     if not isinstance(turn, dict):
         raise BadRow(f'it is {kind_of(turn)}. Write {{"role": ..., "content": ...}}.', field)
     # Parquet gives every turn every key, with null for those that it lacked.
-    turn = {key.strip().lower(): value for key, value in turn.items() if value is not None}
+    turn = json_object([(key.strip().lower(), value) for key, value in turn.items() if value is not None])
+    if isinstance(turn, Repeated):
+        raise BadRow(f"it has {quoted(turn.key)} twice. Keep one.", field)
     role_key, text_key = ("from", "value") if "from" in turn and "role" not in turn else ("role", "content")
     if role_key not in turn:
         raise BadRow(f"it has no role, only {listed(turn)}. Give it a role and a content.", field)

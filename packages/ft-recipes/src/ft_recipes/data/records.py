@@ -45,6 +45,21 @@ class Note(Protocol):
     def __call__(self, note: str, place: str = "") -> None: ...
 
 
+class Repeated(dict[str, Any]):
+    """An object with a key that occurs twice."""
+
+    key: str
+
+
+def json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    value = dict(pairs)
+    if len(value) == len(pairs):
+        return value
+    repeated = Repeated(value)
+    repeated.key = next(key for key, _ in pairs if value.pop(key, pairs) is pairs)
+    return repeated
+
+
 def too_large() -> str:
     return f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. Split it into several."
 
@@ -58,6 +73,8 @@ def check_limits(value: Any, field: str) -> None:
     for _ in range(MAX_NESTING):
         inner: list[Any] = []
         for item in level:
+            if isinstance(item, Repeated):
+                raise BadRow(f"an object in it has {quoted(item.key)} twice. Keep one.", field)
             if isinstance(item, dict):
                 inner += item.values()
             elif isinstance(item, list):

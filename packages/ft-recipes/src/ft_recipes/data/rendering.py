@@ -30,7 +30,7 @@ class Document(NamedTuple):
 
 class Renderer:
     def __init__(self, config: DatasetConfig, encoding: Encoding, images: ImageReader) -> None:
-        self._train_on_input = config.train_on_input
+        self._train_on_input, self._system_prompt = config.train_on_input, config.system_prompt
         self._tokenizer, self._pairs, image_tokens = encoding
         self._image_reader = images
         self._image_writer = ImageWriter(image_tokens, self._tokenizer) if image_tokens else None
@@ -45,6 +45,8 @@ class Renderer:
             rows = [read_row(record.values, layout, train_on_input=self._train_on_input)]
         documents = []
         for row in rows:
+            if self._system_prompt and not isinstance(row, Conversation):
+                raise BadRow("it is plain text, which has no turns. Remove system_prompt.")
             if isinstance(row, Conversation):
                 document = self._conversation(row, layout, source)
             elif isinstance(row, Continuation):
@@ -72,6 +74,9 @@ class Renderer:
         return finished
 
     def _conversation(self, row: Conversation, layout: Layout, source: int) -> Document:
+        if self._system_prompt:
+            rest = row.messages[row.messages[0]["role"] == "system" :]
+            row = row._replace(messages=[{"role": "system", "content": self._system_prompt}, *rest])
         messages, files = row.messages, []
         if self._image_writer:
             messages, images = self._image_writer.place(row)

@@ -22,6 +22,7 @@ from ft_recipes.paths import user_path
 logger = logging.getLogger(__name__)
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_HUB_SETTINGS = ("split", "subset", "data_dir", "data_files")
 _HELD_OUT_NAME = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])")
 _TRAINING_NAME = re.compile(r"(?<![a-z])train")
 _DESCRIPTIONS = re.compile(r"(readme|licen[cs]e)(\..*)?|dataset_infos?\.json", re.IGNORECASE)
@@ -46,7 +47,7 @@ def find_sources(config: DatasetConfig, default_split: str) -> list[Source]:
         raise InputError(f"{printable(config.path)} cannot be opened ({error}). Check the path.") from error
     if files is None:
         return [HubDataset(config, default_split)]
-    for setting in ("split", "subset"):
+    for setting in _HUB_SETTINGS:
         if getattr(config, setting) is not None:
             raise InputError(
                 f"{setting} is for hub datasets, and {printable(config.path)} is on this computer. "
@@ -80,7 +81,7 @@ def _find_files(path: Path, config: DatasetConfig) -> list[Path] | None:
         ]
         # A pattern that matches nothing else was meant for these.
         return _data_files(name, wanted or matches, also=path.suffix.lower())
-    asks_for_hub = config.split or config.subset or not path.parent.is_dir()
+    asks_for_hub = any(getattr(config, setting) for setting in _HUB_SETTINGS) or not path.parent.is_dir()
     if _HUB_ID.fullmatch(config.path) and suffix_of(path) not in SUFFIXES and asks_for_hub:
         return None
     beside = [file.name for file in path.parent.iterdir()] if path.parent.is_dir() else []
@@ -122,7 +123,7 @@ def _data_files(name: str, candidates: list[Path], also: str | None = None) -> l
 class _File:
     def __init__(self, path: Path, config: DatasetConfig) -> None:
         self.name = printable(str(path))
-        self.folder = path.absolute().parent
+        self.folder = (user_path(config.image_dir) if config.image_dir else path.parent).absolute()
         self._path = path
         self._config = config
         self._hashed_state: tuple[int, int] | None = None

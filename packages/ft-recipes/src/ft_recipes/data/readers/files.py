@@ -11,10 +11,12 @@ from ft_recipes.data.readers.decoding import find_encoding, open_bytes, open_tex
 from ft_recipes.data.readers.delimited import find_dialect, read_delimited
 from ft_recipes.data.readers.json_rows import read_json
 from ft_recipes.data.readers.plain import read_plain
+from ft_recipes.data.readers.tables import HEADER_SEARCH_ROWS
 from ft_recipes.data.readers.workbook import read_workbook
 from ft_recipes.data.records import BadFile, Note, Record
 
 _JSON = (".jsonl", ".json", ".ndjson")
+_SAMPLE = 1 << 18
 _PLAIN = (".txt", ".md")
 # Not .md: in a folder of data, that is the README.
 SUFFIXES = (*_JSON, ".csv", ".tsv", ".parquet", ".xlsx", ".txt")
@@ -73,9 +75,19 @@ def _is_plain(file: TextIO, config: DatasetConfig) -> bool:
     return config.format == "text" or not _is_table(file, config)
 
 
+def _has_even_tabs(file: TextIO) -> bool:
+    """Prose and code have tabs at the starts of lines, and seldom as many in each."""
+    file.seek(0)
+    lines = [line for line in file.read(_SAMPLE).split("\n")[:-1] if line.strip()][:HEADER_SEARCH_ROWS]
+    counts = {0 if line.startswith("\t") else line.count("\t") for line in lines}
+    return len(lines) > 1 and len(counts) == 1 and 0 not in counts
+
+
 def _is_table(file: TextIO, config: DatasetConfig) -> bool:
     """Spreadsheets save tab-separated tables as .txt."""
     dialect, header = find_dialect(file, config, "\t")
-    return header.usable_columns > 1 or (
-        header.usable_columns == 1 < header.width and dialect.delimiter == "\t"
+    return (
+        _has_even_tabs(file)
+        or header.usable_columns > 1
+        or (header.usable_columns == 1 < header.width and dialect.delimiter == "\t")
     )

@@ -11,6 +11,8 @@ from ft_recipes.data.records import (
     BadRow,
     Note,
     Record,
+    Repeated,
+    json_object,
     kind_of,
     quoted,
     too_deep,
@@ -37,22 +39,7 @@ class _WrittenFloat(float):
         return self._text
 
 
-class _Repeated(dict[str, Any]):
-    """An object with a key that occurs twice."""
-
-    key: str
-
-
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    value = dict(pairs)
-    if len(value) == len(pairs):
-        return value
-    repeated = _Repeated(value)
-    repeated.key = next(key for key, _ in pairs if value.pop(key, pairs) is pairs)
-    return repeated
-
-
-_DECODER = json.JSONDecoder(parse_float=_WrittenFloat, object_pairs_hook=_object, strict=False)
+_DECODER = json.JSONDecoder(parse_float=_WrittenFloat, object_pairs_hook=json_object, strict=False)
 
 
 def read_json(file: TextIO, mapped_columns: Collection[str], note: Note) -> Iterator[Record]:
@@ -92,7 +79,7 @@ def _read_lines(file: TextIO) -> Iterator[Record]:
 
 
 def _record(place: str, value: Any) -> Record:
-    if isinstance(value, _Repeated):
+    if isinstance(value, Repeated):
         return Record(place, BadRow("it occurs twice in the row. Keep one.", value.key))
     if isinstance(value, dict):
         return Record(place, value)
