@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 import ft_recipes
-from ft_cli import launching, run_view
+from ft_cli import launching, plan_command, run_view
 from ft_cli.options import as_json, takes_config
 from ft_cli.terminal import err, out, plain, show_logs
 from ft_recipes import InputError, RunError
@@ -141,3 +141,6 @@ def download(model: str) -> None:
     folder = ft_models.model_folder(model)
     ft_models.Weights(folder, ft_models.build_model(architecture))
     out.print(plain(folder))
+
+
+main.add_command(plan_command.plan)

@@ -14,9 +14,11 @@ from ft_memory.optim.in_backward import step_in_backward
 from ft_memory.peak import peak_memory_bytes
 from ft_memory.precision import compute_in, has_native_bf16
 from ft_memory.streaming import StreamedWeights, stream_weights
+from ft_memory.tracing import MemoryTrace, trace_memory
 
 __all__ = [
     "DistillationSums",
+    "MemoryTrace",
     "OptimizerChoice",
     "StreamedWeights",
     "accumulate_without_bias",
@@ -37,4 +39,5 @@ __all__ = [
     "squared_gradient_norm",
     "step_in_backward",
     "stream_weights",
+    "trace_memory",
 ]

@@ -6,7 +6,6 @@ import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -28,9 +27,9 @@ class MemoryTrace:
     """What was allocated when. Set `phase` to have the peaks of parts of the work apart."""
 
     def __init__(self) -> None:
-        self.phase = ""
+        self.phase: Any = None
         self._live: dict[int, _Allocation] = {}
-        self._changes: list[tuple[str, _Allocation, int]] = []
+        self._changes: list[tuple[Any, _Allocation, int]] = []
 
     def label(self, kind: str, tensors: Iterable[Tensor] | None = None) -> None:
         """Count these tensors, or all live ones that have no label yet, as `kind` for their whole life."""
@@ -39,10 +38,10 @@ class MemoryTrace:
             if (found := self._live.get(key)) and found.size and found.kind is None:
                 found.kind = kind
 
-    def peaks(self, unlabelled: str = "activations") -> dict[str, dict[str, int]]:
+    def peaks(self, unlabelled: str = "activations") -> dict[Any, dict[str, int]]:
         """For each phase, the bytes of each kind at the moment when their sum was highest."""
         now: collections.Counter[str] = collections.Counter()
-        peaks: dict[str, dict[str, int]] = {}
+        peaks: dict[Any, dict[str, int]] = {}
         for phase, allocation, change in self._changes:
             now[allocation.kind or unlabelled] += change
             if phase not in peaks or now.total() > sum(peaks[phase].values()):
@@ -101,6 +100,8 @@ def trace_memory(*, accelerator: bool = False) -> Iterator[MemoryTrace]:
     Fake CUDA tensors cannot be sharded, so with `accelerator` the CPU's claim to be on a GPU, and code that
     asks `is_cpu` or `is_cuda` takes the path that it would take there.
     """
+    from unittest import mock
+
     trace, resize = MemoryTrace(), torch.UntypedStorage.resize_
 
     def seen_resize(storage: torch.UntypedStorage, size: int) -> Any:

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ft_recipes.errors import InputError, RunError
+from ft_recipes.errors import DoesNotFit, InputError, RunError
 from ft_recipes.recipes import RECIPES, Recipe, find_recipe, named_configs, recipe_names
 
 if TYPE_CHECKING:
@@ -13,16 +13,19 @@ if TYPE_CHECKING:
     from ft_recipes.loop import StepRecord
     from ft_recipes.objective import Objective
     from ft_recipes.overview import Overview
+    from ft_recipes.planning.plan import Plan, plan
     from ft_recipes.run import Run
     from ft_recipes.setup import Setup
 
 __all__ = [
     "RECIPES",
     "Config",
+    "DoesNotFit",
     "InputError",
     "MicroBatch",
     "Objective",
     "Overview",
+    "Plan",
     "Recipe",
     "Run",
     "RunError",
@@ -32,6 +35,7 @@ __all__ = [
     "find_recipe",
     "load_config",
     "named_configs",
+    "plan",
     "preview_data",
     "recipe_names",
 ]
@@ -45,6 +49,8 @@ _MODULES = {
     "Overview": "overview",
     "MicroBatch": "batches",
     "Objective": "objective",
+    "Plan": "planning.plan",
+    "plan": "planning.plan",
     "Run": "run",
     "Setup": "setup",
     "StepRecord": "loop",

@@ -12,7 +12,7 @@ from ft_recipes.inputs import Inputs
 from ft_recipes.mechanics import Mechanics
 from ft_recipes.objective import Objective
 from ft_recipes.placement import Placement
-from ft_recipes.preparation import build_trainable, materialise
+from ft_recipes.preparation import apply_techniques, build_trainable, materialise
 from ft_recipes.recipes import Recipe
 from ft_recipes.setup import Setup
 
@@ -46,19 +46,32 @@ class Assembly:
             for frozen in self.setup.frozen
         ]
 
-    def load(
-        self, weights: list[ft_models.Weights] | None, mechanics: Mechanics, scratch_dir: Path | None
-    ) -> None:
-        """`weights` has the trained model's, then `frozen_weights`. A trace passes None, and gets no values."""
-        setup = self.setup
+    def transform(self, mechanics: Mechanics, scratch_dir: Path | None) -> None:
         self.objective.compile = mechanics.compile
-        own = dataclasses.replace(
-            mechanics, stream_weights=mechanics.stream_weights and setup.config.lora is not None
-        )
-        materialise(
-            setup.model, weights[0] if weights else None, setup.config, own, setup.placement, scratch_dir
-        )
+        for model, own in self._models(mechanics):
+            apply_techniques(model, self.setup.config, own, self.setup.placement, scratch_dir)
+
+    def allocate(self) -> None:
+        """Memory without values, which is all that a trace needs."""
+        for model in self.models:
+            ft_models.allocate(model, self.setup.placement.storage)
+
+    def load(self, weights: list[ft_models.Weights], mechanics: Mechanics, scratch_dir: Path) -> None:
+        """`weights` has the trained model's, then `frozen_weights`."""
+        self.transform(mechanics, scratch_dir)
+        for (model, own), source in zip(self._models(mechanics), weights, strict=True):
+            materialise(model, source, self.setup.config, own, self.setup.placement, scratch_dir)
+
+    @property
+    def models(self) -> list[ft_models.CausalLM]:
+        return [self.setup.model, *(frozen.model for frozen in self.setup.frozen)]
+
+    def _models(self, mechanics: Mechanics) -> list[tuple[ft_models.CausalLM, Mechanics]]:
+        """Each with the mechanics that apply to it."""
+        streams = mechanics.stream_weights and self.setup.config.lora is not None
         forward_only = dataclasses.replace(mechanics, checkpointed_blocks=0, offloading=False)
-        for number, frozen in enumerate(setup.frozen, 1):
-            source = weights[number] if weights else None
-            materialise(frozen.model, source, setup.config, forward_only, setup.placement, scratch_dir)
+        trained, *frozen = self.models
+        return [
+            (trained, dataclasses.replace(mechanics, stream_weights=streams)),
+            *((m, forward_only) for m in frozen),
+        ]

@@ -39,36 +39,41 @@ def count_targets(examples: Sequence[Example]) -> int:
 
 def micro_batches(groups: Sequence[Group], most_tokens: int, rank: int, world_size: int) -> list[MicroBatch]:
     """This process's share. All processes get equally many, and a longer group gets one to itself."""
-    shares = _deal(groups, world_size)
-    count = max(_batches_needed(share, most_tokens) for share in shares)
+    sizes = [sum(len(example.ids) for example in group) for group in groups]
     return [
-        _join([example for group in batch for example in group])
+        _join([example for index in batch for example in groups[index]])
         if batch
         else _join([_FILLER] * len(groups[0]))._replace(examples=())
-        for batch in _deal(shares[rank], count)
+        for batch in deal_sizes(sizes, most_tokens, world_size)[rank]
     ]
 
 
-def _size(group: Group) -> int:
-    return sum(len(example.ids) for example in group)
+def deal_sizes(sizes: Sequence[int], most_tokens: int, world_size: int) -> list[list[list[int]]]:
+    """For each process and each of its micro-batches, the places in `sizes` that it takes."""
+    shares = _deal(range(len(sizes)), sizes, world_size)
+    count = max(_batches_needed(share, sizes, most_tokens) for share in shares)
+    return [_deal(share, sizes, count) for share in shares]
 
 
-def _deal(groups: Sequence[Group], hands: int) -> list[list[Group]]:
+def _deal(places: Sequence[int], sizes: Sequence[int], hands: int) -> list[list[int]]:
     """Longest first, each to the hand with the fewest tokens."""
-    dealt: list[list[Group]] = [[] for _ in range(hands)]
+    dealt: list[list[int]] = [[] for _ in range(hands)]
     loads = [(0, hand) for hand in range(hands)]
-    for group in sorted(groups, key=lambda group: -_size(group)):
+    for place in sorted(places, key=lambda place: -sizes[place]):
         load, hand = loads[0]
-        dealt[hand].append(group)
-        heapq.heapreplace(loads, (load + _size(group), hand))
+        dealt[hand].append(place)
+        heapq.heapreplace(loads, (load + sizes[place], hand))
     return dealt
 
 
-def _batches_needed(groups: Sequence[Group], most_tokens: int) -> int:
-    count = max(1, -(sum(min(_size(group), most_tokens) for group in groups) // -most_tokens))
-    while any(len(batch) > 1 and sum(map(_size, batch)) > most_tokens for batch in _deal(groups, count)):
+def _batches_needed(places: Sequence[int], sizes: Sequence[int], most_tokens: int) -> int:
+    count = max(1, -(sum(min(sizes[place], most_tokens) for place in places) // -most_tokens))
+    while any(
+        len(batch) > 1 and sum(sizes[place] for place in batch) > most_tokens
+        for batch in _deal(places, sizes, count)
+    ):
         count += 1 + count // 16
-    return min(count, max(1, len(groups)))
+    return min(count, max(1, len(places)))
 
 
 def _join(examples: Sequence[Example]) -> MicroBatch:

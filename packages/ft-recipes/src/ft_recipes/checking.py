@@ -26,7 +26,7 @@ def check_config(config: Config, *, files: bool = True) -> None:
         RunFolder(user_path(config.output_dir), config).check()
     inputs = read_inputs(config)
     choose_mechanics(
-        config, inputs.architecture, inputs.architecture.dtype, device, Workload.of(config, inputs.train, 1)
+        config, inputs.architecture, inputs.architecture.dtype, device, Workload(inputs.train.longest, 1, 1)
     )
     build_trainable(inputs.architecture, config, inputs.architecture.dtype)
     if (folder := user_path(config.model)).is_dir():

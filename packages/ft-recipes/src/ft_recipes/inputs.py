@@ -27,10 +27,16 @@ class Inputs:
     val: Dataset | None
 
 
-def read_inputs(config: Config, progress: Callable[[int], None] | None = None) -> Inputs:
+def read_architecture(config: Config) -> ft_models.ModelConfig:
+    return ft_models.read_config(ft_models.model_folder(config.model, weights=False))
+
+
+def read_inputs(
+    config: Config, progress: Callable[[int], None] | None = None, *, pairs: bool = False
+) -> Inputs:
     """Downloads no weights. `progress` gets the number of rows tokenised so far."""
     folder = ft_models.model_folder(config.model, weights=False)
-    architecture = ft_models.read_config(folder)
+    architecture = read_architecture(config)
     tokenizer = ft_models.load_tokenizer(folder)
     if tokenizer.vocab_size > architecture.vocab_size:
         raise InputError(

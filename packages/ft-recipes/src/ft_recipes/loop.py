@@ -60,8 +60,8 @@ class Loop:
     placement: Placement
     config: Config
     mechanics: Mechanics
-    step_down: Callable[["Loop", int], bool] = lambda loop, tokens: False
-    """Makes the loop leaner after a pass of this many tokens ran out of memory, and says whether it could."""
+    recover: Callable[["Loop", Exception, int], bool] = lambda loop, error, tokens: False
+    """Gets a step's error and the tokens of its largest pass, and says whether it changed the loop for another try."""
     _updating: bool = False
 
     def train(self, data: Dataset, schedule: Schedule, first_step: int) -> Iterator[StepRecord]:
@@ -95,9 +95,9 @@ class Loop:
                 batches = self.cut(rows, self.mechanics.micro_batch_tokens)
             try:
                 return self.update(batches, count, step)
-            except torch.OutOfMemoryError:
+            except Exception as error:
                 # Weights that have moved cannot be moved back.
-                if self._updating or not self.step_down(self, max(len(batch.ids) for batch in batches)):
+                if self._updating or not self.recover(self, error, max(len(batch.ids) for batch in batches)):
                     raise
             self.optimizer.zero_grad()
 

@@ -11,12 +11,18 @@ import torch.utils.checkpoint
 import ft_memory
 from ft_models import ModelConfig, build_model
 from ft_recipes.config import Config
-from ft_recipes.data import Dataset
 from ft_recipes.errors import InputError
+from ft_recipes.planning.workload import Workload
 
 logger = logging.getLogger(__name__)
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+SWITCHES = (
+    "enable_activation_checkpointing",
+    "enable_activation_offloading",
+    "stream_weights",
+    "optimizer_in_bwd",
+)
 _DEVICE_TYPES = ("cuda", "xpu", "mps", "cpu")
 # The fewest tokens that keep the matmuls at full speed.
 _CPU_MICRO_BATCH, _ACCELERATOR_MICRO_BATCH = 512, 4096
@@ -49,19 +55,6 @@ class Mechanics:
         }
 
 
-@dataclass(frozen=True)
-class Workload:
-    longest_row: int
-    # The average for one process.
-    step_tokens: int
-    processes: int
-
-    @classmethod
-    def of(cls, config: Config, data: Dataset, processes: int) -> "Workload":
-        rows = min(config.batch_size * config.gradient_accumulation_steps, len(data) / processes)
-        return cls(data.longest, round(data.tokens / len(data) * rows), processes)
-
-
 def choose_device(name: str) -> torch.device:
     if name == "auto":
         return torch.device(
@@ -77,7 +70,7 @@ def choose_device(name: str) -> torch.device:
     return torch.device("cpu" if kind == "cpu" else name)
 
 
-def choose_optimizer(config: Config, device: torch.device) -> ft_memory.OptimizerChoice:
+def optimizer_choice(config: Config) -> ft_memory.OptimizerChoice:
     options = config.optimizer.model_dump()
     name = options.pop("name")
     try:
@@ -92,6 +85,16 @@ def choose_optimizer(config: Config, device: torch.device) -> ft_memory.Optimize
             f"optimizer.name={name} needs whole tensors, stepped together, so optimizer_in_bwd and "
             "fsdp.sharding would change its result. Turn them off, or use another optimizer."
         )
+    return choice
+
+
+def steps_piecemeal(config: Config) -> bool:
+    """Whether the optimizer gives the same result when it steps in backward."""
+    return config.optimizer.name != "cpu_offload_adamw" and optimizer_choice(config).elementwise
+
+
+def choose_optimizer(config: Config, device: torch.device) -> ft_memory.OptimizerChoice:
+    choice, name = optimizer_choice(config), config.optimizer.name
     if name == "cpu_offload_adamw" and device.type not in ("cuda", "xpu"):
         raise InputError(
             f"optimizer.name={name} moves state off a GPU, and the device is {device}. Use adamw."
@@ -104,11 +107,20 @@ def choose_optimizer(config: Config, device: torch.device) -> ft_memory.Optimize
 
 
 def choose_mechanics(
-    config: Config, model: ModelConfig, stored: torch.dtype, device: torch.device, workload: Workload
+    config: Config,
+    model: ModelConfig,
+    stored: torch.dtype,
+    device: torch.device,
+    workload: Workload,
+    *,
+    blocks: int | None = None,
+    here: bool = True,
 ) -> Mechanics:
-    """`stored` is the checkpoint's dtype."""
-    dtype, compute_dtype = _choose_dtypes(config, stored, device)
-    if config.compile is True and (missing := ft_memory.missing_compiler(device)):
+    """With every `auto` switch off. `stored` is the checkpoint's dtype; `here` says that the device exists."""
+    dtype, compute_dtype = _choose_dtypes(
+        config, stored, device, not here or ft_memory.has_native_bf16(device)
+    )
+    if config.compile is True and here and (missing := ft_memory.missing_compiler(device)):
         raise InputError(f"compile=true needs {missing}. Install it, or set compile=false.")
     if config.offload_with_stream is True and device.type != "cuda":
         raise InputError(f"offload_with_stream=true needs CUDA, and the device is {device}. Remove it.")
@@ -117,10 +129,12 @@ def choose_mechanics(
         or config.checkpointed_blocks
         or config.selective_checkpointing
     )
-    blocks = config.checkpointed_blocks or model.num_hidden_layers
-    if blocks > model.num_hidden_layers:
-        raise InputError(f"checkpointed_blocks={blocks}, but the model has {model.num_hidden_layers} blocks.")
-    blocks = blocks if checkpointing else 0
+    blocks = blocks or model.num_hidden_layers
+    if (config.checkpointed_blocks or 0) > blocks:
+        raise InputError(
+            f"checkpointed_blocks={config.checkpointed_blocks}, but the model has {blocks} blocks."
+        )
+    blocks = (config.checkpointed_blocks or blocks) if checkpointing else 0
     # The longest row sets the peak anyway, and fewer passes convert the weights fewer times.
     default = max(
         workload.longest_row, _CPU_MICRO_BATCH if device.type == "cpu" else _ACCELERATOR_MICRO_BATCH
@@ -129,8 +143,8 @@ def choose_mechanics(
     if config.optimizer_in_bwd is True and config.micro_batch_tokens == "auto" and not config.lora:
         # Only in a single pass are gradients never held, so spend up to their size on its activations.
         gradients = sum(p.nbytes for p in build_model(model, dtype).parameters()) // workload.processes
-        one_pass += gradients // (_activations_per_token(model, blocks) * compute_dtype.itemsize)
-    mechanics = Mechanics(
+        one_pass += gradients // (activations_per_token(model, blocks) * compute_dtype.itemsize)
+    return Mechanics(
         dtype=dtype,
         compute_dtype=compute_dtype,
         micro_batch_tokens=micro_batch,
@@ -141,11 +155,9 @@ def choose_mechanics(
         optimizer_in_bwd=config.optimizer_in_bwd is True,
         stream_weights=config.stream_weights is True,
     )
-    _advise(config, model, mechanics, workload)
-    return mechanics
 
 
-def _activations_per_token(model: ModelConfig, checkpointed: int) -> int:
+def activations_per_token(model: ModelConfig, checkpointed: int) -> int:
     """Roughly how many numbers backward needs."""
     whole_blocks = max(1, model.num_hidden_layers - checkpointed)
     return checkpointed * model.hidden_size + whole_blocks * (
@@ -153,7 +165,7 @@ def _activations_per_token(model: ModelConfig, checkpointed: int) -> int:
     )
 
 
-def _advise(config: Config, model: ModelConfig, mechanics: Mechanics, workload: Workload) -> None:
+def advise(config: Config, model: ModelConfig, mechanics: Mechanics, workload: Workload) -> None:
     in_one_pass = workload.step_tokens <= mechanics.one_pass_tokens
     if mechanics.optimizer_in_bwd and not in_one_pass:
         logger.warning(
@@ -178,19 +190,21 @@ def _advise(config: Config, model: ModelConfig, mechanics: Mechanics, workload: 
         logger.warning("This torch cannot offload what selective_checkpointing keeps. Upgrade it to do so.")
 
 
+def stored_dtype(config: Config, checkpoint: torch.dtype) -> torch.dtype:
+    return DTYPES.get(config.dtype, torch.bfloat16 if checkpoint == torch.float16 else checkpoint)
+
+
 def _choose_dtypes(
-    config: Config, stored: torch.dtype, device: torch.device
+    config: Config, stored: torch.dtype, device: torch.device, native: bool
 ) -> tuple[torch.dtype, torch.dtype]:
-    native = ft_memory.has_native_bf16(device)
     if not native and device.type != "cpu" and "bf16" in (config.dtype, config.compute_dtype):
         raise InputError(
             f"bf16 was asked for, but this {device.type} device has no bf16. Set dtype=fp32, "
             "or dtype=auto to keep the checkpoint's weights as they are and compute in fp32."
         )
-    dtype = DTYPES.get(config.dtype, stored)
-    if dtype == torch.float16:
+    dtype = stored_dtype(config, stored)
+    if DTYPES.get(config.dtype, stored) == torch.float16:
         logger.warning("The checkpoint is fp16, which ft holds as bf16. Set dtype=fp32 to keep every bit.")
-        dtype = torch.bfloat16
     if config.compute_dtype == "bf16" and not native:
         logger.warning("compute_dtype=bf16 is emulated on this CPU, and many times slower than fp32.")
     return dtype, DTYPES.get(config.compute_dtype, dtype if native else torch.float32)

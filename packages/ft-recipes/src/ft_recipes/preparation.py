@@ -31,15 +31,14 @@ def build_trainable(
     return model
 
 
-def materialise(
+def apply_techniques(
     model: ft_models.CausalLM,
-    weights: ft_models.Weights | None,
     config: Config,
     mechanics: Mechanics,
     placement: Placement,
     scratch_dir: Path | None,
 ) -> None:
-    """Apply the techniques to a model from `build_trainable`, then give it memory and values."""
+    """To a model from `build_trainable`."""
     blocks = ft_memory.find_blocks(model)
     stored = model.get_output_embeddings().weight.dtype
     if mechanics.compute_dtype != stored or (stored == torch.bfloat16 and placement.device.type == "cpu"):
@@ -52,11 +51,21 @@ def materialise(
     if mechanics.offloading:
         use_stream = config.offload_with_stream is not False
         ft_memory.offload_activations(model, blocks, use_stream=use_stream, scratch_dir=scratch_dir)
-    if placement.device.type == "cpu":
-        _tune_heap(blocks, mechanics, placement)
     placement.shard(model, blocks)
 
-    assert weights is not None
+
+def materialise(
+    model: ft_models.CausalLM,
+    weights: ft_models.Weights,
+    config: Config,
+    mechanics: Mechanics,
+    placement: Placement,
+    scratch_dir: Path,
+) -> None:
+    """Give memory and values to a model that has its techniques."""
+    blocks = ft_memory.find_blocks(model)
+    if placement.device.type == "cpu":
+        _tune_heap(blocks, mechanics, placement)
     stream = ft_peft.quantized_weights(model, _own_rows(weights, placement), placement.device)
     mapped: frozenset[str] = frozenset()
     adapters = itertools.chain(

@@ -10,6 +10,7 @@ from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Any
 
+import ft_memory
 import ft_models
 from ft_recipes.assembly import Assembly
 from ft_recipes.config import Config
@@ -19,11 +20,14 @@ from ft_recipes.errors import InputError, RunError
 from ft_recipes.failures import deferred_signals, explained, is_disk_full
 from ft_recipes.inputs import fingerprint, read_inputs, warn_of_untrained_tokens
 from ft_recipes.loop import Loop, StepRecord
-from ft_recipes.mechanics import Workload, choose_device, choose_mechanics, choose_optimizer
+from ft_recipes.mechanics import advise, choose_device, choose_mechanics, choose_optimizer, stored_dtype
 from ft_recipes.outcome import restore_best, summarise
 from ft_recipes.overview import Overview, describe
 from ft_recipes.paths import user_path
 from ft_recipes.placement import OneDevice, Placement, Placer
+from ft_recipes.planning.auto import resolve
+from ft_recipes.planning.recovery import recover
+from ft_recipes.planning.workload import Workload
 from ft_recipes.recipes import find_recipe, refuse_processes
 from ft_recipes.resuming import check_agreement, check_resumable, result_settings
 from ft_recipes.schedule import Schedule
@@ -56,13 +60,14 @@ class Run:
         progress: Callable[[int], None] | None = None,
         reshape: Callable[[Dataset], Dataset] | None = None,
     ) -> None:
-        check_rules(find_recipe(recipe), config)
+        found = find_recipe(recipe)
+        check_rules(found, config)
         self._recipe, self._config = recipe, config
         self._placement = placement = _place(recipe, config, place)
         self._optimizer = choose_optimizer(config, placement.device)
         if config.output_dir is not None and placement.rank == 0:
             RunFolder(user_path(config.output_dir), config).check()
-        inputs = read_inputs(config, progress)
+        inputs = read_inputs(config, progress, pairs=found.pairs)
         self._inputs = inputs = (
             dataclasses.replace(inputs, train=reshape(inputs.train)) if reshape else inputs
         )
@@ -70,27 +75,27 @@ class Run:
 
         self._source = ft_models.model_folder(config.model)
         weights = ft_models.Weights(self._source, ft_models.build_model(inputs.architecture))
-        workload = Workload.of(config, inputs.train, placement.world_size)
-        self.mechanics = choose_mechanics(
-            config, inputs.architecture, weights.dtype, placement.device, workload
-        )
-        """The settings that decide time and memory, with every `auto` resolved."""
         if config.lora:
             warn_of_untrained_tokens(inputs, weights)
-        self._assembly = Assembly.of(
-            find_recipe(recipe),
-            config,
-            inputs.architecture,
-            self.mechanics.dtype,
-            placement,
-            inputs=inputs,
-            steps=self._schedule.steps,
+        dtype = stored_dtype(config, weights.dtype)
+        self._assembly = assembly = Assembly.of(
+            found, config, inputs.architecture, dtype, placement, inputs=inputs, steps=self._schedule.steps
         )
-        self._model, self._weights = self._assembly.setup.model, [weights, *self._assembly.frozen_weights()]
+        self._model, self._weights = assembly.setup.model, [weights, *assembly.frozen_weights()]
         try:
             self._optimizer.check(self._model.parameters())
         except ValueError as error:
             raise InputError(f"optimizer: {error}.") from None
+        self._workload = workload = Workload.of(
+            config, inputs.train, self._schedule, assembly.objective, placement.world_size
+        )
+        blocks = len(ft_memory.find_blocks(self._model))
+        base = choose_mechanics(
+            config, inputs.architecture, weights.dtype, placement.device, workload, blocks=blocks
+        )
+        self.mechanics = resolve(found, assembly, inputs.architecture, base, workload)
+        """The settings that decide time and memory, with every `auto` resolved."""
+        advise(config, inputs.architecture, self.mechanics, workload)
         self._started = False
 
         self.overview: Overview = describe(
@@ -204,7 +209,15 @@ class Run:
         # Waits for the slowest loader with more patience than training's collectives have.
         placement.exchange(None)
         optimizer = self._optimizer.build(model.named_parameters())
-        loop = Loop(model, optimizer, objective, placement, self._config, self.mechanics)
+
+        def try_leaner(loop: Loop, error: Exception, tokens: int) -> bool:
+            changed = recover(
+                loop, error, tokens, longest_row=self._workload.longest_row, scratch_dir=scratch_dir
+            )
+            self.mechanics = loop.mechanics
+            return changed
+
+        loop = Loop(model, optimizer, objective, placement, self._config, self.mechanics, try_leaner)
         objective.prepare(loop)
         if checkpoint:
             checkpoint.load_weights(model, placement)

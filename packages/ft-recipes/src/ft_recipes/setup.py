@@ -4,13 +4,13 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import torch
 from torch import nn
 
 import ft_models
 import ft_peft
 from ft_recipes.config import Config
 from ft_recipes.inputs import Inputs
+from ft_recipes.mechanics import stored_dtype
 from ft_recipes.placement import Placement
 
 
@@ -41,8 +41,7 @@ class Setup:
         architecture = built = ft_models.read_config(ft_models.model_folder(name, weights=False))
         if self.most_blocks is not None and self.most_blocks < architecture.num_hidden_layers:
             built = dataclasses.replace(architecture, num_hidden_layers=self.most_blocks)
-        stored = {"bf16": torch.bfloat16, "fp32": torch.float32}.get(self.config.dtype, architecture.dtype)
-        model = ft_models.build_model(built, torch.bfloat16 if stored == torch.float16 else stored)
+        model = ft_models.build_model(built, stored_dtype(self.config, architecture.dtype))
         if quantize:
             ft_peft.quantize_nf4(model)
         self.frozen.append(Frozen(name, architecture, model.requires_grad_(False).eval(), quantize))

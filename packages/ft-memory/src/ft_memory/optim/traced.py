@@ -19,15 +19,13 @@ class TracedOptimizer(LightOptimizer):
 
     def __init__(self, parameters: Iterable[Tensor], state_bytes: dict[torch.dtype, float]) -> None:
         super().__init__(parameters, {"lr": 0.0})
-        self._state_bytes = state_bytes
+        for parameter in self.param_groups[0]["params"]:
+            held = local(parameter)
+            size = round(held.numel() * state_bytes[held.dtype])
+            self.state[parameter] = {"bytes": held.new_empty(size, dtype=torch.uint8)}
 
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
-        for parameter in self.param_groups[0]["params"]:
-            if parameter.grad is None:
-                continue
-            held = local(parameter)
-            if parameter not in self.state:
-                size = round(held.numel() * self._state_bytes[held.dtype])
-                self.state[parameter] = {"bytes": held.new_empty(size, dtype=torch.uint8)}
-            if held.dtype == torch.bfloat16:
-                held.new_empty(min(held.numel(), piece_elements(held)) * _WORKING_BYTES, dtype=torch.uint8)
+        stepped = [local(p) for p in self.param_groups[0]["params"] if p.dtype == torch.bfloat16]
+        if stepped:
+            elements = min(max(map(Tensor.numel, stepped)), piece_elements(stepped[0]))
+            stepped[0].new_empty(elements * _WORKING_BYTES, dtype=torch.uint8)

@@ -15,6 +15,8 @@ from ft_recipes.errors import InputError
 from ft_recipes.paths import absolute, user_path
 from ft_recipes.recipes import Recipe, find_recipe, named_configs
 
+# Stands for rows of max_seq_len tokens, where a plan is made without data.
+NO_DATA = "(none)"
 # Taken as typed, since a path may hold anything that YAML gives a meaning to.
 _TEXT_KEYS = {
     "model",
@@ -29,7 +31,9 @@ _TEXT_KEYS = {
 }
 
 
-def load_config(recipe: str, config: str | Path | None = None, overrides: Iterable[str] = ()) -> Config:
+def load_config(
+    recipe: str, config: str | Path | None = None, overrides: Iterable[str] = (), *, needs_data: bool = True
+) -> Config:
     """Apply a named config or a file, then each override in turn, to the defaults. Raises InputError."""
     found = find_recipe(recipe)
     settings: dict[str, Any] = {}
@@ -41,6 +45,10 @@ def load_config(recipe: str, config: str | Path | None = None, overrides: Iterab
     # A run's own config.yaml repeats that run in a new folder.
     if config is not None and "output_dir" not in typed and _names_own_folder(settings, path):
         del settings["output_dir"]
+    if not needs_data and settings.get("dataset") is None:
+        settings["dataset"] = {}
+    if not needs_data and isinstance(settings["dataset"], dict):
+        settings["dataset"].setdefault("path", NO_DATA)
     return _validate(found, settings)
 
 

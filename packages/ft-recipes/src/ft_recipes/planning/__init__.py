@@ -1,0 +1,1 @@
+"""Predicting a run's memory, and choosing the fastest mechanics that fit."""

@@ -1,0 +1,65 @@
+"""Answering a question in this process, or in another so that this one stays as small as it was."""
+
+import dataclasses
+import logging
+import pickle
+import subprocess
+import sys
+from typing import Any
+
+from ft_recipes.errors import DoesNotFit, InputError
+from ft_recipes.planning.question import Choice, Question
+from ft_recipes.planning.refusal import refusal
+from ft_recipes.planning.search import choose, fits
+
+
+class Untraceable(InputError):
+    """The step cannot run on fake tensors, as when a model branches on the values that it computes."""
+
+
+def answer(question: Question) -> Choice:
+    """Raises DoesNotFit or Untraceable."""
+    logging.disable(logging.CRITICAL)  # A recipe has given its warnings once already.
+    try:
+        choice = choose(question)
+        if fits(choice.peak, question.budget):
+            return choice
+        raise DoesNotFit(refusal(question, choice))
+    except InputError:
+        raise
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0][:200]
+        raise Untraceable(
+            f"The memory of {question.config.model} cannot be predicted, as its step does not run on fake "
+            f"tensors ({type(error).__name__}: {cause}). `ft profile` measures it."
+        ) from error
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def answer_apart(question: Question) -> Choice:
+    """Tracing imports 150 MB of torch's compiler, and needs a process group of its own."""
+    program = "import sys, pickle; sys.path[:] = pickle.load(sys.stdin.buffer); "
+    program += f"from {__name__} import _serve; _serve()"
+    request = pickle.dumps(sys.path) + pickle.dumps(question)
+    done = subprocess.run([sys.executable, "-P", "-c", program], input=request, capture_output=True, check=False)
+    if done.returncode:
+        last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise Untraceable(f"The planner ended with status {done.returncode}. {last}")
+    result = pickle.loads(done.stdout)
+    if isinstance(result, InputError):
+        raise result
+    return result
+
+
+def _serve() -> None:
+    results, sys.stdout = sys.stdout.buffer, sys.stderr
+    result: Choice | InputError
+    try:
+        result = answer(pickle.load(sys.stdin.buffer))
+    except InputError as error:
+        result = error
+    results.write(pickle.dumps(result))
+    results.flush()
+
+

@@ -1,0 +1,105 @@
+"""Resolving a run's `auto` switches before its weights load."""
+
+import dataclasses
+import logging
+
+import torch
+
+import ft_memory
+import ft_models
+from ft_recipes.assembly import Assembly
+from ft_recipes.config import Config
+from ft_recipes.errors import DoesNotFit
+from ft_recipes.mechanics import SWITCHES, Mechanics, activations_per_token
+from ft_recipes.planning.answer import Untraceable, answer_apart
+from ft_recipes.planning.budget import resident_bytes, run_budget
+from ft_recipes.planning.costs import Costs
+from ft_recipes.planning.question import Choice, Question
+from ft_recipes.planning.workload import Workload
+from ft_recipes.recipes import Recipe
+from ft_recipes.sizes import gib
+
+logger = logging.getLogger(__name__)
+
+# A gradient, two moments and a second copy of the gradient, all in fp32.
+_MOST_BYTES_PER_TRAINED_WEIGHT = 16
+_MOST_OVERHEAD = 2**30
+
+
+def resolve(
+    recipe: Recipe, assembly: Assembly, architecture: ft_models.ModelConfig, base: Mechanics, workload: Workload
+) -> Mechanics:
+    """The first process decides, for the process that has the least room. Raises DoesNotFit."""
+    config, placement = assembly.setup.config, assembly.setup.placement
+    question = Question(
+        recipe,
+        config,
+        architecture,
+        base,
+        blocks=len(ft_memory.find_blocks(assembly.setup.model)),
+        workload=workload,
+        device_type=placement.device.type,
+        budget=min(placement.exchange(run_budget(config, placement.device))),
+        resident=max(placement.exchange(resident_bytes())),
+        may_compile=all(placement.exchange(may_compile(config, architecture, placement.device))),
+        shards=placement.world_size // placement.replicas,
+        imagine=getattr(placement, "imagined", None),
+    )
+    outcome = placement.exchange(_decide(question, assembly) if placement.rank == 0 else None)[0]
+    if not isinstance(outcome, Mechanics):
+        raise outcome or AssertionError
+    return outcome
+
+
+def may_compile(config: Config, architecture: ft_models.ModelConfig, device: torch.device | None) -> bool:
+    """Compiled dropout draws other numbers, and another library's model may not compile whole."""
+    return (
+        config.compile == "auto"
+        and isinstance(architecture, ft_models.ModelConfig)
+        and not (config.lora and config.lora.dropout)
+        and (device is None or (device.type in ("cpu", "cuda") and not ft_memory.missing_compiler(device)))
+    )
+
+
+def _decide(question: Question, assembly: Assembly) -> Mechanics | Exception:
+    config, base = question.config, question.mechanics
+    if _generous_bound(question, assembly) <= question.budget:
+        compiles = question.may_compile and Costs.of(question).compile_repays(base)
+        chosen = dataclasses.replace(base, compile=base.compile or compiles)
+        if compiles:
+            logger.info("Chose compile=true, as the run is long enough to repay it.")
+        return chosen
+    if config.memory_budget is None and all(getattr(config, key) != "auto" for key in SWITCHES):
+        return base
+    try:
+        choice = answer_apart(question)
+    except DoesNotFit as error:
+        return error
+    except Untraceable as error:
+        if config.memory_budget is not None:
+            return Untraceable(f"memory_budget cannot take effect. {error} Set the memory switches by hand.")
+        logger.warning("%s Every `auto` switch is off.", error)
+        return base
+    logger.info(_announcement(question, choice))
+    return choice.mechanics
+
+
+def _generous_bound(question: Question, assembly: Assembly) -> int:
+    """More than any trace would give, at no cost. It spares a small run the trace."""
+    mechanics, architecture, setup = question.mechanics, question.architecture, assembly.setup
+    parameters = [p for model in (setup.model, *(each.model for each in setup.frozen)) for p in model.parameters()]
+    held = sum(p.nbytes + p.requires_grad * p.numel() * _MOST_BYTES_PER_TRAINED_WEIGHT for p in parameters)
+    tokens = max(each.tokens for each in question.workload.passes(mechanics.micro_batch_tokens, mechanics.one_pass_tokens))
+    numbers = 2 * activations_per_token(architecture, 0) + 3 * architecture.vocab_size
+    return question.resident + _MOST_OVERHEAD + held + tokens * numbers * torch.float32.itemsize
+
+
+def _announcement(question: Question, choice: Choice) -> str:
+    changed = changed_settings(question.mechanics, choice.mechanics)
+    chose = f"Chose {' '.join(changed)}" if changed else "No memory switch is needed"
+    return f"{chose}: the predicted peak is {gib(choice.peak)} of {gib(question.budget)}."
+
+
+def changed_settings(before: Mechanics, after: Mechanics) -> list[str]:
+    old = before.settings()
+    return [f"{key}={str(value).lower()}" for key, value in after.settings().items() if value != old[key]]

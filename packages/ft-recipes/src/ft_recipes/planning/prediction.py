@@ -1,0 +1,122 @@
+"""From traces of shallow models to the peak memory of the whole one."""
+
+import functools
+import sys
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+import ft_memory
+from ft_recipes.assembly import Assembly
+from ft_recipes.mechanics import Mechanics, optimizer_choice
+from ft_recipes.placement import OneDevice
+from ft_recipes.planning.overhead import overhead
+from ft_recipes.planning.question import KINDS, Question
+from ft_recipes.planning.tracing import BOTTOM, FEWEST_BLOCKS, HEAD, START, TOP, Variant, trace_step
+from ft_recipes.planning.workload import Pass
+
+_TRACED_KINDS = KINDS[:-1]
+Sizes = dict[str, float]
+
+
+class Growth(NamedTuple):
+    """A phase's peak with all blocks, and what each block adds to it."""
+
+    whole: Sizes
+    per_block: Sizes
+
+
+class FrozenBytes(NamedTuple):
+    blocks: int
+    largest_block: int
+    outside: int
+    head: int
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "FrozenBytes":
+        def frozen(module: nn.Module) -> int:
+            return sum(p.nbytes for p in module.parameters() if not p.requires_grad)
+
+        blocks = [frozen(block) for block in ft_memory.find_blocks(model)]
+        head = frozen(model.get_output_embeddings())  # type: ignore[operator]
+        return cls(sum(blocks), max(blocks), frozen(model) - sum(blocks), head)
+
+
+class Predictor:
+    def __init__(self, question: Question) -> None:
+        self.question = question
+        self._on_cpu = question.device_type == "cpu"
+        self._state_bytes = optimizer_choice(question.config).state_bytes(question.device_type)
+        arguments = question.recipe, question.config, question.architecture, question.mechanics.dtype
+        setup = Assembly.of(*arguments, OneDevice(torch.device("cpu"))).setup
+        self.model = setup.model
+        teachers = [frozen.model for frozen in setup.frozen]
+        self._streamed = [FrozenBytes.of(m) for m in ([setup.model] if question.config.lora else []) + teachers]
+        # A teacher keeps no activations, so its depth adds only weights.
+        untraced = (block for model in teachers for block in ft_memory.find_blocks(model)[FEWEST_BLOCKS:])
+        self._untraced = sum(p.nbytes for block in untraced for p in block.parameters()) / question.shards
+        self._growth = functools.cache(self._trace)
+
+    def predict(self, mechanics: Mechanics) -> dict[str, int]:
+        """The peak's bytes by kind."""
+        candidates = [
+            self._placed(sizes, part, mechanics)
+            for largest in self.passes(mechanics)
+            for part, sizes in self._phases(largest, mechanics)
+        ]
+        peak = max(candidates, key=lambda sizes: sum(sizes.values()))
+        peak["overhead"] = overhead(self.question, mechanics, max(each.tokens for each in self.passes(mechanics)), peak)
+        return {kind: max(0, round(peak[kind])) for kind in KINDS}
+
+    def passes(self, mechanics: Mechanics) -> list[Pass]:
+        workload = self.question.workload
+        apart = workload.rows_apart and self._on_cpu
+        limits = (1, 1) if apart else (mechanics.micro_batch_tokens, mechanics.one_pass_tokens)
+        passes = sorted(workload.passes(*limits), key=lambda each: each.alone)
+        if len(passes) == 2 and not mechanics.optimizer_in_bwd:  # One trace that covers both.
+            return [Pass(max(each.tokens for each in passes), alone=False)]
+        return passes
+
+    def _phases(self, largest: Pass, mechanics: Mechanics) -> list[tuple[str, Sizes]]:
+        def traced(checkpointed: bool) -> dict[tuple[int, str], Growth]:
+            return self._growth(Variant(largest, checkpointed, mechanics.offloading, mechanics.optimizer_in_bwd))
+
+        count, blocks = mechanics.checkpointed_blocks, self.question.blocks
+        phases = [(part, growth.whole) for (_, part), growth in traced(count > 0).items()]
+        if 0 < count < blocks:
+            # The checkpointed blocks come first, so at the top each holds what one that is checkpointed holds.
+            lean, share = traced(True), count / blocks * self.question.architecture.num_hidden_layers
+            for phase, plain in traced(False).items():
+                if phase[1] in (TOP, HEAD):
+                    saved = {kind: plain.per_block[kind] - lean[phase].per_block[kind] for kind in _TRACED_KINDS}
+                    phases.append((phase[1], {kind: plain.whole[kind] - share * saved[kind] for kind in saved}))
+        return phases
+
+    def _trace(self, variant: Variant) -> dict[tuple[int, str], Growth]:
+        layers = self.question.architecture.num_hidden_layers
+        fewest = min(layers, FEWEST_BLOCKS)
+        low = high = trace_step(self.question, variant, fewest, self._state_bytes)
+        if layers > fewest:
+            high = trace_step(self.question, variant, fewest + 1, self._state_bytes)
+        growth = {}
+        for phase in low.keys() & high.keys():
+            step = {kind: high[phase].get(kind, 0) - low[phase].get(kind, 0) for kind in _TRACED_KINDS}
+            whole = {kind: low[phase].get(kind, 0) + (layers - fewest) * step[kind] for kind in step}
+            growth[phase] = Growth(dict(whole), dict(step))
+        return growth
+
+    def _placed(self, traced: Sizes, part: str, mechanics: Mechanics) -> Sizes:
+        """Less what lies outside the device's memory during this part of a pass."""
+        sizes = traced | {"weights": traced["weights"] + self._untraced}
+        fsdp = self.question.config.fsdp
+        if fsdp is not None and fsdp.cpu_offload and not self._on_cpu:
+            sizes |= {"weights": 0, "gradients": 0, "optimizer": 0}
+        if mechanics.stream_weights:
+            for frozen in self._streamed:
+                sizes["weights"] -= frozen.blocks + (frozen.outside if self._on_cpu else 0)
+            # A CPU holds the pages that it is reading; a GPU also holds the next block.
+            block = max(frozen.largest_block for frozen in self._streamed) * (1 if self._on_cpu else 2)
+            heads = sum(frozen.head for frozen in self._streamed) if self._on_cpu else 0
+            sizes["weights"] += {TOP: block, BOTTOM: block, HEAD: heads, START: block + heads if len(self._streamed) > 1 else 0}[part]
+        return sizes

@@ -1,0 +1,54 @@
+"""Stepping down when a step fails for what `auto` chose."""
+
+import dataclasses
+import logging
+from pathlib import Path
+
+import torch
+
+import ft_memory
+from ft_recipes.loop import Loop
+from ft_recipes.planning.auto import changed_settings
+
+logger = logging.getLogger(__name__)
+
+
+def recover(loop: Loop, error: Exception, tokens: int, *, longest_row: int, scratch_dir: Path) -> bool:
+    """Change the loop so that a step whose largest pass had `tokens` may succeed, and say whether that was possible.
+
+    With several processes it is not: the others are already waiting in a collective.
+    """
+    before, config = loop.mechanics, loop.config
+    if loop.placement.world_size > 1:
+        return False
+    if isinstance(error, torch.OutOfMemoryError):
+        _step_down(loop, tokens, longest_row, scratch_dir)
+        cause = "ran out of memory"
+    elif (
+        before.compile
+        and config.compile == "auto"
+        and isinstance(error, torch._dynamo.exc.TorchDynamoException)
+    ):
+        torch.compiler.set_stance("force_eager")
+        loop.mechanics = dataclasses.replace(before, compile=False)
+        cause = "could not be compiled"
+    if loop.mechanics == before:
+        return False
+    logger.warning(
+        "The step %s. Trying it again with %s.", cause, " ".join(changed_settings(before, loop.mechanics))
+    )
+    return True
+
+
+def _step_down(loop: Loop, tokens: int, longest_row: int, scratch_dir: Path) -> None:
+    now, config, blocks = loop.mechanics, loop.config, ft_memory.find_blocks(loop.model)
+    may_checkpoint = config.enable_activation_checkpointing == "auto" and config.checkpointed_blocks is None
+    if config.micro_batch_tokens == "auto" and tokens > longest_row:
+        size = max(longest_row, tokens // 2)
+        loop.mechanics = dataclasses.replace(now, micro_batch_tokens=size, one_pass_tokens=size)
+    elif may_checkpoint and now.checkpointed_blocks < len(blocks):
+        ft_memory.checkpoint_blocks(blocks[now.checkpointed_blocks :])
+        loop.mechanics = dataclasses.replace(now, checkpointed_blocks=len(blocks))
+    elif config.enable_activation_offloading == "auto" and not now.offloading:
+        ft_memory.offload_activations(loop.model, blocks, scratch_dir=scratch_dir)
+        loop.mechanics = dataclasses.replace(now, offloading=True)

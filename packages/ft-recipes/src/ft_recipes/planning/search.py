@@ -1,0 +1,167 @@
+"""Choosing the fastest mechanics that fit, among those that the user left to `auto`."""
+
+import dataclasses
+import heapq
+import itertools
+import math
+from collections.abc import Iterator
+
+from ft_recipes.mechanics import Mechanics, steps_piecemeal
+from ft_recipes.planning.costs import Costs
+from ft_recipes.planning.prediction import Predictor
+from ft_recipes.planning.question import Choice, Question
+
+# What is kept free for the prediction's own error.
+MARGIN = 0.04
+_MOST_HALVINGS = 2
+
+
+def fits(peak: float, budget: int) -> bool:
+    return peak <= budget * (1 - MARGIN)
+
+
+def choose(question: Question) -> Choice:
+    """The fastest that fits or, if nothing does, the leanest."""
+    return _Search(question).run()
+
+
+def budget_for(peak: int) -> str:
+    """The least `memory_budget` that it fits, rounded up."""
+    return f"{math.ceil(peak / (1 - MARGIN) / 2**30 * 100) / 100:g}GiB"
+
+
+def lean_peak(question: Question, lean: Mechanics) -> int:
+    """The peak under the leanest mechanics of a similar question, with passes no larger than its rows need."""
+    if question.config.micro_batch_tokens == "auto":
+        size = question.workload.largest_step if lean.optimizer_in_bwd else question.workload.longest_row
+        size = min(size, lean.one_pass_tokens)
+        lean = dataclasses.replace(lean, micro_batch_tokens=size, one_pass_tokens=size)
+    return sum(Predictor(question).predict(lean).values())
+
+
+class _Search:
+    def __init__(self, question: Question) -> None:
+        self._question, self._predictor = question, Predictor(question)
+        self._costs = Costs.of(question)
+        config = question.config
+        self._may_checkpoint = (
+            config.enable_activation_checkpointing == "auto" and not question.mechanics.checkpointed_blocks
+        )
+
+    def run(self) -> Choice:
+        """Tries variants from the fastest down. One that needs checkpointing goes back in at its new cost."""
+        order = itertools.count()
+        queue = sorted((self._cost(each), next(order), each) for each in self._variants())
+        first = self._predict(queue[0][2])
+        least = first if self._fits(first) else self.leanest()
+        if not self._fits(least):
+            return least
+        too_large: list[Mechanics] = []
+        while queue:
+            mechanics = heapq.heappop(queue)[2]
+            if self._floor(first, mechanics) > self._question.budget:
+                continue
+            if not any(_needs_no_less(mechanics, other) for other in too_large):
+                if self._fits(choice := self._predict(mechanics)):
+                    return self._with_compile(choice)
+                too_large.append(mechanics)
+            if self._may_checkpoint and (more := self._more_checkpointed(mechanics, too_large)):
+                heapq.heappush(queue, (self._cost(more), next(order), more))
+        return least
+
+    def leanest(self) -> Choice:
+        blocks = (
+            self._question.blocks if self._may_checkpoint else self._question.mechanics.checkpointed_blocks
+        )
+        variants = [dataclasses.replace(each, checkpointed_blocks=blocks) for each in self._variants()]
+        front = [a for a in variants if not any(a != b and _needs_no_less(a, b) for b in variants)]
+        return min(map(self._predict, front), key=lambda choice: choice.peak)
+
+    def _variants(self) -> Iterator[Mechanics]:
+        config, base = self._question.config, self._question.mechanics
+        streams = config.stream_weights == "auto" and (config.lora or config.teacher) and config.fsdp is None
+        offloads = config.enable_activation_offloading == "auto"
+        for cut, offloading, streaming in itertools.product(
+            self._cuts(),
+            {base.offloading, offloads or base.offloading},
+            {base.stream_weights, bool(streams) or base.stream_weights},
+        ):
+            yield dataclasses.replace(cut, offloading=offloading, stream_weights=streaming)
+
+    def _cuts(self) -> list[Mechanics]:
+        config, base, workload = self._question.config, self._question.mechanics, self._question.workload
+        cuts = [base]
+        if config.micro_batch_tokens == "auto":
+            halved = (base.micro_batch_tokens >> times for times in range(1, _MOST_HALVINGS))
+            sizes = {max(size, workload.longest_row) for size in (*halved, 1)}
+            cuts += [
+                dataclasses.replace(base, micro_batch_tokens=size, one_pass_tokens=size)
+                for size in sorted(sizes, reverse=True)
+            ]
+        # Stepping in backward saves memory only where a step is one pass.
+        whole = max(workload.largest_step, base.one_pass_tokens)
+        may_step = config.optimizer_in_bwd == "auto" and not config.lora and config.clip_grad_norm is None
+        if may_step and steps_piecemeal(config):
+            if config.micro_batch_tokens == "auto" or whole == base.one_pass_tokens:
+                cuts.append(
+                    dataclasses.replace(
+                        base, optimizer_in_bwd=True, micro_batch_tokens=whole, one_pass_tokens=whole
+                    )
+                )
+        elif base.optimizer_in_bwd and config.micro_batch_tokens == "auto":
+            cuts.append(dataclasses.replace(base, micro_batch_tokens=whole, one_pass_tokens=whole))
+        distinct = {
+            (frozenset(self._predictor.passes(cut)), cut.optimizer_in_bwd): cut for cut in reversed(cuts)
+        }
+        return list(reversed(distinct.values()))
+
+    def _more_checkpointed(self, mechanics: Mechanics, too_large: list[Mechanics]) -> Mechanics | None:
+        """The next count of blocks that is worth trying. Finding it takes a trace, so one block comes first."""
+        blocks = self._question.blocks
+        if mechanics.checkpointed_blocks == 0:
+            return dataclasses.replace(mechanics, checkpointed_blocks=blocks if mechanics.offloading else 1)
+        counts = range(mechanics.checkpointed_blocks + 1, blocks + 1)
+        options = [dataclasses.replace(mechanics, checkpointed_blocks=count) for count in counts]
+        if not options or any(_needs_no_less(options[-1], other) for other in too_large):
+            return None
+        if not self._fits(self._predict(options[-1])):
+            too_large.append(options[-1])
+            return None
+        return next(option for option in options if self._fits(self._predict(option)))
+
+    def _with_compile(self, choice: Choice) -> Choice:
+        if self._question.may_compile and self._costs.compile_repays(choice.mechanics):
+            compiled = self._predict(dataclasses.replace(choice.mechanics, compile=True))
+            return compiled if self._fits(compiled) else choice
+        return choice
+
+    def _floor(self, first: Choice, mechanics: Mechanics) -> int:
+        """What no saving of activations or gradients can go below. It spares traces."""
+        kept = first.breakdown["optimizer"]
+        return kept + (
+            first.breakdown["weights"] if mechanics.stream_weights == first.mechanics.stream_weights else 0
+        )
+
+    def _cost(self, mechanics: Mechanics) -> float:
+        """Passes beyond the usual size count as no faster, so that roomy runs keep it."""
+        tokens = max(each.tokens for each in self._predictor.passes(mechanics))
+        usual = max(each.tokens for each in self._predictor.passes(self._question.mechanics))
+        return self._costs.per_token(mechanics, min(tokens, usual))
+
+    def _predict(self, mechanics: Mechanics) -> Choice:
+        return Choice(mechanics, self._predictor.predict(mechanics))
+
+    def _fits(self, choice: Choice) -> bool:
+        return fits(choice.peak, self._question.budget)
+
+
+def _needs_no_less(a: Mechanics, b: Mechanics) -> bool:
+    return (
+        a.optimizer_in_bwd == b.optimizer_in_bwd
+        and a.micro_batch_tokens >= b.micro_batch_tokens
+        and a.one_pass_tokens >= b.one_pass_tokens
+        and (not a.optimizer_in_bwd or a.one_pass_tokens == b.one_pass_tokens)
+        and a.checkpointed_blocks <= b.checkpointed_blocks
+        and a.offloading <= b.offloading
+        and a.stream_weights <= b.stream_weights
+    )

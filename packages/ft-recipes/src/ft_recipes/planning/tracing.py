@@ -1,0 +1,124 @@
+"""One real training step on fake tensors, with a model of two blocks and one of three."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+import ft_memory
+from ft_recipes.assembly import Assembly
+from ft_recipes.batches import micro_batches
+from ft_recipes.data import Example
+from ft_recipes.loop import Loop
+from ft_recipes.placement import OneDevice, Placement
+from ft_recipes.planning.question import Question
+from ft_recipes.planning.workload import Pass
+
+# The parts of a pass. In each, one more block adds the same bytes; those between the ends lie between them.
+START, TOP, HEAD, BOTTOM, _BETWEEN = "start", "last block", "head", "first block", "between"
+FEWEST_BLOCKS = 2
+
+Peaks = dict[tuple[int, str], dict[str, int]]
+"""By the pass's number and its part, the bytes of each kind."""
+
+
+class Variant(NamedTuple):
+    largest: Pass
+    checkpointed: bool
+    offloading: bool
+    optimizer_in_bwd: bool
+
+
+def trace_step(
+    question: Question, variant: Variant, blocks: int, state_bytes: dict[torch.dtype, float]
+) -> Peaks:
+    # In a thread of its own, so that no buffer that is kept for each thread stays fake.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(_trace, question, variant, blocks, state_bytes).result()
+
+
+@contextlib.contextmanager
+def placement_of(question: Question) -> Iterator[Placement]:
+    if question.config.fsdp is None or question.imagine is None:
+        yield OneDevice(torch.device("cpu"))
+        return
+    processes, on_gpus = question.workload.processes, question.device_type != "cpu"
+    with question.imagine(processes, question.shards, question.config.fsdp.sharding, on_gpus) as placement:
+        yield placement
+
+
+def _trace(question: Question, variant: Variant, blocks: int, state_bytes: dict[torch.dtype, float]) -> Peaks:
+    mechanics = dataclasses.replace(
+        question.mechanics,
+        compile=False,
+        stream_weights=False,
+        checkpointed_blocks=question.blocks if variant.checkpointed else 0,
+        offloading=variant.offloading,
+        optimizer_in_bwd=variant.optimizer_in_bwd,
+    )
+    architecture = dataclasses.replace(question.architecture, num_hidden_layers=blocks)
+    with placement_of(question) as placement:
+        assembly = Assembly.of(
+            question.recipe,
+            question.config,
+            architecture,
+            mechanics.dtype,
+            placement,
+            most_frozen_blocks=FEWEST_BLOCKS,
+        )
+        assembly.transform(mechanics, None)
+        with ft_memory.trace_memory(accelerator=question.device_type != "cpu") as trace:
+            assembly.allocate()
+            trace.label("weights")
+            model = assembly.setup.model
+            optimizer = ft_memory.OptimizerChoice.traced(model.parameters(), state_bytes)
+            loop = Loop(model, optimizer, assembly.objective, placement, question.config, mechanics)
+            trace.label("optimizer")
+            _name_phases(loop.model, trace)
+            (batch,) = micro_batches([_documents(question, variant.largest.tokens)], 1, 0, 1)
+            loop.update([batch] * (1 if variant.largest.alone else 2), 1, question.workload.steps)
+    return {phase: peak for phase, peak in trace.peaks().items() if phase and phase[1] != _BETWEEN}
+
+
+def _name_phases(model: nn.Module, trace: ft_memory.MemoryTrace) -> None:
+    number = 0
+
+    def enter(part: str, *_: Any) -> None:
+        nonlocal number
+        number += part == START
+        trace.phase = (number, part)
+
+    def on_the_way_back(part: str, _: nn.Module, __: Any, output: Any) -> None:
+        hidden = output[0] if isinstance(output, tuple) else output
+        if hidden.requires_grad:
+            hidden.register_hook(functools.partial(enter, part))
+
+    blocks = ft_memory.find_blocks(model)
+    first, last = blocks[0], blocks[-1]
+    model.register_forward_pre_hook(functools.partial(enter, START), prepend=True)
+    first.register_forward_pre_hook(functools.partial(enter, _BETWEEN), prepend=True)
+    last.register_forward_pre_hook(functools.partial(enter, TOP), prepend=True)
+    last.register_forward_hook(functools.partial(enter, HEAD))
+    for block in blocks:
+        part = TOP if block is last else BOTTOM if block is first else _BETWEEN
+        block.register_forward_hook(functools.partial(on_the_way_back, part), prepend=True)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.register_post_accumulate_grad_hook(lambda p: trace.label("gradients", [p.grad]))
+    trace.phase = (1, START)
+
+
+def _documents(question: Question, tokens: int) -> list[Example]:
+    """As few documents as hold the tokens, with no opening in common, and every token a target."""
+    workload, draw = question.workload, np.random.default_rng(0)
+    together = workload.documents_per_row
+    count = -(tokens // -workload.longest_row)
+    length = min(max(2, -(tokens // -(count * together))), question.architecture.max_position_embeddings)
+    ids = draw.integers(question.architecture.vocab_size, size=(count * together, length))
+    return [Example(document, document) for document in ids]
