@@ -92,7 +92,6 @@ def test_a_file_that_spells_out_the_defaults_is_accepted(file):
         ("fsdp.sharding=full", "Use lora-distributed"),
         ("teacher=big", "would ignore teacher"),
         ("memory_budget=12", "with its unit"),
-        ("metric_logger=[wandb]", "metric_logger cannot take effect"),
         ("optimizer.lr=", "optimizer.lr=None: should be a valid number"),
         ("lora=null", "Use full-single"),
         ("run_val_every_n_steps=5", "nothing to validate on"),

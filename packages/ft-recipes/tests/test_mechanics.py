@@ -211,7 +211,9 @@ def test_with_bf16_every_base_parameter_is_bf16(train, monkeypatch):
 def choose(base_settings, tiny_model, *overrides, device="cpu", longest=100, recipe="lora-single"):
     config = ft_recipes.load_config(recipe, None, [*base_settings, *overrides])
     architecture, workload = ft_models.read_config(tiny_model()), mechanics.Workload(longest, 3 * longest, 1)
-    return mechanics.choose_mechanics(config, architecture, torch.bfloat16, torch.device(device), workload)
+    chosen = mechanics.choose_mechanics(config, architecture, torch.bfloat16, torch.device(device), workload)
+    mechanics.advise(config, architecture, chosen, workload)
+    return chosen
 
 
 def test_optimizer_in_backward_enlarges_a_pass_only_by_what_it_saves(base_settings, tiny_model):

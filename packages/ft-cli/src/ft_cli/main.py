@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 import ft_recipes
-from ft_cli import launching, plan_command, run_view
+from ft_cli import launching, plan_command, profile_command, result_commands, run_view
 from ft_cli.options import as_json, takes_config
 from ft_cli.terminal import err, out, plain, show_logs
 from ft_recipes import InputError, RunError
@@ -75,7 +75,9 @@ def run(recipe: str, config: str | None, overrides: tuple[str, ...], **torchrun:
 @click.option("--keys-only", is_flag=True, help="Check the settings alone, and look for no model or data.")
 def validate(recipe: str, config: str | None, overrides: tuple[str, ...], keys_only: bool) -> None:
     """Check a config, its model and its data, without training."""
-    ft_recipes.check_config(ft_recipes.load_config(recipe, config, overrides), files=not keys_only)
+    ft_recipes.check_config(
+        ft_recipes.load_config(recipe, config, overrides), files=not keys_only, recipe=recipe
+    )
     out.print(f"The config is valid for {recipe}.")
 
 
@@ -143,4 +145,10 @@ def download(model: str) -> None:
     out.print(plain(folder))
 
 
-main.add_command(plan_command.plan)
+for command in (
+    plan_command.plan,
+    profile_command.profile,
+    profile_command.candidate,
+    *result_commands.COMMANDS,
+):
+    main.add_command(command)

@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import time
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
@@ -85,3 +86,5 @@ def show_close(summary: dict[str, Any]) -> None:
         else ""
     )
     out.print(f"Result: {plain(summary['result'])}{best}")
+    if (report := Path(summary["result"]).with_name("report.html")).exists():
+        out.print(f"Report: {plain(report)}")

@@ -16,6 +16,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ft_memory.optim.gradients import local
 
+_ASKS_THE_DRIVER = "torch.nn.attention.varlen._should_use_cudnn"
+
 
 @dataclass(eq=False)
 class _Allocation:
@@ -115,6 +117,8 @@ def trace_memory(*, accelerator: bool = False) -> Iterator[MemoryTrace]:
         stack.enter_context(mock.patch.object(torch.UntypedStorage, "resize_", seen_resize))
         if accelerator:
             stack.enter_context(mock.patch.multiple(FakeTensor, is_cpu=False, is_cuda=True))
+            stack.enter_context(mock.patch.object(torch.cuda, "is_available", lambda: False))
+            stack.enter_context(mock.patch(_ASKS_THE_DRIVER, lambda _: False, create=True))
             stack.enter_context(mock.patch.object(F, "rms_norm", _rms_norm))
         stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False))
         stack.enter_context(_Watch(trace))

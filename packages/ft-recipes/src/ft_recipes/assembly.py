@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+import ft_memory
 import ft_models
 from ft_recipes.config import Config
 from ft_recipes.inputs import Inputs
@@ -14,6 +15,7 @@ from ft_recipes.objective import Objective
 from ft_recipes.placement import Placement
 from ft_recipes.preparation import apply_techniques, build_trainable, materialise
 from ft_recipes.recipes import Recipe
+from ft_recipes.schedule import Schedule
 from ft_recipes.setup import Setup
 
 
@@ -27,16 +29,20 @@ class Assembly:
         cls,
         recipe: Recipe,
         config: Config,
-        architecture: ft_models.ModelConfig,
+        architecture: ft_models.Architecture,
         dtype: torch.dtype,
         placement: Placement,
         *,
         inputs: Inputs | None = None,
-        steps: int | None = None,
+        schedule: Schedule | None = None,
         most_frozen_blocks: int | None = None,
     ) -> "Assembly":
-        model = build_trainable(architecture, config, dtype)
-        setup = Setup(config, inputs, model, placement, steps, most_blocks=most_frozen_blocks)
+        size = architecture.vocab_size
+        added = list(
+            inputs.tokenizer.added_tokens if inputs else range(size - len(config.added_tokens), size)
+        )
+        model = build_trainable(architecture, config, dtype, added)
+        setup = Setup(config, inputs, model, placement, schedule, most_blocks=most_frozen_blocks)
         return cls(setup, recipe.load()(setup))
 
     def frozen_weights(self) -> list[ft_models.Weights]:
@@ -63,10 +69,14 @@ class Assembly:
             materialise(model, source, self.setup.config, own, self.setup.placement, scratch_dir)
 
     @property
-    def models(self) -> list[ft_models.CausalLM]:
+    def blocks(self) -> int:
+        return len(ft_memory.find_blocks(self.setup.model))
+
+    @property
+    def models(self) -> list[ft_models.Model]:
         return [self.setup.model, *(frozen.model for frozen in self.setup.frozen)]
 
-    def _models(self, mechanics: Mechanics) -> list[tuple[ft_models.CausalLM, Mechanics]]:
+    def _models(self, mechanics: Mechanics) -> list[tuple[ft_models.Model, Mechanics]]:
         """Each with the mechanics that apply to it."""
         streams = mechanics.stream_weights and self.setup.config.lora is not None
         forward_only = dataclasses.replace(mechanics, checkpointed_blocks=0, offloading=False)

@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ft_recipes.data import Example
-from ft_recipes.data.dataset import IGNORE
+from ft_recipes.data import IGNORE, Example
 
 Group = Sequence[Example]
 """Documents that stay together."""
@@ -29,7 +28,7 @@ class MicroBatch(NamedTuple):
 
     def through(self, model: nn.Module, loss_fn: Callable[..., Tensor]) -> Tensor:
         """`loss_fn(hidden_states, head_weight)` of `model` on this batch."""
-        images = [getattr(example, "images", ()) for example in self.examples]
+        images = [example.images for example in self.examples]
         return model(self.ids, self.lengths, loss_fn, **({"images": images} if any(images) else {}))
 
 
@@ -86,4 +85,4 @@ def _join(examples: Sequence[Example]) -> MicroBatch:
 def _needed_length(example: Example) -> int:
     """No target can depend on what follows the last one, so that tail is not run, unless it may hold an image."""
     last_target = int(np.flatnonzero(example.labels != IGNORE).max(initial=0))
-    return last_target if last_target and not getattr(example, "images", ()) else len(example.ids) - 1
+    return last_target if last_target and not example.images else len(example.ids) - 1

@@ -3,37 +3,52 @@
 from collections.abc import Callable
 from typing import Any
 
-import ft_models
+from ft_recipes.added_tokens import starting_weights
+from ft_recipes.assembly import Assembly
 from ft_recipes.config import Config
 from ft_recipes.data import describe_data
 from ft_recipes.inputs import read_inputs
-from ft_recipes.mechanics import Workload, choose_device, choose_mechanics, choose_optimizer
+from ft_recipes.loggers import check_loggers
+from ft_recipes.mechanics import advise, choose_device, choose_mechanics, choose_optimizer, stored_dtype
 from ft_recipes.paths import user_path
-from ft_recipes.preparation import build_trainable
+from ft_recipes.placement import OneDevice
+from ft_recipes.planning.workload import Workload
+from ft_recipes.profiling.tracing import check_traced_steps
+from ft_recipes.recipes import find_recipe
+from ft_recipes.schedule import Schedule
 from ft_recipes.storage.run_folder import RunFolder
 
 
-def check_config(config: Config, *, files: bool = True) -> None:
+def check_config(config: Config, *, files: bool = True, recipe: str | None = None) -> None:
     """Raise the InputError or ModelError that a run would, but download no weights and write no run.
 
-    Without `files`, look for no model, data or folder.
+    Without `files`, look for no model, data or folder. With `recipe`, its own checks are made too.
     """
     device = choose_device(config.device)
     choose_optimizer(config, device)
+    check_loggers(config)
     if not files:
         return
     if config.output_dir is not None:
         RunFolder(user_path(config.output_dir), config).check()
-    inputs = read_inputs(config)
-    choose_mechanics(
-        config, inputs.architecture, inputs.architecture.dtype, device, Workload(inputs.train.longest, 1, 1)
+    found = find_recipe(recipe or ("lora-single" if config.dpo is None else "dpo-single"))
+    inputs = read_inputs(config, pairs=found.pairs)
+    architecture, schedule = inputs.architecture, Schedule(config, len(inputs.train), 1)
+    check_traced_steps(config.profiler, schedule.steps)
+    dtype = stored_dtype(config, architecture.dtype)
+    assembly = Assembly.of(
+        found, config, architecture, dtype, OneDevice(device), inputs=inputs, schedule=schedule
     )
-    build_trainable(inputs.architecture, config, inputs.architecture.dtype)
+    workload = Workload.of(config, inputs.train, schedule, assembly.objective, 1)
+    mechanics = choose_mechanics(
+        config, architecture, architecture.dtype, device, workload, blocks=assembly.blocks
+    )
+    advise(config, architecture, mechanics, workload)
     if (folder := user_path(config.model)).is_dir():
-        ft_models.Weights(folder, ft_models.build_model(inputs.architecture))
+        starting_weights(folder, inputs.tokenizer)
 
 
 def preview_data(config: Config, progress: Callable[[int], None] | None = None) -> dict[str, Any]:
     """Counts, lengths and the first rows of what a run would train on."""
-    inputs = read_inputs(config, progress)
+    inputs = read_inputs(config, progress, pairs=config.dpo is not None)
     return describe_data(inputs.train, inputs.val, inputs.tokenizer)

@@ -8,6 +8,8 @@ import torch
 import xxhash
 
 import ft_models
+from ft_recipes import vision
+from ft_recipes.added_tokens import with_room
 from ft_recipes.config import Config
 from ft_recipes.data import Dataset, load_data
 from ft_recipes.errors import InputError
@@ -21,14 +23,16 @@ _SAME_DIRECTION, _VANISHING_LENGTH = 0.999, 1e-3
 
 @dataclass(frozen=True)
 class Inputs:
-    architecture: ft_models.ModelConfig
+    architecture: ft_models.Architecture
     tokenizer: ft_models.Tokenizer
     train: Dataset
     val: Dataset | None
 
 
-def read_architecture(config: Config) -> ft_models.ModelConfig:
-    return ft_models.read_config(ft_models.model_folder(config.model, weights=False))
+def read_architecture(config: Config) -> ft_models.Architecture:
+    return vision.configure(
+        ft_models.read_config(ft_models.model_folder(config.model, weights=False)), config
+    )
 
 
 def read_inputs(
@@ -37,12 +41,10 @@ def read_inputs(
     """Downloads no weights. `progress` gets the number of rows tokenised so far."""
     folder = ft_models.model_folder(config.model, weights=False)
     architecture = read_architecture(config)
-    tokenizer = ft_models.load_tokenizer(folder)
-    if tokenizer.vocab_size > architecture.vocab_size:
-        raise InputError(
-            f"{config.model}: the tokenizer has {tokenizer.vocab_size} tokens and the model only "
-            f"{architecture.vocab_size}. Use the tokenizer that was published with these weights."
-        )
+    tokenizer = ft_models.load_tokenizer(
+        folder, chat_template=config.chat_template, added_tokens=config.added_tokens
+    )
+    architecture = with_room(architecture, tokenizer)
     max_seq_len = min(config.max_seq_len, architecture.max_position_embeddings)
     if max_seq_len < config.max_seq_len and config.max_seq_len != Config.model_fields["max_seq_len"].default:
         logger.warning(
@@ -56,15 +58,26 @@ def read_inputs(
         val_fraction=config.val_fraction,
         seed=config.seed,
         progress=progress,
+        pairs=pairs,
+        image_tokens=getattr(architecture, "image_tokens", None),
     )
+    # Not by the tokenizer's size: some published ones have ids that their model lacks and no text uses.
+    highest = max(data.highest_id for data in (train, val) if data)
+    if highest >= architecture.vocab_size and highest >= len(
+        ft_models.build_model(architecture).get_input_embeddings().weight
+    ):
+        raise InputError(
+            f"{config.model}: the tokenizer has {tokenizer.vocab_size} tokens and the model only "
+            f"{architecture.vocab_size}. Use the tokenizer that was published with these weights."
+        )
     return Inputs(architecture, tokenizer, train, val)
 
 
 def warn_of_untrained_tokens(inputs: Inputs, weights: ft_models.Weights) -> None:
     """LoRA leaves embeddings as they are, so it cannot teach a token that looks like every unused one."""
-    table = weights["model.embed_tokens.weight"]
+    table = weights.embedding
     untrained = []
-    for token in sorted(inputs.train.chat_token_ids):
+    for token in sorted(inputs.train.chat_token_ids.difference(inputs.tokenizer.added_tokens)):
         start = max(0, token - _NEIGHBOURS)
         rows = table[start : token + _NEIGHBOURS].float()
         own = rows[token - start]
@@ -75,12 +88,14 @@ def warn_of_untrained_tokens(inputs: Inputs, weights: ft_models.Weights) -> None
         logger.warning(
             "The chat template uses %s, which this model seems never to have been trained on. LoRA cannot "
             "teach them, so the result may not end its turns. Start from the model's Instruct version, "
-            "or train all weights with a full recipe.",
+            "list them in added_tokens, which trains their rows, or train all weights with a full recipe.",
             ", ".join(untrained),
         )
 
 
 def fingerprint(weights: ft_models.Weights) -> str:
     """Tells base models apart, wherever they lie, from the start of each tensor."""
-    samples = sorted((name, tensor.flatten()[:64].float().numpy().tobytes()) for name, tensor in weights)
+    samples = sorted(
+        (name, tensor.flatten()[:64].float().numpy().tobytes()) for name, tensor in weights.stored()
+    )
     return xxhash.xxh3_128(b"".join(sample for _, sample in samples)).hexdigest()

@@ -9,7 +9,7 @@ import torch
 import torch.utils.checkpoint
 
 import ft_memory
-from ft_models import ModelConfig, build_model
+from ft_models import Architecture, build_model
 from ft_recipes.config import Config
 from ft_recipes.errors import InputError
 from ft_recipes.planning.workload import Workload
@@ -108,7 +108,7 @@ def choose_optimizer(config: Config, device: torch.device) -> ft_memory.Optimize
 
 def choose_mechanics(
     config: Config,
-    model: ModelConfig,
+    model: Architecture,
     stored: torch.dtype,
     device: torch.device,
     workload: Workload,
@@ -157,7 +157,7 @@ def choose_mechanics(
     )
 
 
-def activations_per_token(model: ModelConfig, checkpointed: int) -> int:
+def activations_per_token(model: Architecture, checkpointed: int) -> int:
     """Roughly how many numbers backward needs."""
     whole_blocks = max(1, model.num_hidden_layers - checkpointed)
     return checkpointed * model.hidden_size + whole_blocks * (
@@ -165,7 +165,7 @@ def activations_per_token(model: ModelConfig, checkpointed: int) -> int:
     )
 
 
-def advise(config: Config, model: ModelConfig, mechanics: Mechanics, workload: Workload) -> None:
+def advise(config: Config, model: Architecture, mechanics: Mechanics, workload: Workload) -> None:
     in_one_pass = workload.step_tokens <= mechanics.one_pass_tokens
     if mechanics.optimizer_in_bwd and not in_one_pass:
         logger.warning(

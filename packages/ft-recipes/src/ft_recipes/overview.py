@@ -3,11 +3,8 @@
 from dataclasses import dataclass
 
 import ft_models
-from ft_recipes.config import Config
-from ft_recipes.inputs import Inputs
-from ft_recipes.mechanics import DTYPES, Mechanics
-from ft_recipes.placement import Placement
-from ft_recipes.schedule import Schedule
+from ft_recipes.job import Job
+from ft_recipes.mechanics import DTYPES
 
 
 @dataclass(frozen=True)
@@ -28,14 +25,15 @@ class Overview:
     techniques: tuple[str, ...]
 
 
-def describe(
-    config: Config,
-    inputs: Inputs,
-    model: ft_models.CausalLM,
-    schedule: Schedule,
-    mechanics: Mechanics,
-    placement: Placement,
-) -> Overview:
+def describe(job: Job) -> Overview:
+    config, inputs, schedule, mechanics, placement = (
+        job.config,
+        job.inputs,
+        job.schedule,
+        job.mechanics,
+        job.placement,
+    )
+    model = job.assembly.setup.model
     names = {dtype: name for name, dtype in DTYPES.items()}
     techniques = {
         "NF4 base": config.lora and config.lora.quantize_base,

@@ -1,7 +1,7 @@
 """From an architecture to a model that is ready to train: the one order of all transforms."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -10,6 +10,8 @@ from torch import Tensor
 import ft_memory
 import ft_models
 import ft_peft
+from ft_recipes import vision
+from ft_recipes.added_tokens import train_added_rows
 from ft_recipes.config import Config
 from ft_recipes.errors import InputError
 from ft_recipes.mechanics import Mechanics
@@ -17,22 +19,25 @@ from ft_recipes.placement import Placement
 
 
 def build_trainable(
-    architecture: ft_models.ModelConfig, config: Config, dtype: torch.dtype
-) -> ft_models.CausalLM:
+    architecture: ft_models.Architecture, config: Config, dtype: torch.dtype, added_ids: Sequence[int] = ()
+) -> ft_models.Model:
     """On the meta device, with `requires_grad` telling what trains."""
     model = ft_models.build_model(architecture, dtype)
     if lora := config.lora:
+        targets = vision.adapter_targets(model, config)
         if lora.quantize_base:
-            ft_peft.quantize_nf4(model)
+            ft_peft.quantize_nf4(model, vision.quantised_layers(model, config))
         try:
-            ft_peft.add_lora(model, **lora.model_dump(exclude={"quantize_base"}))
+            ft_peft.add_lora(model, targets=targets, **lora.model_dump(exclude={"quantize_base", "targets"}))
         except ValueError as error:
             raise InputError(f"lora.targets: {error}") from None
+        train_added_rows(model, added_ids)
+    vision.set_trainable(model, config)
     return model
 
 
 def apply_techniques(
-    model: ft_models.CausalLM,
+    model: ft_models.Model,
     config: Config,
     mechanics: Mechanics,
     placement: Placement,
@@ -55,7 +60,7 @@ def apply_techniques(
 
 
 def materialise(
-    model: ft_models.CausalLM,
+    model: ft_models.Model,
     weights: ft_models.Weights,
     config: Config,
     mechanics: Mechanics,
@@ -70,6 +75,7 @@ def materialise(
     mapped: frozenset[str] = frozenset()
     adapters = itertools.chain(
         _own_rows(ft_peft.initial_factors(model, config.seed), placement),
+        _own_rows(ft_peft.initial_rows(model, weights.__getitem__), placement),
         ft_peft.initial_magnitudes(model, placement.local),
     )
     stream = itertools.chain(stream, adapters)

@@ -12,12 +12,13 @@ from ft_recipes.config import Config
 from ft_recipes.inputs import Inputs
 from ft_recipes.mechanics import stored_dtype
 from ft_recipes.placement import Placement
+from ft_recipes.schedule import Schedule
 
 
 class Frozen(NamedTuple):
     name: str
-    architecture: ft_models.ModelConfig
-    model: ft_models.CausalLM
+    architecture: ft_models.Architecture
+    model: ft_models.Model
     quantized: bool
 
 
@@ -25,16 +26,20 @@ class Frozen(NamedTuple):
 class Setup:
     """Models are still on the meta device: a recipe may change `model`, and should check its inputs.
 
-    The planner calls the function too, with `inputs` and `steps` None and with models of a few blocks.
+    The planner calls the function too, with `inputs` and `schedule` None and with models of a few blocks.
     """
 
     config: Config
     inputs: Inputs | None
-    model: ft_models.CausalLM
+    model: ft_models.Model
     placement: Placement
-    steps: int | None = None
+    schedule: Schedule | None = None
     frozen: list[Frozen] = field(default_factory=list)
     most_blocks: int | None = None
+
+    @property
+    def steps(self) -> int | None:
+        return self.schedule.steps if self.schedule else None
 
     def frozen_model(self, name: str, *, quantize: bool = False) -> nn.Module:
         """A second model, by hub id or folder. The run loads, compiles, streams and shards it like the first."""

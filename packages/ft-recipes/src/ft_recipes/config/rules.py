@@ -28,6 +28,10 @@ def check_rules(recipe: Recipe, config: Config) -> None:
             for key, advice in _KEYS_OF_ONE_RECIPE.items()
         ),
         (
+            bool(config.added_tokens) and config.teacher is not None,
+            "added_tokens would give the student tokens that the teacher lacks. Remove it.",
+        ),
+        (
             "teacher" in recipe.keys and config.teacher is None,
             f"{recipe.name} needs a model to learn from. Set teacher= to a hub id or a folder.",
         ),

@@ -27,7 +27,11 @@ _MOST_OVERHEAD = 2**30
 
 
 def resolve(
-    recipe: Recipe, assembly: Assembly, architecture: ft_models.ModelConfig, base: Mechanics, workload: Workload
+    recipe: Recipe,
+    assembly: Assembly,
+    architecture: ft_models.Architecture,
+    base: Mechanics,
+    workload: Workload,
 ) -> Mechanics:
     """The first process decides, for the process that has the least room. Raises DoesNotFit."""
     config, placement = assembly.setup.config, assembly.setup.placement
@@ -36,7 +40,7 @@ def resolve(
         config,
         architecture,
         base,
-        blocks=len(ft_memory.find_blocks(assembly.setup.model)),
+        blocks=assembly.blocks,
         workload=workload,
         device_type=placement.device.type,
         budget=min(placement.exchange(run_budget(config, placement.device))),
@@ -51,7 +55,7 @@ def resolve(
     return outcome
 
 
-def may_compile(config: Config, architecture: ft_models.ModelConfig, device: torch.device | None) -> bool:
+def may_compile(config: Config, architecture: ft_models.Architecture, device: torch.device | None) -> bool:
     """Compiled dropout draws other numbers, and another library's model may not compile whole."""
     return (
         config.compile == "auto"
@@ -87,9 +91,14 @@ def _decide(question: Question, assembly: Assembly) -> Mechanics | Exception:
 def _generous_bound(question: Question, assembly: Assembly) -> int:
     """More than any trace would give, at no cost. It spares a small run the trace."""
     mechanics, architecture, setup = question.mechanics, question.architecture, assembly.setup
-    parameters = [p for model in (setup.model, *(each.model for each in setup.frozen)) for p in model.parameters()]
+    parameters = [
+        p for model in (setup.model, *(each.model for each in setup.frozen)) for p in model.parameters()
+    ]
     held = sum(p.nbytes + p.requires_grad * p.numel() * _MOST_BYTES_PER_TRAINED_WEIGHT for p in parameters)
-    tokens = max(each.tokens for each in question.workload.passes(mechanics.micro_batch_tokens, mechanics.one_pass_tokens))
+    tokens = max(
+        each.tokens
+        for each in question.workload.passes(mechanics.micro_batch_tokens, mechanics.one_pass_tokens)
+    )
     numbers = 2 * activations_per_token(architecture, 0) + 3 * architecture.vocab_size
     return question.resident + _MOST_OVERHEAD + held + tokens * numbers * torch.float32.itemsize
 

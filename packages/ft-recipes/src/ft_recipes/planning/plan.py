@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-import ft_memory
 from ft_recipes.assembly import Assembly
 from ft_recipes.config import Config
 from ft_recipes.config.loading import NO_DATA
@@ -92,7 +91,7 @@ def ask(name: str, config: Config, processes_per_node: int, nodes: int, imagine:
     else:
         length = min(config.max_seq_len, architecture.max_position_embeddings)
         workload = Workload.of_full_rows(config, length, assembly.objective, processes)
-    blocks = len(ft_memory.find_blocks(assembly.setup.model))
+    blocks = assembly.blocks
     sharding = config.fsdp.sharding if config.fsdp else "none"
     return Question(
         recipe,

@@ -22,7 +22,7 @@ KINDS = ("weights", "gradients", "optimizer", "activations", "overhead")
 class Question:
     recipe: Recipe
     config: Config
-    architecture: ft_models.ModelConfig
+    architecture: ft_models.Architecture
     mechanics: Mechanics
     """With every `auto` switch off."""
     blocks: int

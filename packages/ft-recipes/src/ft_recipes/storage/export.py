@@ -5,6 +5,7 @@ from pathlib import Path
 
 import ft_models
 import ft_peft
+from ft_recipes import vision
 from ft_recipes.config import Config
 from ft_recipes.paths import absolute
 from ft_recipes.placement import Placement
@@ -19,7 +20,8 @@ def export(
     placement: Placement,
     result: Path,
 ) -> None:
-    weights = placement.gather((name, p) for name, p in model.named_parameters() if p.requires_grad)
+    saved = ((name, p) for name, p in model.named_parameters() if p.requires_grad or not config.lora)
+    weights = placement.gather(saved)
     if placement.rank != 0:
         collections.deque(weights, maxlen=0)  # Every process takes part in each gather.
         return
@@ -27,6 +29,7 @@ def export(
     try:
         if config.lora:
             ft_peft.save_adapter(model, partial, base_model=absolute(config.model), weights=weights)
+            vision.save_processor(model, partial)
         else:
             ft_models.save_model(
                 model, partial, source=source, weights=weights, stop_ids=sorted(tokenizer.stop_ids)

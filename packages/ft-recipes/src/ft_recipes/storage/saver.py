@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+import ft_memory
 from ft_recipes.environment import free_host_memory
 from ft_recipes.errors import RunError
 from ft_recipes.placement import Placement
@@ -30,9 +31,12 @@ _MOST_OF_FREE_MEMORY = 0.25
 
 
 class Saver:
-    def __init__(self, folder: Path, placement: Placement, settings: dict[str, Any], keep_last: int) -> None:
+    def __init__(
+        self, folder: Path, placement: Placement, settings: dict[str, Any], keep_last: int, budget: int | None
+    ) -> None:
         self._folder, self._placement = folder, placement
         self._settings, self._keep_last = settings, keep_last
+        self._budget = budget if placement.device.type == "cpu" else None
         self._thread = ThreadPoolExecutor(1, "ft-checkpoint")
         self._writing: Future[None] | None = None
 
@@ -57,6 +61,7 @@ class Saver:
 
         size = sum(tensor.nbytes for tensor in tensors.values()) * self._placement.world_size
         roomy = size < _MOST_OF_FREE_MEMORY * free_host_memory()
+        roomy = roomy and (self._budget is None or ft_memory.peak_memory_bytes() + size < self._budget)
         background = all(self._placement.exchange(roomy and not last))
         tensors = _separate(tensors, copy=background)
         self._writing = self._thread.submit(self._write, tensors, path, progress)
