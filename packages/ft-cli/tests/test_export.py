@@ -62,6 +62,7 @@ def test_an_exported_model_has_the_runs_loss(train, held_out, tmp_path, recipe, 
     done = export(run.folder, "hf", tmp_path / "model", "--dtype", "fp32")
     loss = json.loads(ft("eval", tmp_path / "model", f"dataset.path={held_out}", "--json").stdout)["loss"]
     assert loss == pytest.approx(run.summary["val_loss"], abs=2e-5)
+    assert (ft_models.read_config(tmp_path / "model").vocab_size > 264) == ("added_tokens" in str(keys))
     card = (tmp_path / "model/README.md").read_text()
     assert said in done.stderr
     assert said in card

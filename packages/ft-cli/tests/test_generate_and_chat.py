@@ -181,6 +181,8 @@ def test_a_base_that_has_moved_is_named_with_an_option(train, tiny_model, tmp_pa
     refused = ft("generate", folder, "hi")
     assert (refused.exit_code, "--base" in refused.stderr) == (2, True)
     assert generated(folder, "hi", "--base", moved, *SHORT) == expected
+    for base, warns in ((moved, False), (tiny_model(initializer_range=0.2), True)):
+        assert ("not those" in ft("generate", folder, "hi", "--base", base, *SHORT).stderr) == warns
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -15,9 +16,13 @@ import ft_memory
 import ft_models
 import ft_peft
 from ft_recipes.environment import free_host_memory
-from ft_recipes.errors import InputError
+from ft_recipes.errors import InputError, RunError
+from ft_recipes.inputs import fingerprint
 from ft_recipes.mechanics import DTYPES
 from ft_recipes.results.result import Result
+from ft_recipes.storage.checkpoint import Checkpoint, newest_first
+
+logger = logging.getLogger(__name__)
 
 Stream = Iterator[tuple[str, Tensor]]
 
@@ -41,6 +46,7 @@ class Source:
             weights = ft_models.Weights(
                 ft_models.model_folder(result.model), ft_models.build_model(result.architecture)
             )
+            _warn_of_another_base(result, weights)
         stored = weights.dtype if weights else result.architecture.dtype
         return cls(
             result, weights, DTYPES.get(result.summary.get("dtype", "") if dtype == "auto" else dtype, stored)
@@ -120,6 +126,19 @@ def load_result(
     if hasattr(model, "check_paths"):
         model.check_paths()
     return model
+
+
+def _warn_of_another_base(result: Result, weights: ft_models.Weights) -> None:
+    """An adapter fits any model of the right shapes, and a folder or a hub id can come to hold another."""
+    if result.run is None or result.adapter is None:
+        return
+    with contextlib.suppress(InputError, RunError):
+        checkpoint = next(filter(None, map(Checkpoint.open, newest_first(result.run / "checkpoints"))), None)
+        if checkpoint and fingerprint(weights) not in checkpoint.settings.values():
+            logger.warning(
+                "The weights of %s are not those that the adapter was trained on. Name those with --base.",
+                result.model,
+            )
 
 
 def _compute_dtype(source: Source, device: torch.device, asked: str) -> torch.dtype:
