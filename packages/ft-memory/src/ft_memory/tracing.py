@@ -11,12 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch._subclasses import FakeTensor, FakeTensorMode
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ft_memory.fake_ops import run_fake
 from ft_memory.optim.gradients import local
 
-_ASKS_THE_DRIVER = "torch.nn.attention.varlen._should_use_cudnn"
+_DEVICE_OF = torch.ops.prim.device.default
 
 
 @dataclass(eq=False)
@@ -64,35 +64,20 @@ class MemoryTrace:
 
 
 class _Watch(TorchDispatchMode):
-    """Token ids and what is made from them alone stay real, so that code may still branch on them."""
-
-    def __init__(self, trace: MemoryTrace) -> None:
+    def __init__(self, trace: MemoryTrace, fake: FakeTensorMode) -> None:
         super().__init__()
-        self._trace = trace
+        self._trace, self._fake = trace, fake
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        if function is _DEVICE_OF and isinstance(args[0], FakeTensor):
+            return torch.device("meta") if self._fake.in_kernel_invocation else args[0].fake_device
         if any(kind not in (Tensor, FakeTensor) for kind in types):
             return NotImplemented  # A wrapper such as DTensor comes back with its inner tensors.
-        with unset_fake_temporarily() if not types and _is_indexing(function, args, kwargs) else _NOTHING:
-            result = function(*args, **kwargs)
+        result = run_fake(self._fake, function, args, kwargs or {})
         for tensor in result if isinstance(result, tuple | list) else (result,):
             if isinstance(tensor, FakeTensor) and tensor.fake_device.type != "meta":
                 self._trace._see(tensor.untyped_storage())
         return result
-
-
-_NOTHING = contextlib.nullcontext()
-
-
-def _is_indexing(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    first = args[0] if args else None
-    if isinstance(first, tuple | list) and first:
-        first = first[0]
-    if isinstance(first, Tensor):
-        return not (first.is_meta or first.is_floating_point())
-    dtype = kwargs.get("dtype") or torch.int64
-    return function.overloadpacket is torch.ops.aten.arange and not dtype.is_floating_point
 
 
 @contextlib.contextmanager
@@ -117,11 +102,14 @@ def trace_memory(*, accelerator: bool = False) -> Iterator[MemoryTrace]:
         stack.enter_context(mock.patch.object(torch.UntypedStorage, "resize_", seen_resize))
         if accelerator:
             stack.enter_context(mock.patch.multiple(FakeTensor, is_cpu=False, is_cuda=True))
-            stack.enter_context(mock.patch.object(torch.cuda, "is_available", lambda: False))
-            stack.enter_context(mock.patch(_ASKS_THE_DRIVER, lambda _: False, create=True))
+            stack.enter_context(
+                mock.patch.multiple(
+                    torch.cuda, is_available=lambda: False, get_device_capability=lambda _: (8, 0)
+                )
+            )
             stack.enter_context(mock.patch.object(F, "rms_norm", _rms_norm))
-        stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False))
-        stack.enter_context(_Watch(trace))
+        fake = stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False))
+        stack.enter_context(_Watch(trace, fake))
         yield trace
 
 

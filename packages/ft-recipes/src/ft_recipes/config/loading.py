@@ -24,6 +24,9 @@ _TEXT_KEYS = {
     "chat_template",
     "output_dir",
     "path",
+    "system_prompt",
+    "image_dir",
+    "data_dir",
     "sheet",
     "split",
     "subset",
@@ -148,4 +151,5 @@ def as_yaml(config: Config) -> str:
     for key in ("dataset", "dataset_val"):
         for dataset in settings[key] if isinstance(settings[key], list) else filter(None, [settings[key]]):
             dataset["path"] = absolute(dataset["path"])
+            dataset["image_dir"] = dataset["image_dir"] and absolute(dataset["image_dir"])
     return yaml_text.dump(settings)

@@ -1,7 +1,6 @@
 """From traces of shallow models to the peak memory of the whole one."""
 
 import functools
-import sys
 from typing import NamedTuple
 
 import torch
@@ -52,7 +51,9 @@ class Predictor:
         setup = Assembly.of(*arguments, OneDevice(torch.device("cpu"))).setup
         self.model = setup.model
         teachers = [frozen.model for frozen in setup.frozen]
-        self._streamed = [FrozenBytes.of(m) for m in ([setup.model] if question.config.lora else []) + teachers]
+        self._streamed = [
+            FrozenBytes.of(m) for m in ([setup.model] if question.config.lora else []) + teachers
+        ]
         # A teacher keeps no activations, so its depth adds only weights.
         untraced = (block for model in teachers for block in ft_memory.find_blocks(model)[FEWEST_BLOCKS:])
         self._untraced = sum(p.nbytes for block in untraced for p in block.parameters()) / question.shards
@@ -66,7 +67,9 @@ class Predictor:
             for part, sizes in self._phases(largest, mechanics)
         ]
         peak = max(candidates, key=lambda sizes: sum(sizes.values()))
-        peak["overhead"] = overhead(self.question, mechanics, max(each.tokens for each in self.passes(mechanics)), peak)
+        peak["overhead"] = overhead(
+            self.question, mechanics, max(each.tokens for each in self.passes(mechanics)), peak
+        )
         return {kind: max(0, round(peak[kind])) for kind in KINDS}
 
     def passes(self, mechanics: Mechanics) -> list[Pass]:
@@ -79,21 +82,25 @@ class Predictor:
         return passes
 
     def _phases(self, largest: Pass, mechanics: Mechanics) -> list[tuple[str, Sizes]]:
-        def traced(checkpointed: bool) -> dict[tuple[int, str], Growth]:
-            return self._growth(Variant(largest, checkpointed, mechanics.offloading, mechanics.optimizer_in_bwd))
+        def traced(checkpointed: bool) -> dict[str, Growth]:
+            return self._growth(
+                Variant(largest, checkpointed, mechanics.offloading, mechanics.optimizer_in_bwd)
+            )
 
         count, blocks = mechanics.checkpointed_blocks, self.question.blocks
-        phases = [(part, growth.whole) for (_, part), growth in traced(count > 0).items()]
+        phases = [(part, growth.whole) for part, growth in traced(count > 0).items()]
         if 0 < count < blocks:
             # The checkpointed blocks come first, so at the top each holds what one that is checkpointed holds.
             lean, share = traced(True), count / blocks * self.question.architecture.num_hidden_layers
             for phase, plain in traced(False).items():
-                if phase[1] in (TOP, HEAD):
-                    saved = {kind: plain.per_block[kind] - lean[phase].per_block[kind] for kind in _TRACED_KINDS}
-                    phases.append((phase[1], {kind: plain.whole[kind] - share * saved[kind] for kind in saved}))
+                if phase in (TOP, HEAD):
+                    saved = {
+                        kind: plain.per_block[kind] - lean[phase].per_block[kind] for kind in _TRACED_KINDS
+                    }
+                    phases.append((phase, {kind: plain.whole[kind] - share * saved[kind] for kind in saved}))
         return phases
 
-    def _trace(self, variant: Variant) -> dict[tuple[int, str], Growth]:
+    def _trace(self, variant: Variant) -> dict[str, Growth]:
         layers = self.question.architecture.num_hidden_layers
         fewest = min(layers, FEWEST_BLOCKS)
         low = high = trace_step(self.question, variant, fewest, self._state_bytes)
@@ -118,5 +125,10 @@ class Predictor:
             # A CPU holds the pages that it is reading; a GPU also holds the next block.
             block = max(frozen.largest_block for frozen in self._streamed) * (1 if self._on_cpu else 2)
             heads = sum(frozen.head for frozen in self._streamed) if self._on_cpu else 0
-            sizes["weights"] += {TOP: block, BOTTOM: block, HEAD: heads, START: block + heads if len(self._streamed) > 1 else 0}[part]
+            sizes["weights"] += {
+                TOP: block,
+                BOTTOM: block,
+                HEAD: heads,
+                START: block + heads if len(self._streamed) > 1 else 0,
+            }[part]
         return sizes

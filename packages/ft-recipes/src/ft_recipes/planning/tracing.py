@@ -24,8 +24,8 @@ from ft_recipes.planning.workload import Pass
 START, TOP, HEAD, BOTTOM, _BETWEEN = "start", "last block", "head", "first block", "between"
 FEWEST_BLOCKS = 2
 
-Peaks = dict[tuple[int, str], dict[str, int]]
-"""By the pass's number and its part, the bytes of each kind."""
+Peaks = dict[str, dict[str, int]]
+"""For each part of a pass, the bytes of each kind."""
 
 
 class Variant(NamedTuple):
@@ -80,19 +80,25 @@ def _trace(question: Question, variant: Variant, blocks: int, state_bytes: dict[
             optimizer = ft_memory.OptimizerChoice.traced(model.parameters(), state_bytes)
             loop = Loop(model, optimizer, assembly.objective, placement, question.config, mechanics)
             trace.label("optimizer")
-            _name_phases(loop.model, trace)
+            if not variant.largest.alone:
+                _hold_gradients(model)
+                trace.label("gradients")
+            _name_phases(model, trace)
             (batch,) = micro_batches([_documents(question, variant.largest.tokens)], 1, 0, 1)
-            loop.update([batch] * (1 if variant.largest.alone else 2), 1, question.workload.steps)
-    return {phase: peak for phase, peak in trace.peaks().items() if phase and phase[1] != _BETWEEN}
+            loop.update([batch], 1, question.workload.steps)
+    return {phase: peak for phase, peak in trace.peaks().items() if phase not in (None, _BETWEEN)}
+
+
+def _hold_gradients(model: nn.Module) -> None:
+    """As after an earlier pass of the same step."""
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.grad = torch.zeros_like(parameter)
 
 
 def _name_phases(model: nn.Module, trace: ft_memory.MemoryTrace) -> None:
-    number = 0
-
     def enter(part: str, *_: Any) -> None:
-        nonlocal number
-        number += part == START
-        trace.phase = (number, part)
+        trace.phase = part
 
     def on_the_way_back(part: str, _: nn.Module, __: Any, output: Any) -> None:
         hidden = output[0] if isinstance(output, tuple) else output
@@ -101,7 +107,6 @@ def _name_phases(model: nn.Module, trace: ft_memory.MemoryTrace) -> None:
 
     blocks = ft_memory.find_blocks(model)
     first, last = blocks[0], blocks[-1]
-    model.register_forward_pre_hook(functools.partial(enter, START), prepend=True)
     first.register_forward_pre_hook(functools.partial(enter, _BETWEEN), prepend=True)
     last.register_forward_pre_hook(functools.partial(enter, TOP), prepend=True)
     last.register_forward_hook(functools.partial(enter, HEAD))
@@ -111,7 +116,7 @@ def _name_phases(model: nn.Module, trace: ft_memory.MemoryTrace) -> None:
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.register_post_accumulate_grad_hook(lambda p: trace.label("gradients", [p.grad]))
-    trace.phase = (1, START)
+    trace.phase = START
 
 
 def _documents(question: Question, tokens: int) -> list[Example]:
