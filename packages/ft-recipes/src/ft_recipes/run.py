@@ -119,9 +119,11 @@ class Run:
             self.summary = self._finish(loop, folder, sampler, records, progress)
             loggers.finish(self.summary)
 
-    def rehearse(self, scratch_dir: Path) -> Iterator[StepRecord]:
-        """Take the same steps as `train`, but validate, save and export nothing. Raises RunError."""
+    def rehearse(self, scratch_dir: Path, steps: int | None = None) -> Generator[StepRecord, None, None]:
+        """Take the steps of `train`, or its first few, but validate, save and export nothing. Raises RunError."""
         self._start()
+        # Only after planning, which goes by the whole run.
+        self._job.schedule.steps = min(self._job.schedule.steps, steps or self._job.schedule.steps)
         with explained(scratch_dir / "checkpoints"):
             self._loop = self._job.load(None, scratch_dir)
             yield from self._loop.train(self._job.inputs.train, self._job.schedule, 1)

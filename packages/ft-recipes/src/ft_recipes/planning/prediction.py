@@ -83,9 +83,9 @@ class Predictor:
 
     def _phases(self, largest: Pass, mechanics: Mechanics) -> list[tuple[str, Sizes]]:
         def traced(checkpointed: bool) -> dict[str, Growth]:
-            return self._growth(
-                Variant(largest, checkpointed, mechanics.offloading, mechanics.optimizer_in_bwd)
-            )
+            # Before a step's last pass, nothing is stepped in backward.
+            in_backward = mechanics.optimizer_in_bwd and largest.alone
+            return self._growth(Variant(largest, checkpointed, mechanics.offloading, in_backward))
 
         count, blocks = mechanics.checkpointed_blocks, self.question.blocks
         phases = [(part, growth.whole) for part, growth in traced(count > 0).items()]
