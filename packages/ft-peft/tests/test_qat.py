@@ -37,26 +37,29 @@ def adapt(model, nf4=False, **options):
     return model
 
 
-def torchao_config(scheme):
-    from torchao.quantization import Int8DynamicActivationIntxWeightConfig, IntxWeightOnlyConfig, PerGroup
-
-    if scheme == "int4_weight":
-        return IntxWeightOnlyConfig(weight_dtype=torch.int4, granularity=PerGroup(32))
-    return Int8DynamicActivationIntxWeightConfig(weight_dtype=torch.int4, weight_granularity=PerGroup(32))
-
-
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_training_computes_what_torchao_fakes_and_converts_to(scheme):
-    from torchao.quantization import quantize_
-    from torchao.quantization.qat import QATConfig
+def test_training_computes_what_torchao_converts_to(scheme):
+    from torchao import quantization as ao
 
     ours, theirs, x = network(), network(), torch.randn(3, 5, 64)
     ft_peft.prepare_qat(ours, scheme=scheme)
     assert not torch.allclose(ours(x), theirs(x), atol=1e-2)
 
-    for step in ("prepare", "convert"):
-        quantize_(theirs, QATConfig(torchao_config(scheme), step=step))
-        torch.testing.assert_close(ours(x), theirs(x))
+    groups, mapping = ao.PerGroup(32), ao.MappingType.SYMMETRIC_NO_CLIPPING_ERR
+    if scheme == "int4_weight":
+        config = ao.IntxWeightOnlyConfig(weight_dtype=torch.int4, granularity=groups, mapping_type=mapping)
+    else:
+        config = ao.Int8DynamicActivationIntxWeightConfig(
+            weight_dtype=torch.int4, weight_granularity=groups, weight_mapping_type=mapping
+        )
+    ao.quantize_(theirs, config)
+    torch.testing.assert_close(ours(x), theirs(x))
+
+
+def test_a_rounding_error_in_the_weights_moves_hardly_any_to_another_value():
+    weight = network()[0].weight.detach()
+    moved = int4.rounded(weight, 32) - int4.rounded(weight * (1 + 2e-7), 32)
+    assert (moved.abs() > 1e-5).sum() <= 1
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ft_memory import tiled
 from ft_memory.compiling import compiled
+from ft_memory.fakes import few
 
 # Each chunk reads the whole head twice, so fewer rows than this leave the matmuls waiting for memory.
 _CPU_CHUNK_TOKENS = 160
@@ -104,7 +105,7 @@ class ChunkedLoss:
         step = compiled(_step) if self.compile else _step
         chunks = Logits(hidden, weight, self.frozen)
         with torch.autocast(hidden.device.type, enabled=False):
-            for rows in self._runs(hidden):
+            for rows in few(self._runs(hidden), hidden):
                 logits = chunks[rows]
                 values[rows] = step(self.body, logits, self.softcap, *self.arguments(rows))
                 if row_factors is not None:

@@ -1,10 +1,12 @@
 """Products with a weight that is stored in another dtype than the activations, converted a tile at a time."""
 
 import threading
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
+
+from ft_memory.fakes import few, is_fake
 
 # A converted tile stays in a CPU's last cache and is served from the heap, without page faults.
 _CPU_TILE_ELEMENTS = 2**21
@@ -15,7 +17,7 @@ _scratch = threading.local()
 def _tile(like: Tensor, dtype: torch.dtype) -> Tensor:
     """Room for one tile, valid until the next call. On a CPU it is reused, and so already in the cache."""
     size = like.numel() * dtype.itemsize
-    if not like.is_cpu or size > 4 * _CPU_TILE_ELEMENTS or isinstance(like, FakeTensor):
+    if not like.is_cpu or size > 4 * _CPU_TILE_ELEMENTS or is_fake(like):
         return like.new_empty(like.shape, dtype=dtype)
     if len(getattr(_scratch, "bytes", ())) < size:
         with torch.inference_mode(False):
@@ -27,10 +29,10 @@ def _converted(rows: Tensor, dtype: torch.dtype) -> Tensor:
     return rows if rows.dtype == dtype else _tile(rows, dtype).copy_(rows)
 
 
-def _row_runs(weight: Tensor, dtype: torch.dtype) -> list[slice]:
+def _row_runs(weight: Tensor, dtype: torch.dtype) -> Sequence[slice]:
     elements = _CPU_TILE_ELEMENTS if weight.is_cpu else _ACCELERATOR_TILE_ELEMENTS
     step = len(weight) if weight.dtype == dtype else max(1, elements // weight.shape[1])
-    return [slice(start, start + step) for start in range(0, len(weight), step)]
+    return few([slice(start, start + step) for start in range(0, len(weight), step)], weight)
 
 
 def project(x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:

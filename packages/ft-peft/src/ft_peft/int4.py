@@ -30,8 +30,11 @@ def _quantize(weight: Tensor, group_size: int) -> tuple[Tensor, Tensor]:
     ao, block = primitives(), (1, group_size)
     missing = -weight.shape[1] % group_size
     padded = F.pad(weight, (0, missing)) if missing else weight
+    # Plain SYMMETRIC puts a group's most negative weight at exactly -7.5, where its last bit picks the value.
+    # A run would then depend on its number of processes, and a conversion on its device.
+    mapping = ao.MappingType.SYMMETRIC_NO_CLIPPING_ERR
     scales, zeros = ao.choose_qparams_affine(
-        padded, ao.MappingType.SYMMETRIC, block, torch.int8, _LOWEST, _HIGHEST, zero_point_dtype=torch.int8
+        padded, mapping, block, torch.int8, _LOWEST, _HIGHEST, zero_point_dtype=torch.int8
     )
     values = ao.quantize_affine(padded, block, scales, zeros, torch.int8, _LOWEST, _HIGHEST)
     return values, scales.view(len(weight), -1)

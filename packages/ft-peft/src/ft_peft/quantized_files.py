@@ -15,6 +15,7 @@ from ft_peft.linear import NF4_PARTS, AdaptedLinear, dora_gains, select_layers
 from ft_peft.lora import parameter_name
 from ft_peft.qat import ROUNDS_ACTIVATIONS, qat_layers
 from ft_peft.rounding import Rounding
+from ft_peft.rows import ROWS, trained_rows
 
 FORMAT_VERSION = 1
 _MANIFEST = "ft_quantized.json"
@@ -62,7 +63,8 @@ def save_quantized(
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     files = []
-    stream = _converted(layers, rounding, model.named_parameters() if weights is None else weights, device)
+    whole_tables = _with_trained_rows(model, model.named_parameters() if weights is None else weights)
+    stream = _converted(layers, rounding, whole_tables, device)
     for number, tensors in enumerate(_in_files(stream), 1):
         # Not named model*.safetensors, which other loaders would take for floating weights.
         files.append(f"quantized-{number:05}.safetensors")
@@ -75,6 +77,23 @@ def save_quantized(
         "in_features": {path: layer.in_features for path, layer in layers.items()},
     }
     (folder / _MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
+
+
+def _with_trained_rows(
+    model: nn.Module, weights: Iterable[tuple[str, Tensor]]
+) -> Iterator[tuple[str, Tensor]]:
+    """A table comes before the rows that replace some of its own, and waits for them."""
+    ids = {f"{path}.weight": rows.ids for path, rows in trained_rows(model).items()}
+    tables: dict[str, Tensor] = {}
+    for name, tensor in weights:
+        if name in ids:
+            tables[name] = tensor.to("cpu", copy=True)
+        elif name.endswith(ROWS):
+            table = name.removesuffix(ROWS) + "weight"
+            tables[table][ids[table]] = tensor.to(tables[table])
+            yield table, tables.pop(table)
+        else:
+            yield name, tensor
 
 
 def _converted(
