@@ -1,0 +1,75 @@
+"""Distillation, QAT and DPO on two processes give the single-device result."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import ft_peft
+
+CHECKPOINT = "enable_activation_checkpointing=true"
+# name: keys for both runs, keys for the sharded run alone
+CASES = {
+    "distill-lora": (["distill.quantize_teacher=nf4"], [CHECKPOINT]),
+    "distill-full": (["lora=null", "distill.divergence=reverse"], ["optimizer_in_bwd=true"]),
+    "qat-lora": (["lora.dora=true", "lora.quantize_base=nf4", "qat.scheme=int4_weight"], [CHECKPOINT]),
+    "qat-full": (["qat.scheme=int4_weight", "qat.start_step=2"], ["fsdp.sharding=grad_op"]),
+    "dpo-lora": (["dpo.label_smoothing=0.1"], [CHECKPOINT]),
+    "dpo-full": (["lora=null", "optimizer.lr=1e-3"], ["optimizer_in_bwd=true"]),
+}
+pytestmark = pytest.mark.xdist_group("sharded-methods")
+
+
+@pytest.fixture(scope="module")
+def keys(base_settings, tiny_model, tmp_path_factory):
+    """Seven rows in steps of six: the last step leaves one rank without a row."""
+    pairs = tmp_path_factory.mktemp("pairs") / "pairs.jsonl"
+    rows = [{"prompt": f"q{n}", "chosen": "ab" * (n + 1), "rejected": "hgf" * (7 - n)} for n in range(7)]
+    pairs.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+    def of(name):
+        data = f"dataset.path={pairs}" if name.startswith("dpo") else base_settings[1]
+        teacher = tiny_model(hidden_size=128, num_hidden_layers=1, tie_word_embeddings=False)
+        own = [f"teacher={teacher}"] if name.startswith("distill") else []
+        return [data, data.replace("dataset.", "dataset_val."), "report_samples=0", *own, *CASES[name][0]]
+
+    return of
+
+
+@pytest.fixture(scope="module")
+def sharded(base_settings, keys, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sharded")
+    runs = [
+        (
+            f"{name.partition('-')[0]}-distributed",
+            [*base_settings, *keys(name), *alone, f"output_dir={folder / name}"],
+        )
+        for name, (_, alone) in CASES.items()
+    ]
+    (folder / "runs.json").write_text(json.dumps(runs))
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    script = Path(__file__).with_name("sharded_runs.py")
+    subprocess.run([*torchrun, "--nproc-per-node=2", script, folder / "runs.json"], check=True, timeout=600)
+    return folder
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_two_ranks_equal_one(name, sharded, train, keys, finished):
+    one = train(*keys(name), "batch_size=6", recipe=f"{name.partition('-')[0]}-single")
+    two = finished(sharded / name)
+
+    two.assert_same_training(one, tolerance=1e-4)
+    for key in one.steps[-1].keys() - {"seconds", "peak_memory_bytes"}:
+        assert two.steps[-1][key] == pytest.approx(one.steps[-1][key], rel=1e-4, abs=1e-5), key
+    if name.startswith("qat"):
+        ours, theirs = (
+            torch.cat(
+                [tensor.flatten() for _, tensor in ft_peft.dequantized_weights(run.folder / "quantized")]
+            )
+            for run in (two, one)
+        )
+        # A weight halfway between two values may fall to either.
+        assert ((ours - theirs).abs() > 1e-4).sum() <= 5

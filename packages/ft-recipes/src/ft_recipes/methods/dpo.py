@@ -1,0 +1,141 @@
+"""Direct preference optimisation, with no second model: the reference is the model before training."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import xxhash
+from torch import Tensor, nn
+
+import ft_memory
+import ft_peft
+from ft_recipes.batches import MicroBatch
+from ft_recipes.config.schema import DpoConfig
+from ft_recipes.data import Example
+from ft_recipes.data.dataset import IGNORE
+from ft_recipes.errors import InputError
+from ft_recipes.loop import Loop, Rows, in_portions
+from ft_recipes.objective import Objective
+from ft_recipes.setup import Setup
+
+logger = logging.getLogger(__name__)
+
+
+def dpo(setup: Setup) -> Objective:
+    settings = setup.config.dpo or DpoConfig()
+    if settings.loss == "ipo" and settings.label_smoothing:
+        raise InputError("dpo.loss=ipo would ignore dpo.label_smoothing. Remove it, or use dpo.loss=sigmoid.")
+    # A vision model may train whole parts beside its adapters, and those cannot be switched off.
+    trained = [name for name, parameter in setup.model.named_parameters() if parameter.requires_grad]
+    if all(".lora_" in name or ".token_adapter." in name for name in trained):
+        return Preference(settings)
+    return PreferenceWithStoredReference(settings, setup)
+
+
+class Preference(Objective):
+    """A batch's documents are chosen, rejected, chosen, rejected. The reference has its adapters off."""
+
+    figures = ("reward_margin", "reward_accuracy", "chosen_reward", "rejected_reward")
+    whole_rows = rows_apart = True
+
+    def __init__(self, settings: DpoConfig) -> None:
+        self._settings = settings
+
+    def count(self, examples: Sequence[Example]) -> int:
+        return len(examples) // 2
+
+    def __call__(self, model: nn.Module, batch: MicroBatch) -> Tensor:
+        # First, so that its memory is free again before the model's activations pile up.
+        reference = self.reference(model, batch)
+        log_ratios = (self.log_probs(model, batch) - reference).view(-1, 2)
+        chosen, rejected = self._settings.beta * log_ratios.detach().T
+        each = [self._losses(log_ratios, batch), chosen - rejected, chosen > rejected, chosen, rejected]
+        # A filler's backward must run like any other, but count for nothing.
+        return torch.stack([values.float().sum() for values in each]) * bool(batch.examples)
+
+    def _losses(self, log_ratios: Tensor, batch: MicroBatch) -> Tensor:
+        beta, smoothing = self._settings.beta, self._settings.label_smoothing
+        if self._settings.loss == "ipo":
+            tokens = _per_document((batch.targets != IGNORE).long(), batch).clamp(min=1)
+            chosen, rejected = (log_ratios / tokens.view(-1, 2).to(log_ratios)).T
+            return (chosen - rejected - 1 / (2 * beta)).square()
+        margins = beta * (log_ratios[:, 0] - log_ratios[:, 1])
+        return -(1 - smoothing) * F.logsigmoid(margins) - smoothing * F.logsigmoid(-margins)
+
+    def reference(self, model: nn.Module, batch: MicroBatch) -> Tensor:
+        with ft_peft.adapters_off(model), _without_dropout(model):
+            return self.log_probs(model, batch)
+
+    def log_probs(self, model: nn.Module, batch: MicroBatch) -> Tensor:
+        """That of each document's answer."""
+
+        def answers(hidden: Tensor, weight: Tensor | None, head_rows: Any = None, **head: Any) -> Tensor:
+            each = ft_memory.linear_log_probs(
+                hidden, weight, batch.targets, head_rows=head_rows, compile=self.compile, **head
+            )
+            return _per_document(each, batch)
+
+        return batch.through(model, answers)
+
+
+class PreferenceWithStoredReference(Preference):
+    """Scores every answer that the run will meet while the model still has its base weights."""
+
+    def __init__(self, settings: DpoConfig, setup: Setup) -> None:
+        super().__init__(settings)
+        self._setup = setup
+        self._scores: dict[bytes, float] = {}
+
+    @torch.no_grad()
+    def prepare(self, loop: Loop) -> None:
+        logger.info("Computing the reference's log-probabilities.")
+        own: dict[bytes, float] = {}
+        with _without_dropout(loop.model):
+            for rows in self._rows_to_come():
+                for batch in loop.cut(rows, loop.mechanics.micro_batch_tokens):
+                    scores = self.log_probs(loop.model, batch).tolist()
+                    own |= zip(map(_key, batch.examples), scores, strict=False)  # A filler has no examples.
+        for share in loop.placement.exchange(own):
+            self._scores |= share
+
+    def _rows_to_come(self) -> Iterator[Rows]:
+        """Grouped as the run first meets them, so that the reference is rounded as the model is."""
+        inputs, schedule = self._setup.inputs, self._setup.schedule
+        assert inputs is not None and schedule is not None
+        seen: set[int] = set()
+        for step in range(1, schedule.steps + 1):
+            if new := [row for row in schedule.rows(step) if row not in seen]:
+                seen.update(new)
+                yield [inputs.train[row] for row in new]
+        if inputs.val:
+            yield from in_portions(inputs.val)
+
+    def reference(self, model: nn.Module, batch: MicroBatch) -> Tensor:
+        if self._setup.inputs is None or not batch.examples:  # A trace's rows and a filler have no scores.
+            return torch.zeros(len(batch.lengths), device=batch.ids.device)
+        return torch.tensor(
+            [self._scores[_key(example)] for example in batch.examples], device=batch.ids.device
+        )
+
+
+def _per_document(values: Tensor, batch: MicroBatch) -> Tensor:
+    return torch.stack([part.sum() for part in values.split(batch.lengths)])
+
+
+def _key(example: Example) -> bytes:
+    return xxhash.xxh3_128_digest(
+        example.ids.tobytes() + example.labels.tobytes() + repr(example.images).encode()
+    )
+
+
+@contextlib.contextmanager
+def _without_dropout(model: nn.Module) -> Iterator[None]:
+    training = model.training
+    model.eval()
+    try:
+        yield
+    finally:
+        model.train(training)
