@@ -1,0 +1,82 @@
+"""Speed and memory of LoRA DPO in ft and in TRL + PEFT, on the shorter pairs of a preference file."""
+
+import tempfile
+from pathlib import Path
+
+from tools.benchmark.machine import has_native_bf16
+from tools.benchmark.options import benchmark_parser
+from tools.benchmark.pairs import read_pairs
+from tools.benchmark.report import Columns, publish
+from tools.benchmark.rows import write_rows
+from tools.benchmark.runs import Command, Run, ft_command
+from tools.benchmark.turns import run_in_turns
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+STEP_PAIRS, LR = 2, 1e-4
+# TRL has turned `padding_free` off for DPO, and in one epoch `precompute_ref_log_probs` only moves work.
+TRL = {
+    "trl-2": ["--batch-size=2"],
+    "trl-1x2": ["--accumulation=2"],
+    "trl-1x2-checkpointing": ["--accumulation=2", "--checkpointing"],
+}
+COLUMNS: Columns = {
+    "Answer tokens": lambda run: f"{answer_tokens(run):,}",
+    "Seconds": lambda run: f"{run.seconds:.1f}",
+    "Pairs/s": lambda run: f"{len(run.steps) * STEP_PAIRS / run.seconds:.3f}",
+    "Peak GB": lambda run: f"{run.peak_bytes / 1e9:.2f}",
+    "First loss": lambda run: f"{run.first_loss:.4f}",
+}
+
+
+def answer_tokens(run: Run) -> int:
+    return run.summary.get("target_tokens") or sum(step["target_tokens"] for step in run.steps)
+
+
+def trl_command(*arguments: str) -> Command:
+    return lambda folder: ["tools.benchmark.trl_dpo_worker", *arguments, f"--output-dir={folder}"]
+
+
+def ratios(runs: dict[str, Run]) -> dict[str, float]:
+    peers = [name for name in runs if name != "ft"]
+    if "ft" not in runs or not peers:
+        return {}
+    fastest = min(peers, key=lambda name: runs[name].seconds)
+    leanest = min(peers, key=lambda name: runs[name].peak_bytes)
+    return {
+        f"Pairs/s, ft over {fastest}": runs[fastest].seconds / runs["ft"].seconds,
+        **{
+            f"Peak memory, ft over {name}": runs["ft"].peak_bytes / runs[name].peak_bytes
+            for name in (leanest, fastest)
+        },
+    }
+
+
+def main() -> None:
+    trl = TRL | {f"{name}-bf16": [*flags, "--bf16"] for name, flags in TRL.items() if has_native_bf16()}
+    parser = benchmark_parser(__doc__, ["ft", *trl])
+    parser.add_argument("--data", type=Path, required=True, help="JSON with conversations, chosen, rejected")
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--steps", type=int, default=6, help=f"of {STEP_PAIRS} pairs")
+    parser.add_argument("--characters", type=int, default=2000, help="the most in a pair's two conversations")
+    args = parser.parse_args()
+
+    count = args.steps * STEP_PAIRS
+    pairs = read_pairs(args.data, args.characters)[:count]
+    if len(pairs) < count:
+        parser.error(f"{args.data} has only {len(pairs)} pairs that short")
+    with tempfile.TemporaryDirectory() as folder:
+        train = write_rows(Path(folder, "train.jsonl"), pairs)
+        data = [f"model={args.model}", f"dataset.path={train}", f"batch_size={STEP_PAIRS}", "shuffle=false"]
+        settings = ["lora.rank=8", "lora.alpha=16", f"optimizer.lr={LR}", "lr_scheduler.name=constant"]
+        commands = {"ft": ft_command("dpo-single", *data, *settings)} | {
+            name: trl_command(*flags, f"--model={args.model}", f"--train={train}", f"--lr={LR}")
+            for name, flags in trl.items()
+        }
+        runs = run_in_turns({name: commands[name] for name in args.only}, args.steps)
+    publish(f"DPO of {args.model} on {count} pairs", runs, COLUMNS, ratios(runs), args.json)
+    if len({answer_tokens(run) for run in runs.values()}) > 1:
+        raise SystemExit("The candidates scored different tokens, so the ratios do not hold.")
+
+
+if __name__ == "__main__":
+    main()
