@@ -142,8 +142,7 @@ def in_transformers():
 def processor_of():
     """transformers' processor for a vision model's folder, with the Pillow backend."""
 
-    def build(folder, tile_tokens=4):
-        kind = json.loads((folder / "config.json").read_text())["model_type"]
+    def build(folder, kind, tile_tokens=4):
         images = getattr(transformers, PROCESSORS[kind][0]).from_pretrained(folder)
         tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
         if kind == "mllama":

@@ -54,7 +54,7 @@ def test_a_mixed_batch_gives_transformers_loss_and_gradients(
     toy, in_transformers, processor_of, documents, kind
 ):
     ours, theirs = ft_models.load_model(toy(kind)).train(), in_transformers(toy(kind))
-    inputs = encode(processor_of(toy(kind)), documents)
+    inputs = encode(processor_of(toy(kind), kind), documents)
 
     losses = both_losses(ours, theirs, inputs, [paths for _, paths in documents])
     torch.testing.assert_close(*losses)
@@ -70,7 +70,7 @@ def test_bf16_towers_compute_in_fp32(toy, in_transformers, processor_of, documen
     ft_memory.compute_in(ours, torch.float32)
 
     losses = both_losses(
-        ours, theirs, encode(processor_of(folder), documents), [paths for _, paths in documents]
+        ours, theirs, encode(processor_of(folder, kind), documents), [paths for _, paths in documents]
     )
     torch.testing.assert_close(*losses, rtol=1e-3, atol=0)
     sum(losses).backward()
@@ -83,7 +83,7 @@ def test_bf16_towers_compute_in_fp32(toy, in_transformers, processor_of, documen
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("size", [(30, 30), (50, 14), (11, 29), (1, 90), (33, 17)])
 def test_an_image_becomes_the_processors_tokens(toy, processor_of, kind, size):
-    processor, tokens = processor_of(toy(kind)), ft_models.read_config(toy(kind)).image_tokens
+    processor, tokens = processor_of(toy(kind), kind), ft_models.read_config(toy(kind)).image_tokens
     expected = processor(text=f"<|endoftext|>{tokens.placeholder}", images=[[Image.new("RGB", size)]])
     assert (
         processor.tokenizer(f"<|endoftext|>{tokens.expand(*size)}")["input_ids"] == expected["input_ids"][0]
