@@ -77,8 +77,10 @@ class ForeignLM(nn.Module):
         return [path for path, layer in self._plain_layers().items() if layer in inside]
 
     def _plain_layers(self) -> dict[str, nn.Module]:
-        def read_directly(path: str) -> bool:
+        def never_called(path: str) -> bool:
             parent, _, name = path.rpartition(".")
+            if parent.endswith(".encoder_attn"):  # A decoder that was parted from its encoder.
+                return True
             return name in _READ_BY_MIXER and hasattr(self.get_submodule(parent), "A_log")
 
         # transformers' own subclasses of Linear compute something else.
@@ -88,7 +90,7 @@ class ForeignLM(nn.Module):
             if isinstance(module, nn.Linear)
             and not type(module).__module__.startswith("transformers.")
             and module is not self.head
-            and not read_directly(path)
+            and not never_called(path)
         }
 
     def always_runs(self, path: str) -> bool:

@@ -1,5 +1,7 @@
 """Letting any layer take activations of another dtype than its weights are stored in."""
 
+import functools
+from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
@@ -16,20 +18,35 @@ _STRICT = frozenset(
 
 
 def widen_where_needed(network: nn.Module) -> None:
-    """Linear layers and embeddings are left out: they are large, and converted a tile at a time elsewhere."""
+    """Plain linear layers and embeddings are left out: they are large, and converted in tiles elsewhere."""
     for module in network.modules():
-        own = list(module.parameters(recurse=False))
-        if any(p.numel() > 1 for p in own) and not isinstance(module, nn.Linear | nn.Embedding):
-            module.forward = MethodType(_widening_forward, module)  # type: ignore[method-assign]
+        holds_weights = any(parameter.numel() > 1 for parameter in module.parameters(recurse=False))
+        if not holds_weights or type(module) is nn.Linear or isinstance(module, nn.Embedding):
+            continue
+        if isinstance(module, nn.Linear):  # `compute_in` sends these to their class's forward.
+            module.__class__ = _widening_class(type(module))
+        else:
+            module.forward = MethodType(_widening(type(module).forward), module)  # type: ignore[method-assign]
 
 
-def _widening_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    values = (*args, *kwargs.values(), *module._parameters.values())
-    dtypes = {value.dtype for value in values if isinstance(value, Tensor) and value.is_floating_point()}
-    if len(dtypes) < 2:
-        return type(module).forward(module, *args, **kwargs)
-    with _Widening():
-        return type(module).forward(module, *args, **kwargs)
+@functools.cache
+def _widening_class(original: type[nn.Module]) -> type[Any]:
+    members = {"forward": _widening(original.forward), "__module__": original.__module__}
+    return type(original.__name__, (original,), members)
+
+
+# Cached so that blocks of one class share one function, and so one compiled graph.
+@functools.cache
+def _widening(forward: Callable[..., Any]) -> Callable[..., Any]:
+    def widening_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        values = (*args, *kwargs.values(), *module._parameters.values())
+        dtypes = {value.dtype for value in values if isinstance(value, Tensor) and value.is_floating_point()}
+        if len(dtypes) < 2:
+            return forward(module, *args, **kwargs)
+        with _Widening():
+            return forward(module, *args, **kwargs)
+
+    return widening_forward
 
 
 class _Widening(torch.overrides.TorchFunctionMode):
