@@ -26,7 +26,7 @@ SEEING = ("idefics3", "smolvlm", "mllama")
 def keys(toy, image_rows):
     def of(kind, dtype=torch.float32):
         rows = [f"dataset.path={image_rows}", "shuffle=false", "epochs=2"] if kind in SEEING else []
-        return [f"model={toy(kind, dtype)}", *rows]
+        return [f"model={toy(kind, dtype)}", "report_samples=0", *rows]
 
     return of
 

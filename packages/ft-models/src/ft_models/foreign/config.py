@@ -16,6 +16,12 @@ from ft_models.hub import read_json
 _GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 # For recurrent and ALiBi models, which state no limit.
 _ANY_LENGTH = 2**20
+_TURNED_OFF = {
+    "output_hidden_states": False,
+    "output_attentions": False,
+    "layerdrop": 0.0,  # Skipping blocks at random would leave other processes waiting for them.
+    "rescale_every": 0,  # RWKV divides its weights in place when it is evaluated.
+}
 
 
 @dataclass(frozen=True)
@@ -124,7 +130,6 @@ def _make_trainable(settings: Any) -> None:
     settings._attn_implementation = settings._experts_implementation = None
     for section in (settings, settings.get_text_config()):
         section.return_dict = True
-        # Skipping blocks at random would leave other processes waiting for them.
-        for key, off in {"output_hidden_states": False, "output_attentions": False, "layerdrop": 0.0}.items():
+        for key, off in _TURNED_OFF.items():
             if getattr(section, key, off):
                 setattr(section, key, off)

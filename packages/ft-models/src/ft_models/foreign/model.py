@@ -79,7 +79,8 @@ class ForeignLM(nn.Module):
     def _plain_layers(self) -> dict[str, nn.Module]:
         def never_called(path: str) -> bool:
             parent, _, name = path.rpartition(".")
-            if parent.endswith(".encoder_attn"):  # A decoder that was parted from its encoder.
+            # A decoder that was parted from its encoder, and a router that reads the weight itself.
+            if parent.endswith((".encoder_attn", ".router")):
                 return True
             return name in _READ_BY_MIXER and hasattr(self.get_submodule(parent), "A_log")
 
