@@ -163,11 +163,12 @@ def test_a_bad_image_is_named_by_file_and_row(row, complaint, see, write):
     assert see([sound, sound | row], skip_bad_rows=True).skipped == 1
 
 
-def test_a_text_only_model_refuses_images_unless_told_to_ignore_them(load, write):
+def test_a_text_only_model_refuses_images_unless_told_to_ignore_them(load, write, caplog):
     path = write([{"input": "Q", "output": "A", "image": None}, {"input": "Q", "output": "A", "image": ONE}])
     with pytest.raises(InputError, match=r"line 2.*reads only text.*ignore_columns: \['image'\]"):
         load(path)
-    assert len(load(path, ignore_columns=["image"])) == 2
+    assert len(load(path, ignore_columns=["image", "imgae"])) == 2
+    assert "ignore_columns has 'imgae', which no row has" in caplog.text
     with pytest.raises(InputError, match="reads only text"):
         load(write([{"messages": [say("user", {"type": "image", "image": ONE}, ASK), A]}]))
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ft_recipes.data.cache import cache_key, cached_store
-from ft_recipes.data.columns import Layout, find_layout, holds_images
+from ft_recipes.data.columns import Layout, find_layout, holds_images, plain_name
 from ft_recipes.data.config import DatasetConfig
 from ft_recipes.data.encoding import Encoding
 from ft_recipes.data.image_files import ImageReader
@@ -78,6 +78,7 @@ class _Job:
         self._renderer = Renderer(config, encoding, images)
         self._layouts: dict[tuple[str, ...], Layout] = {}
         self._first_layout: Layout | None = None
+        self._never_seen = {plain_name(column): column for column in config.ignore_columns or ()}
         self._source = 0
         self._first_text_source: int | None = None
         self._batch: list[Document] = []
@@ -106,6 +107,8 @@ class _Job:
         if self._first_text_source is not None and len(self._formats) > 1 and len(sources) > 1:
             self._source = self._first_text_source
             self._note(_TEXT_AMONG_CHATS)
+        if self._never_seen:
+            self._note(f"ignore_columns has {listed(self._never_seen.values())}, which no row has.")
         report = {
             "formats": sorted(self._formats),
             "columns": sorted(self._columns),
@@ -137,6 +140,8 @@ class _Job:
         columns = tuple(values)
         layout = self._layouts.get(columns)
         if layout is None:
+            for column in columns if self._never_seen else ():
+                self._never_seen.pop(plain_name(column), None)
             try:
                 layout = find_layout(columns, self._config, pairs=self._encoding.pairs)
             except BadRow:
