@@ -1,0 +1,1 @@
+"""Reads torchtune's recipe names, configs and overrides. Nothing of torchtune is imported."""
