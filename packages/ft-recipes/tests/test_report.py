@@ -95,6 +95,7 @@ def test_sampling_changes_no_result(train, held_out, keys):
 
 def test_a_slow_model_is_cut_off_by_the_clock(train, held_out, monkeypatch):
     monkeypatch.setattr(samples, "_SECONDS_EACH", 0)
+    monkeypatch.setattr(samples, "_PROMPT_TIMES", 0)
     before = samples_of(train(held_out).folder)[0]["before"]
     assert (len(before["text"]), before["cut"]) == (1, True)
 

@@ -27,10 +27,10 @@ def line_chart(title: str, series: Sequence[Series], *, wide: bool = False, from
     series = [each for each in series if each.points]
     if not series:
         return ""
-    width, height = (1080, 320) if wide else (340, 180)
+    width, height = (1080, 320) if wide else (260, 170)
     points = [point for each in series for point in each.points]
     steps, values = [0, *(step for step, _ in points)], [value for _, value in points]
-    x = Axis.covering(steps, 56, width - 12, ticks=12 if wide else 5, whole=True)
+    x = Axis.covering(steps, 56 if wide else 44, width - 12, ticks=12 if wide else 4, whole=True)
     y = Axis.covering([*values, *([0] if from_zero else [])], height - 24, 8, ticks=7 if wide else 4)
     drawn = list(zip(series, COLOURS, strict=False))
     lines = "".join(_draw(each, colour, x, y) for each, colour in drawn)

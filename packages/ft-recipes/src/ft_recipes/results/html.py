@@ -94,9 +94,10 @@ class Axis:
 
 def grid(x: Axis, y: Axis) -> str:
     """SVG for a chart's level lines and both axes' labels. Leave 56 units on the left and 24 below."""
+    tiny = y.ticks[1] - y.ticks[0] < 1e-3 and max(map(abs, y.ticks)) < 0.01
     levels = (
         f'<line class="rule" x1="{x.start}" x2="{x.end}" y1="{y(tick)}" y2="{y(tick)}"/>'
-        f'<text x="{x.start - 8}" y="{y(tick) + 4}" text-anchor="end">{tick_label(tick)}</text>'
+        f'<text x="{x.start - 8}" y="{y(tick) + 4}" text-anchor="end">{tick_label(tick, tiny)}</text>'
         for tick in y.ticks
     )
     labels = (
@@ -106,8 +107,8 @@ def grid(x: Axis, y: Axis) -> str:
     return "".join([*levels, *labels])
 
 
-def tick_label(value: float) -> str:
-    if value and not 1e-3 <= abs(value) < 1e7:
+def tick_label(value: float, with_exponent: bool = False) -> str:
+    if value and (with_exponent or not 1e-3 <= abs(value) < 1e7):
         mantissa, _, exponent = f"{value:.4e}".partition("e")
         return f"{float(mantissa):g}e{int(exponent)}"
     return f"{value:,.7g}"

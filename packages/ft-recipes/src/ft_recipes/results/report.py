@@ -30,7 +30,7 @@ _STYLE = """
 .tiles, .charts, .answers, .columns { display: grid; gap: .75rem; }
 .tiles { grid-template-columns: repeat(auto-fit, minmax(10rem, 1fr)); margin-top: 1.25rem; }
 .tiles b { display: block; font-size: 1.3rem; }
-.charts { grid-template-columns: repeat(auto-fill, minmax(min(20rem, 100%), 1fr)); }
+.charts { grid-template-columns: repeat(auto-fill, minmax(min(15rem, 100%), 1fr)); }
 .wide { grid-column: 1 / -1; overflow-x: auto; }
 .wide svg { min-width: 40rem; }
 figcaption { margin-bottom: .5rem; }
@@ -43,7 +43,9 @@ figcaption { margin-bottom: .5rem; }
 h3 { font-size: .85rem; font-weight: 500; color: var(--faint); margin: 0 0 .2rem; }
 pre { margin: 0; white-space: pre-wrap; font: 13px/1.5 ui-monospace, monospace; max-height: 18rem; overflow: auto; }
 .columns { grid-template-columns: repeat(auto-fit, minmax(min(22rem, 100%), 1fr)); align-items: start; }
-td:first-child { color: var(--faint); white-space: nowrap; }
+table { font-size: 13px; table-layout: fixed; }
+td { padding-block: .15rem; }
+td:first-child { color: var(--faint); width: 55%; }
 """
 
 
@@ -164,10 +166,14 @@ def _samples(run: Path) -> str:
 
 
 def _facts(facts: dict[str, Any]) -> str:
-    def shown(value: Any) -> str:
+    def shown(key: str, value: Any) -> str:
+        if key.endswith("_bytes") and isinstance(value, int):
+            return f"{value:,} ({value / _GIB:.2f} GiB)"
         if isinstance(value, float):
             return f"{value:.6g}"
         return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
-    rows = [(key, shown(value)) for key, value in records.flattened(facts).items() if value not in (None, [])]
+    rows = [
+        (key, shown(key, value)) for key, value in records.flattened(facts).items() if value not in (None, [])
+    ]
     return f'<div class="card">{table(rows)}</div>' if rows else ""

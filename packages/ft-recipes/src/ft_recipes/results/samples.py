@@ -27,7 +27,9 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 # With no longer a prompt, the key-value cache stays below what a training step holds.
 _LONGEST_PROMPT = 512
-_NEW_TOKENS, _SECONDS_EACH = 64, 3.0
+_NEW_TOKENS = 64
+# An answer gets this long or, on a slow model, this many times what its first token took.
+_SECONDS_EACH, _PROMPT_TIMES = 3.0, 5
 _EXAMPLES_SEARCHED = 1000
 _TEXT_OPENING = 32
 _INSTEAD = "`ft generate RUN PROMPT --compare` shows the base model and the result side by side."
@@ -105,14 +107,16 @@ class Sampler:
         asked = {"prompt": self.tokenizer.decode(prompt), "images": list(map(str, images))}
         # The held-out data may have changed before a resume.
         known = next((sample for sample in earlier if asked.items() <= sample.items()), {})
-        tokens, deadline = [], time.monotonic() + _SECONDS_EACH
+        tokens, started, allowed = [], time.monotonic(), 0.0
         cut = False
         stops = self.tokenizer.stop_ids
         for token in ft_models.generate(
             model, prompt, max_new_tokens=_NEW_TOKENS, stop_ids=stops, images=images
         ):
             tokens.append(token)
-            if cut := len(tokens) == _NEW_TOKENS or time.monotonic() > deadline:
+            spent = time.monotonic() - started
+            allowed = allowed or max(_SECONDS_EACH, _PROMPT_TIMES * spent)
+            if cut := len(tokens) == _NEW_TOKENS or spent > allowed:
                 break
         shown = answer[: 2 * _NEW_TOKENS]
         return {
