@@ -9,6 +9,7 @@ Where the group size does not divide a row, zeros fill the last group. They do n
 """
 
 import functools
+import logging
 from typing import Any
 
 import torch
@@ -20,9 +21,13 @@ _LOWEST, _HIGHEST = -8, 7
 
 @functools.cache
 def primitives() -> Any:
-    """Importing torchao takes seconds."""
-    from torchao.quantization import quant_primitives
-
+    """Importing torchao takes seconds, and makes torch log deprecations that a user can do nothing about."""
+    pytree_logger = logging.getLogger("torch.utils._pytree")
+    was_disabled, pytree_logger.disabled = pytree_logger.disabled, True
+    try:
+        from torchao.quantization import quant_primitives
+    finally:
+        pytree_logger.disabled = was_disabled
     return quant_primitives
 
 
