@@ -13,6 +13,7 @@ from tools.benchmark.turns import run_in_turns
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STEP_PAIRS, LR = 2, 1e-4
+FT = {"ft": [], "ft-checkpointing": ["enable_activation_checkpointing=true"]}
 # TRL has turned `padding_free` off for DPO, and in one epoch `precompute_ref_log_probs` only moves work.
 TRL = {
     "trl-2": ["--batch-size=2"],
@@ -37,23 +38,20 @@ def trl_command(*arguments: str) -> Command:
 
 
 def ratios(runs: dict[str, Run]) -> dict[str, float]:
-    peers = [name for name in runs if name != "ft"]
-    if "ft" not in runs or not peers:
-        return {}
-    fastest = min(peers, key=lambda name: runs[name].seconds)
-    leanest = min(peers, key=lambda name: runs[name].peak_bytes)
-    return {
-        f"Pairs/s, ft over {fastest}": runs[fastest].seconds / runs["ft"].seconds,
-        **{
-            f"Peak memory, ft over {name}": runs["ft"].peak_bytes / runs[name].peak_bytes
-            for name in (leanest, fastest)
-        },
-    }
+    """Speed over TRL's fastest setting, and memory over its leanest."""
+    peers = [name for name in runs if name not in FT]
+    figures: dict[str, float] = {}
+    for name in (name for name in runs if name in FT and peers):
+        fastest = min(peers, key=lambda peer: runs[peer].seconds)
+        leanest = min(peers, key=lambda peer: runs[peer].peak_bytes)
+        figures[f"Pairs/s, {name} over {fastest}"] = runs[fastest].seconds / runs[name].seconds
+        figures[f"Peak memory, {name} over {leanest}"] = runs[name].peak_bytes / runs[leanest].peak_bytes
+    return figures
 
 
 def main() -> None:
     trl = TRL | {f"{name}-bf16": [*flags, "--bf16"] for name, flags in TRL.items() if has_native_bf16()}
-    parser = benchmark_parser(__doc__, ["ft", *trl])
+    parser = benchmark_parser(__doc__, FT | trl)
     parser.add_argument("--data", type=Path, required=True, help="JSON with conversations, chosen, rejected")
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--steps", type=int, default=6, help=f"of {STEP_PAIRS} pairs")
@@ -68,7 +66,7 @@ def main() -> None:
         train = write_rows(Path(folder, "train.jsonl"), pairs)
         data = [f"model={args.model}", f"dataset.path={train}", f"batch_size={STEP_PAIRS}", "shuffle=false"]
         settings = ["lora.rank=8", "lora.alpha=16", f"optimizer.lr={LR}", "lr_scheduler.name=constant"]
-        commands = {"ft": ft_command("dpo-single", *data, *settings)} | {
+        commands = {name: ft_command("dpo-single", *data, *settings, *keys) for name, keys in FT.items()} | {
             name: trl_command(*flags, f"--model={args.model}", f"--train={train}", f"--lr={LR}")
             for name, flags in trl.items()
         }

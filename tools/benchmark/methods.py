@@ -19,7 +19,6 @@ from torch import Tensor, nn
 import ft_models
 import ft_peft
 from ft_recipes.data import DatasetConfig, Example, load_data
-from ft_recipes.methods.quantized_model import load_quantized_model
 from tools.benchmark.learning import split
 from tools.benchmark.machine import describe_hardware, versions
 from tools.benchmark.options import benchmark_parser
@@ -64,7 +63,8 @@ class Experiments:
             ("fine-tuned, then quantised", plain / "model"),
             ("QAT, converted", aware / "quantized"),
         ):
-            model = load_quantized_model(folder, dtype=torch.float32)
+            model = ft_models.build_model(ft_models.read_config(folder), torch.float32)
+            ft_peft.load_quantized(model, folder)
             losses[name] = mean_loss(log_probs(model, held_out), held_out)
         return {f"Held-out loss, {name}": loss for name, loss in losses.items()}
 

@@ -14,7 +14,8 @@ import ft_peft
 import ft_recipes
 from ft_recipes.errors import InputError
 from ft_recipes.inputs import read_inputs
-from ft_recipes.methods.quantized_model import load_quantized_model
+from ft_recipes.results.loading import load_result
+from ft_recipes.results.result import find_result
 
 SGD = ["optimizer=null", "optimizer={name: sgd, lr: 0.02}", "lr_scheduler.name=constant"]
 CHECKPOINT = "enable_activation_checkpointing=true"
@@ -169,7 +170,7 @@ def test_the_converted_model_has_the_loss_that_training_measured(run, rows_of, v
     assert finished.weights
 
     folder = finished.folder / "quantized"
-    model = load_quantized_model(folder, dtype=torch.float32)
+    model = load_result(find_result(folder), torch.device("cpu"), compute_dtype="fp32")
     config = ft_recipes.load_config("qat-single", finished.folder / "config.yaml", [])
     loss = F.cross_entropy(*target_logits(model, [row[0] for row in read_inputs(config).val]))
     tolerance = 1e-5 if "qat.scheme=int4_weight" in variant else 1e-3
@@ -308,7 +309,7 @@ def unbroken(run):
 @pytest.mark.parametrize(
     ("variant", "technique"),
     [
-        pytest.param(variant, technique, marks=[pytest.mark.slow] * (technique == "compiled"))
+        pytest.param(variant, technique, marks=[pytest.mark.slow] * (technique in ("selective", "compiled")))
         for variant in VARIANTS
         for technique in TECHNIQUES
         if technique != "streamed" or variant not in ("qat-full", "dpo-full")

@@ -11,7 +11,7 @@ from ft_recipes.batches import MicroBatch
 from ft_recipes.config.schema import QatConfig
 from ft_recipes.errors import InputError
 from ft_recipes.loop import Loop
-from ft_recipes.methods.quantized_model import check_convertible, write_quantized_model
+from ft_recipes.methods.conversion import check_convertible, write_quantized_model
 from ft_recipes.objective import Objective
 from ft_recipes.setup import Setup
 

@@ -4,8 +4,6 @@ import collections
 import logging
 from pathlib import Path
 
-import torch
-
 import ft_models
 import ft_peft
 from ft_recipes.errors import InputError
@@ -45,15 +43,3 @@ def write_quantized_model(setup: Setup, folder: Path) -> None:
         atomic.publish(folder)
     finally:
         atomic.remove(partial)
-
-
-def load_quantized_model(
-    folder: str | Path, *, dtype: torch.dtype | None = None, device: torch.device | str = "cpu"
-) -> ft_models.Model:
-    """Load a run's `quantized` folder for inference. Its layers stay int4 in memory. Raises ModelError."""
-    model = ft_models.build_model(ft_models.read_config(Path(folder)), dtype)
-    try:
-        ft_peft.load_quantized(model, folder, device)
-    except ValueError as error:
-        raise ft_models.ModelError(str(error)) from None
-    return model.eval()
