@@ -13,7 +13,7 @@ import ft_peft
 from ft_recipes.errors import InputError
 
 
-def with_room(architecture: ft_models.ModelConfig, tokenizer: ft_models.Tokenizer) -> ft_models.ModelConfig:
+def with_room(architecture: ft_models.Architecture, tokenizer: ft_models.Tokenizer) -> ft_models.Architecture:
     """The architecture with a row for each added token. A padded table's spare rows are used first."""
     if not tokenizer.added_tokens:
         return architecture
@@ -56,7 +56,7 @@ def _extended(table: Tensor, size: int, spellings: Mapping[int, Sequence[int]]) 
     return extended
 
 
-def train_added_rows(model: ft_models.CausalLM, ids: Sequence[int]) -> None:
+def train_added_rows(model: ft_models.Model, ids: Sequence[int]) -> None:
     """Under LoRA, where the tables themselves are frozen."""
     if ids:
         try:

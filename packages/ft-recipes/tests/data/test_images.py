@@ -164,7 +164,7 @@ def test_a_bad_image_is_named_by_file_and_row(row, complaint, see, write):
 
 
 def test_a_text_only_model_refuses_images_unless_told_to_ignore_them(load, write, caplog):
-    path = write([{"input": "Q", "output": "A", "image": None}, {"input": "Q", "output": "A", "image": ONE}])
+    path = write([{"input": "Q", "output": "A", "image": " "}, {"input": "Q", "output": "A", "image": ONE}])
     with pytest.raises(InputError, match=r"line 2.*reads only text.*ignore_columns: \['image'\]"):
         load(path)
     assert len(load(path, ignore_columns=["image", "imgae"])) == 2

@@ -131,6 +131,8 @@ def read_tools(value: Any, field: str) -> list[Message]:
 
 
 def read_images(value: Any, field: str) -> list[ImageSource]:
+    if isinstance(value, str) and value.isspace():
+        return []
     if isinstance(value, str) and value.lstrip().startswith("[") and value.rstrip().endswith("]"):
         value = from_json(value, field)
     if not isinstance(value, list):
