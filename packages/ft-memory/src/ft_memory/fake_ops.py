@@ -27,6 +27,10 @@ def run_fake(mode: FakeTensorMode, function: Any, args: Any, kwargs: dict[str, A
     kind = _kind(function) if tensors and type(tensors[0]) is FakeTensor else None
     if kind == "in place":
         return args[0]
+    if kind == "new storage":  # torch's mode would keep the storage alive in its cache.
+        with in_kernel_invocation_manager(mode):
+            function(*args, **kwargs)
+        return args[0]
     if kind == "view":
         with in_kernel_invocation_manager(mode):
             view = function(*args, **kwargs)
@@ -58,11 +62,13 @@ def _is_indexing(function: Any, tensors: list[Tensor], kwargs: dict[str, Any]) -
 @functools.cache
 def _kind(function: Any) -> str | None:
     schema = function._schema
+    if schema.name == "aten::set_":
+        return "new storage"
     special = {torch.Tag.inplace_view, torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
     if special.intersection(function.tags) or {str(each.type) for each in schema.returns} != {"Tensor"}:
         return None
     if schema.is_mutable:
-        return "in place" if schema.name.endswith("_") and "set_" not in schema.name else None
+        return "in place" if schema.name.endswith("_") else None
     if function.is_view or schema.name == "aten::_unsafe_view":
         return "view"
     return "new"
