@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 import ft_recipes
-from ft_cli import launching, plan_command, profile_command, result_commands, run_view
+from ft_cli import editing, launching, plan_command, profile_command, result_commands, run_view
 from ft_cli.options import as_json, takes_config
 from ft_cli.terminal import err, out, plain, show_logs
 from ft_recipes import InputError, RunError
@@ -112,21 +112,24 @@ def ls() -> None:
 
 
 @main.command()
-@click.argument("name")
+@click.argument("name", shell_complete=editing.complete_config)
 @click.argument("file", type=click.Path(path_type=Path))
 def cp(name: str, file: Path) -> None:
-    """Copy the named config NAME to a new FILE."""
+    """Copy the named config NAME to a new FILE. A torchtune name or file is translated."""
+    from ft_recipes.torchtune.copying import ft_form
+
     named = ft_recipes.named_configs()
-    if name not in named:
+    text = named[name].read_text(encoding="utf-8") if name in named else ft_form(name)
+    if text is None:
         likely = difflib.get_close_matches(name, named, n=1)
         raise InputError(
             f"{name} is not a named config. " + (f"Did you mean {likely[0]}?" if likely else "See `ft ls`.")
         )
-    target = file / named[name].name if file.is_dir() else file
+    target = file / f"{Path(name).name.removesuffix('.yaml')}.yaml" if file.is_dir() else file
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with target.open("xb") as copy:
-            copy.write(named[name].read_bytes())
+            copy.write(text.encode())
     except OSError as error:
         raise InputError(f"{target} cannot be created: {error.strerror}. Choose another name.") from None
     out.print(plain(target))
@@ -146,6 +149,8 @@ def download(model: str) -> None:
 
 
 for command in (
+    editing.completion,
+    editing.schema,
     plan_command.plan,
     profile_command.profile,
     profile_command.candidate,

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ft_recipes.errors import InputError
+from ft_recipes.torchtune.recipe_names import own_name
 
 if TYPE_CHECKING:
     from ft_recipes.objective import Objective
@@ -89,7 +90,8 @@ def recipe_names() -> list[str]:
 
 
 def find_recipe(name: str) -> Recipe:
-    """Raises InputError."""
+    """It takes torchtune's names too. Raises InputError."""
+    name = own_name(name)
     if name in RECIPES:
         return RECIPES[name]
     for entry in importlib.metadata.entry_points(group=_ENTRY_POINTS, name=name):
@@ -120,5 +122,5 @@ def named_configs() -> dict[str, Path]:
 
 def refuse_processes(name: str, cause: str) -> InputError:
     """Several copies of a single-device recipe would each train alone, into the same folder."""
-    twin = name.replace("-single", "-distributed")
+    twin = own_name(name).replace("-single", "-distributed")
     return InputError(f"{name} runs in one process, {cause}. Use {twin}.")

@@ -25,6 +25,7 @@ from ft_recipes.overview import Overview, describe
 from ft_recipes.paths import user_path
 from ft_recipes.placement import Placer
 from ft_recipes.profiling.tracing import traced
+from ft_recipes.recipes import find_recipe
 from ft_recipes.results.report import write_report
 from ft_recipes.results.samples import Sampler
 from ft_recipes.resuming import check_agreement, check_resumable, result_settings
@@ -57,7 +58,8 @@ class Run:
         progress: Callable[[int], None] | None = None,
         reshape: Callable[[Dataset], Dataset] | None = None,
     ) -> None:
-        self._recipe, self._job = recipe, Job.of(recipe, config, place, progress, reshape)
+        self._recipe = find_recipe(recipe).name
+        self._job = Job.of(recipe, config, place, progress, reshape)
         self._config, self._placement = config, self._job.placement
         self._loop: Loop | None = None
         self._started = False

@@ -38,15 +38,18 @@ def load_config(
     recipe: str, config: str | Path | None = None, overrides: Iterable[str] = (), *, needs_data: bool = True
 ) -> Config:
     """Apply a named config or a file, then each override in turn, to the defaults. Raises InputError."""
-    found = find_recipe(recipe)
-    settings: dict[str, Any] = {}
-    if config is not None:
+    from ft_recipes.torchtune.translation import their_config, translate  # It imports this module.
+
+    found, path = find_recipe(recipe), None
+    settings = their_config(recipe, config) or {}
+    if config is not None and not settings:
         path = _find_file(config)
-        settings = _read(path)
+        settings = read_settings(path)
         _drop_leftovers(settings, found)
+    settings, overrides = translate(recipe, settings, overrides)
     typed = [apply_override(settings, override) for override in overrides]
     # A run's own config.yaml repeats that run in a new folder.
-    if config is not None and "output_dir" not in typed and _names_own_folder(settings, path):
+    if path is not None and "output_dir" not in typed and _names_own_folder(settings, path):
         del settings["output_dir"]
     if not needs_data and settings.get("dataset") is None:
         settings["dataset"] = {}
@@ -66,7 +69,7 @@ def _find_file(config: str | Path) -> Path:
     raise InputError(f"The config {config} is neither a file nor a named config. {advice}")
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_settings(path: Path) -> dict[str, Any]:
     try:
         settings = yaml_text.parse(path.read_bytes(), str(path))
     except OSError as error:
