@@ -72,7 +72,9 @@ def test_a_run_opens_with_its_plan_and_closes_with_its_result(base_settings, tmp
     assert (
         f"{run.summary['val_loss_before']:.4f} before, {run.summary['val_loss']:.4f} after" in result.stdout
     )
-    assert result.stdout.endswith(f"Result: runs/{folder.name}/adapter\n")
+    assert result.stdout.endswith(
+        f"Result: runs/{folder.name}/adapter\nReport: runs/{folder.name}/report.html\n"
+    )
     assert run.summary["tokens_per_s"] == pytest.approx(
         sum(run.column("tokens")) / sum(run.column("seconds"))
     )
@@ -93,8 +95,8 @@ def test_a_run_opens_with_its_plan_and_closes_with_its_result(base_settings, tmp
         ("device=cuda:99", "device=auto"),
         ("optimizer.name=adamm", "optimizer: 'adamm' is not an optimizer"),
         ("optimizer.name=cpu_offload_adamw", "off a GPU"),
-        ("output_dir=mamba", "is not empty"),
-        ("output_dir=mamba/config.json/run", "not a writable folder"),
+        ("output_dir=novel", "is not empty"),
+        ("output_dir=novel/config.json/run", "not a writable folder"),
         ("--config=absent.yaml", "neither a file nor a named config"),
     ],
 )

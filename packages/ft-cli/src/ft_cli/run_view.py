@@ -56,6 +56,8 @@ def follow(records: Iterable["StepRecord"], steps: int) -> None:
             taken, tokens, seconds = taken + 1, tokens + record.tokens, seconds + record.seconds
             left = datetime.timedelta(seconds=round(seconds / taken * (steps - record.step)))
             status = f"loss {record.loss:.4f}  {_speed(tokens / seconds, record.peak_memory_bytes, '  ')}  {left} left"
+            if "reward_margin" in record.figures:
+                status = f"margin {record.figures['reward_margin']:.3f}  {status}"
             progress.update(task, completed=record.step, description=status)
             if progress.disable and (
                 record.step == steps or time.monotonic() - shown > _SECONDS_BETWEEN_LINES
@@ -86,5 +88,7 @@ def show_close(summary: dict[str, Any]) -> None:
         else ""
     )
     out.print(f"Result: {plain(summary['result'])}{best}")
+    if summary.get("quantized"):
+        out.print(f"Quantised: {plain(summary['quantized'])}")
     if (report := Path(summary["result"]).with_name("report.html")).exists():
         out.print(f"Report: {plain(report)}")

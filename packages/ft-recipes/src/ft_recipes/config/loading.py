@@ -149,8 +149,10 @@ def _validate(recipe: Recipe, settings: dict[str, Any]) -> Config:
 def as_yaml(config: Config) -> str:
     """The config in a form that repeats the run from any working directory."""
     settings: dict[str, Any] = config.model_dump() | {"overwrite": False, "resume_from_checkpoint": False}
-    for key in ("model", "teacher", "chat_template", "output_dir"):
+    for key in ("model", "teacher", "output_dir"):
         settings[key] = settings[key] and absolute(settings[key])
+    if config.chat_template and user_path(config.chat_template).is_file():
+        settings["chat_template"] = absolute(config.chat_template)
     for key in ("dataset", "dataset_val"):
         for dataset in settings[key] if isinstance(settings[key], list) else filter(None, [settings[key]]):
             dataset["path"] = absolute(dataset["path"])

@@ -1,11 +1,9 @@
 """Answering a question in this process, or in another so that this one stays as small as it was."""
 
-import dataclasses
 import logging
 import pickle
 import subprocess
 import sys
-from typing import Any
 
 from ft_recipes.errors import DoesNotFit, InputError
 from ft_recipes.planning.question import Choice, Question
