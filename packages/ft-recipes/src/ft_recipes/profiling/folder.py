@@ -33,6 +33,7 @@ def default_folder(profile: Profile) -> Path:
 class ProfileFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._written = ""
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
@@ -90,6 +91,10 @@ class ProfileFolder:
     def write(self, profile: Profile) -> None:
         from ft_recipes.profiling.page import as_html
 
-        atomic.write_text(self.path / FILE_NAME, profile.model_dump_json(indent=1) + "\n")
+        text = profile.model_dump_json(indent=1) + "\n"
+        if text == self._written:  # A row was kept from earlier, and a crowded plot takes seconds.
+            return
+        atomic.write_text(self.path / FILE_NAME, text)
+        self._written = text
         for suffix, render in (("csv", as_csv), ("md", as_markdown), ("html", as_html)):
             atomic.write_text(self.path / f"profile.{suffix}", render(profile))

@@ -23,8 +23,7 @@ _SERIES = {
 STYLE = """
 .plot text { font-family: Arial, "Liberation Sans", Helvetica, sans-serif; }
 .plot .label { paint-order: stroke; stroke: var(--card); stroke-width: 3px; stroke-linejoin: round; }
-.plot .best, .plot .axis { fill: var(--text); }
-.plot .axis { font-size: 13px; }
+.plot .axis { fill: var(--text); font-size: 13px; }
 .plot .leader { stroke: var(--faint); stroke-width: .7; opacity: .7; }
 .plot .front { stroke: var(--text); stroke-width: 1.5; fill: none; opacity: .55; }
 .plot .ring { stroke: var(--text); stroke-width: 1.2; fill: var(--card); }
@@ -46,8 +45,8 @@ def plot(profile: Profile) -> str:
     budget = (profile.memory_budget_bytes or math.inf) / _GIB
     # A budget far above every row would squeeze them into a corner.
     in_view = [budget] if budget < 1.5 * max(peaks) else []
-    x = Axis.covering(_with_margin([*peaks, *in_view]), area.left, area.right, ticks=10)
-    y = Axis.covering(_with_margin(speeds), area.bottom, area.top, ticks=8)
+    x = Axis.covering(_with_margin([*peaks, *in_view], 0.09), area.left, area.right, ticks=16)
+    y = Axis.covering(_with_margin(speeds, 0.04), area.bottom, area.top, ticks=11)
     points = [(x(peak), y(speed)) for peak, speed in zip(peaks, speeds, strict=True)]
     front = sorted(point for point, row in zip(points, rows, strict=True) if row.pareto)
     # In steps, since no setting lies between two rows: the line is the best speed for that much memory.
@@ -63,7 +62,8 @@ def plot(profile: Profile) -> str:
     parts.append(f'<polyline class="front" points="{" ".join(f"{a},{b}" for a, b in corners)}"/>')
     parts += _labels(rows, points, area, lines)
     parts += [_ring(point) for point in front]
-    for row, point in zip(rows, points, strict=True):
+    # Switches that change little crowd around the given config, which must stay on top.
+    for row, point in sorted(zip(rows, points, strict=True), key=lambda each: each[0].kind == "preset"):
         title = f"{row.label}, batch {shape(row)}: {outcome(row)}"
         marker = _marker(point, _series(row)[1], row.changes_result)
         parts.append(f"<g><title>{escape(title)}</title>{marker}</g>")
@@ -73,8 +73,8 @@ def plot(profile: Profile) -> str:
     )
 
 
-def _with_margin(values: Sequence[float]) -> list[float]:
-    margin = max(0.05 * (max(values) - min(values)), 0.01 * max(values))
+def _with_margin(values: Sequence[float], share: float) -> list[float]:
+    margin = max(share * (max(values) - min(values)), 0.01 * max(values))
     return [max(0, min(values) - margin), max(values) + margin]
 
 
@@ -88,7 +88,10 @@ def _labels(rows: Sequence[Row], points: Sequence[Point], area: Box, lines: Sequ
     for row in rows:
         text = row.label if len(row.label) <= _LONGEST_LABEL else row.label[: _LONGEST_LABEL - 1] + "…"
         batch = shape(row) if row.seq_len else f"batch {shape(row)}"
-        texts.append(f"{text}, {batch}" if several and row.kind != "switch" else text)
+        if several and row.kind != "switch":
+            # "all speed-ups" would fill a plot of many batch sizes.
+            text = f"{text.rpartition(' ')[2] if row.kind == 'preset' else text}, {batch}"
+        texts.append(text)
     leaders, words = [], []
     for row, point, text, box in zip(
         rows, points, texts, labels.place(points, texts, area, lines), strict=True
@@ -102,8 +105,8 @@ def _labels(rows: Sequence[Row], points: Sequence[Point], area: Box, lines: Sequ
         if not box.left < point[0] < box.right:
             anchor, at = ("start", box.left + 2) if point[0] < middle else ("end", box.right - 2)
         words.append(
-            f'<text class="label{" best" * row.pareto}" x="{at:.1f}" y="{box.bottom - 3.5:.1f}" '
-            f'text-anchor="{anchor}">{escape(text)}</text>'
+            f'<text class="label" x="{at:.1f}" y="{box.bottom - 3.5:.1f}" '
+            f'text-anchor="{anchor}" style="fill:{_series(row)[1]}">{escape(text)}</text>'
         )
     return leaders + words
 
