@@ -1,15 +1,19 @@
 import itertools
+import json
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 from ft_recipes import InputError, Run
+from ft_recipes.data import Example
 from ft_recipes.errors import DoesNotFit
 from ft_recipes.inputs import read_inputs
 from ft_recipes.loop import Loop
 from ft_recipes.profiling import Sweep, candidates, profile, read_profile, worker
 from ft_recipes.profiling.rows import FixedLength, LongestEarly
+from ft_recipes.schedule import Schedule
 
 BRIEF = {"steps": 2, "warmup_steps": 1, "repeats": 0}
 
@@ -226,10 +230,17 @@ def test_wrong_input_that_only_a_candidate_finds_ends_the_sweep(config, in_proce
     assert profile("lora-single", config(), tmp_path, only=["given"], **BRIEF).complete
 
 
+@pytest.fixture
+def preferences(tmp_path):
+    rows = [{"prompt": f"Say {n}", "chosen": "yes " * n, "rejected": "no"} for n in range(1, 41)]
+    (tmp_path / "pairs.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return f"dataset.path={tmp_path / 'pairs.jsonl'}"
+
+
 @pytest.mark.parametrize("pairs", [False, True])
-def test_made_rows_have_their_length_and_no_opening_in_common(config, pairs):
-    data = read_inputs(config()).train
-    made = FixedLength(data, 100, 40, pairs=pairs)
+def test_made_rows_have_their_length_and_no_opening_in_common(config, preferences, pairs):
+    data = read_inputs(config(preferences, recipe="dpo-single") if pairs else config()).train
+    made = FixedLength(data, 100, 40)
     examples = [example for row in made for example in row]
     assert len(examples) == 40 * (1 + pairs) and {len(example.ids) for example in examples} == {100}
     assert sum(len(example.ids) for example in examples) == made.tokens
@@ -249,5 +260,55 @@ def test_the_longest_row_is_in_the_first_step(config, in_process, tmp_path):
     data = read_inputs(config()).train
     (row,) = profile("lora-single", config("batch_size=1"), tmp_path, only=["given"], **BRIEF).rows
     assert row.steps[0].tokens == data.longest
-    moved = LongestEarly(data, 4)
+    moved = LongestEarly(data, Schedule(config(), len(data), 1))
     assert sorted(tuple(row[0].ids) for row in moved) == sorted(tuple(row[0].ids) for row in data)
+
+    # A short run never meets the longest row of the file, which is the second.
+    short = Schedule(config("batch_size=1", "shuffle=false", "max_steps=1"), len(data), 1)
+    assert np.array_equal(LongestEarly(data, short)[0][0].ids, data[0][0].ids)
+
+
+@pytest.mark.parametrize("method", ["qat", "distill", "dpo", "full-dpo"])
+def test_every_method_runs_on_made_rows(
+    config, in_process, preferences, tiny_model, tmp_path, monkeypatch, method
+):
+    overrides = {
+        "qat": ["qat.start_step=3"],
+        "distill": [f"teacher={tiny_model()}"],
+        "dpo": [preferences],
+        "full-dpo": [preferences, "lora=null"],
+    }
+    read, item = set(), FixedLength.__getitem__
+    recipe = f"{method.removeprefix('full-')}-single"
+    build = Run.__init__
+
+    def noting_rows_after_planning(*arguments, **options):
+        build(*arguments, **options)
+        monkeypatch.setattr(FixedLength, "__getitem__", lambda self, row: read.add(row) or item(self, row))
+
+    monkeypatch.setattr(Run, "__init__", noting_rows_after_planning)
+    given = config(*overrides[method], "batch_size=2", recipe=recipe)
+    result = profile(recipe, given, tmp_path, only=["given"], seq_lens=[24], **BRIEF)
+    (row,) = result.rows
+    assert row.status == "ok", row.reason
+    assert [step.tokens for step in row.steps] == [2 * 24 * (2 if "dpo" in method else 1)] * 3
+    # Full DPO scores its rows beforehand, which must not mean all forty.
+    assert len(read) < 20
+    assert method != "qat" or result.conditions["config"]["qat"]["start_step"] == 1
+
+
+def test_made_rows_keep_their_images():
+    image_token = 9999
+    ids = np.array([1, 2, *[image_token] * 6, 3, 4, 5, 6])
+    example = Example(ids, np.where(np.isin(ids, [4, 5]), ids, -100), (Path("a.png"),))
+
+    class WithImages(list):
+        def __init__(self):
+            super().__init__([[example]])
+            self.tokens, self.target_tokens, self.pairs = 12, 2, False
+
+    (made,) = FixedLength(WithImages(), 40, 1)[0]
+    assert len(made.ids) == 40 and made.images == example.images
+    assert np.flatnonzero(made.ids == image_token).tolist() == [*range(2, 8)]
+    with pytest.raises(InputError, match="at least 10 tokens"):
+        FixedLength(WithImages(), 9, 1)

@@ -5,17 +5,25 @@ import numpy as np
 from ft_recipes.data import Dataset, Example
 from ft_recipes.data.dataset import IGNORE
 from ft_recipes.errors import InputError
+from ft_recipes.schedule import Schedule
 
 _SAMPLED_ROWS = 256
 
 
 class LongestEarly(Dataset):
-    """The same rows, with the longest moved to `position`, so that a few steps show the whole run's peak."""
+    """The same rows, with the longest that the run meets in its first step, so that a few show its peak."""
 
-    def __init__(self, data: Dataset, position: int) -> None:
+    def __init__(self, data: Dataset, schedule: Schedule) -> None:
         vars(self).update(vars(data))
-        longest = int(np.searchsorted(self._row_starts, self._examples["length"].argmax(), side="right")) - 1
-        self._swapped = {position: longest, longest: position}
+        # A pack's documents run apart, and the two sides of a pair together.
+        lengths = (np.add if data.pairs else np.maximum).reduceat(
+            self._examples["length"], self._row_starts[:-1]
+        )
+        met = np.arange(len(data))
+        if schedule.steps * schedule.global_batch < len(data):
+            met = np.concatenate([schedule.rows(step) for step in range(1, schedule.steps + 1)])
+        longest, first = int(met[lengths[met].argmax()]), schedule.rows(1)[0]
+        self._swapped = {first: longest, longest: first}
 
     def __getitem__(self, row: int) -> list[Example]:  # type: ignore[override]
         return super().__getitem__(self._swapped.get(row, row))
@@ -28,18 +36,14 @@ class FixedLength(Dataset):
     once. The two sides of a preference pair share their prompt, as real ones do.
     """
 
-    def __init__(self, data: Dataset, length: int, rows: int, *, pairs: bool) -> None:
+    def __init__(self, data: Dataset, length: int, rows: int) -> None:
         vars(self).update(vars(data))
-        self._rows, self._sides, self.longest = rows, 2 if pairs else 1, length
+        self._rows, self._sides, self.longest = rows, 2 if data.pairs else 1, length
         self._targets = int(np.clip(round(length * data.target_tokens / data.tokens), 1, length - 1))
         sample = [data[row][0] for row in range(0, len(data), 1 + len(data) // _SAMPLED_ROWS)]
         # A token that stands for an image must not occur without one.
-        self._pool = np.concatenate(
-            [e.ids[e.labels != IGNORE] if getattr(e, "images", ()) else e.ids for e in sample]
-        )
-        self._sources = [
-            example for example in sample if not getattr(example, "images", ()) or _opening(example) < length
-        ]
+        self._pool = np.concatenate([e.ids[e.labels != IGNORE] if e.images else e.ids for e in sample])
+        self._sources = [example for example in sample if not example.images or _opening(example) < length]
         if not self._sources:
             least = min(map(_opening, sample)) + 1
             raise InputError(f"A row with its images needs at least {least} tokens. Raise --seq-lens.")
@@ -52,7 +56,7 @@ class FixedLength(Dataset):
     def __getitem__(self, row: int) -> list[Example]:  # type: ignore[override]
         row = range(self._rows)[row]
         generator, source = np.random.default_rng(row), self._sources[row % len(self._sources)]
-        opening = _opening(source) if getattr(source, "images", ()) else 0
+        opening = _opening(source) if source.images else 0
         prompt = generator.choice(self._pool, max(opening, self.longest - self._targets))
         prompt[1:opening] = source.ids[1:opening]
         answers = generator.choice(self._pool, (self._sides, self.longest - len(prompt)))

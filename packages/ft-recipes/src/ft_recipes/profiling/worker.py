@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 import os
+import statistics
 import sys
 import threading
 import time
@@ -15,7 +16,6 @@ import torch
 
 import ft_models
 from ft_recipes.config import Config
-from ft_recipes.config.schema import SchedulerConfig
 from ft_recipes.data import Dataset
 from ft_recipes.errors import DoesNotFit, InputError, RunError
 from ft_recipes.placement import OneDevice, Placement, Placer
@@ -89,7 +89,7 @@ class _Rehearsal:
                         tokens=record.tokens, seconds=record.seconds, compile_seconds=compiling, steady=steady
                     )
                 )
-                result.peak_memory_bytes, result.ran = record.peak_memory_bytes, run.mechanics.settings()
+                result.peak_memory_bytes, result.ran = record.peak_memory_bytes, _ran(run, result.steps)
                 self.save()
                 if sum(step.steady for step in result.steps) == job.steps or number == self._most_steps:
                     break
@@ -98,6 +98,9 @@ class _Rehearsal:
 
     def _prepare(self) -> Run:
         config = self._job.config()
+        if self._job.seq_len:  # Made rows are single documents, and the planner must not expect packs.
+            unpacked = [dataset.model_copy(update={"packed": False}) for dataset in config.train_sets]
+            config = config.model_copy(update={"dataset": unpacked})
         # The run keeps its length where it can, since that decides whether `auto` compiles.
         run = self._run(config)
         if run.overview.steps >= self._most_steps:
@@ -114,13 +117,20 @@ class _Rehearsal:
 
         def reshape(data: Dataset) -> Dataset:
             if self._job.seq_len is None:
-                order = config.model_copy(update={"max_steps": None, "lr_scheduler": SchedulerConfig()})
-                return LongestEarly(data, Schedule(order, len(data), 1).rows(1)[0])
+                return LongestEarly(data, Schedule(config, len(data), self._placement.world_size))
             step = config.batch_size * config.gradient_accumulation_steps * self._placement.world_size
             rows = math.ceil(len(data) / step) * step
-            return FixedLength(data, self._job.seq_len, rows, pairs=config.dpo is not None)
+            return FixedLength(data, self._job.seq_len, rows)
 
         return Run(self._job.recipe, config, place=place if self._place else None, reshape=reshape)
+
+
+def _ran(run: Run, steps: list[Step]) -> dict[str, Any]:
+    """Read after each step, since a step that runs out of GPU memory makes the run leaner."""
+    mechanics, typical = run.mechanics, statistics.median(step.tokens for step in steps)
+    if typical / run.overview.processes > mechanics.one_pass_tokens:
+        return mechanics.settings() | {"micro_batch_tokens": mechanics.micro_batch_tokens}
+    return mechanics.settings()
 
 
 def _conclude(result: Measurement) -> None:
