@@ -76,7 +76,7 @@ class _Rehearsal:
         self.save()
 
         started, compiled = time.perf_counter(), _seconds_compiling()
-        with contextlib.closing(run.rehearse(job.folder)) as records:
+        with contextlib.closing(run.rehearse(job.folder, self._most_steps)) as records:
             for number, record in enumerate(records, 1):
                 if number == 1:
                     result.load_seconds = time.perf_counter() - started - record.seconds
