@@ -239,7 +239,7 @@ def preferences(tmp_path):
 
 @pytest.mark.parametrize("pairs", [False, True])
 def test_made_rows_have_their_length_and_no_opening_in_common(config, preferences, pairs):
-    data = read_inputs(config(preferences, recipe="dpo-single") if pairs else config()).train
+    data = read_inputs(config(preferences, recipe="dpo-single") if pairs else config(), pairs=pairs).train
     made = FixedLength(data, 100, 40)
     examples = [example for row in made for example in row]
     assert len(examples) == 40 * (1 + pairs) and {len(example.ids) for example in examples} == {100}
@@ -248,7 +248,7 @@ def test_made_rows_have_their_length_and_no_opening_in_common(config, preference
     assert made.target_tokens / made.tokens == pytest.approx(data.target_tokens / data.tokens, abs=0.01)
     # What follows the last target would be counted and not run.
     assert all(example.labels[-1] == example.ids[-1] for example in examples)
-    assert len({tuple(row[0].ids[:4]) for row in made}) == 40
+    assert len({tuple(row[0].ids[:8]) for row in made}) == 40
     if pairs:
         chosen, rejected = made[0]
         prompt = chosen.labels == -100

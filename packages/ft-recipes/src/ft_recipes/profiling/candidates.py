@@ -98,10 +98,12 @@ def preset(name: str, given: Given) -> Change:
 def _savings(given: Given) -> list[Settings]:
     config, on_cpu = given.config, given.device.type == "cpu"
     groups = [_checkpointing(True) | {"selective_checkpointing": False}, _offloading(True)]
-    groups += [{"stream_weights": True}, {"optimizer_in_bwd": True}]
+    groups.append({"stream_weights": True})
     # optimizer_in_bwd frees gradients only in a step of one micro-batch, which matters when all weights train.
     if config.lora or config.clip_grad_norm is not None:
         groups.append({"micro_batch_tokens": given.longest_row})
+    else:
+        groups.append({"optimizer_in_bwd": True})
     # On a CPU the library behind these two is resident too, and larger than adapters or one streamed block.
     if config.lora and not (on_cpu and config.fsdp is None):
         groups.append({"lora.quantize_base": "nf4"})

@@ -99,7 +99,7 @@ class Sweep:
         self._device = choose_device(config.device)
 
         # Tokenising and downloading happen here, outside every candidate's time and peak.
-        inputs = read_inputs(self._config, progress)
+        inputs = read_inputs(self._config, progress, pairs=find_recipe(recipe).pairs)
         self._longest_row = inputs.train.longest
         if max(seq_lens, default=0) > (most := inputs.architecture.max_position_embeddings):
             raise InputError(f"--seq-lens has {max(seq_lens)}, and this model takes {most} tokens. Lower it.")

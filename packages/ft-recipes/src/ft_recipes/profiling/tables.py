@@ -70,7 +70,7 @@ def shape(row: Row) -> str:
 
 
 def speed_text(tokens_per_s: float) -> str:
-    return f"{tokens_per_s:,.0f}" if tokens_per_s >= 100 else f"{tokens_per_s:.3g}"
+    return f"{tokens_per_s:,.0f}" if tokens_per_s >= 99.95 else f"{tokens_per_s:#.3g}"
 
 
 def outcome(row: Row) -> str:
@@ -156,7 +156,7 @@ def as_markdown(profile: Profile) -> str:
     for table in tables(profile):
         text = [line([*table.header, "Details"]), line(["---", *["--:"] * len(table.header[1:]), "---"])]
         for _, cells, details in table.lines:
-            detail = " ".join(f"**{heading}:** {_markdown(words)}" for heading, words in details)
+            detail = " · ".join(f"**{heading}:** {_markdown(words)}" for heading, words in details)
             text.append(line([*map(_markdown, cells), detail]))
         parts += [f"## {table.title}", "\n".join(text)]
     return "\n\n".join([*parts, *map(_markdown, footnotes(profile))]) + "\n"
