@@ -158,6 +158,17 @@ def test_generation_works_on_a_model_in_training(family, family_model):
         assert model.eval()(torch.cat([IDS[:50], torch.tensor(text)]))[49:-1].argmax(1).tolist() == text
 
 
+def test_every_named_config_validates_for_one_device_and_for_several():
+    names = ft_recipes.named_configs()
+    assert len(names) > 100
+    for name in names:
+        method = "full" if name.endswith("_full") else "lora"
+        for recipe in (f"{method}-single", f"{method}-distributed"):
+            config = ft_recipes.load_config(recipe, name, ["dataset.path=rows.jsonl"])
+            ft_recipes.check_config(config, files=False)
+            assert bool(config.lora and config.lora.quantize_base) == name.endswith("_qlora")
+
+
 @pytest.mark.parametrize("name", ["qwen3/0.6B_lora", "gemma2/2B_qlora", "phi3/mini_full"])
 def test_a_named_config_of_each_kind_trains_at_toy_size(
     name, family_model, base_settings, finished, tmp_path
@@ -169,7 +180,6 @@ def test_a_named_config_of_each_kind_trains_at_toy_size(
     first, second = finished(tmp_path).column("loss")
 
     assert second < first
-    assert bool(config.lora and config.lora.quantize_base) == name.endswith("_qlora")
 
 
 # Each family once. Between them they put each method, with and without checkpointing, through the compiler.

@@ -79,7 +79,7 @@ def _evaluating(training: list[nn.Module]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        for module in training:
+        for module in training:  # Past nn.Module's __setattr__, which would take milliseconds a token.
             vars(module)["training"] = False
         try:
             yield

@@ -1,7 +1,7 @@
 """The values in config.json, checked as they are read."""
 
 import math
-from typing import Any
+from typing import Any, TypeGuard
 
 from ft_models.errors import ModelError
 
@@ -61,5 +61,5 @@ class Settings(dict[str, Any]):
                 raise NotNative(f"{key} is {self[key]!r}, which ft's own decoder does not compute")
 
 
-def _is_positive(value: Any) -> bool:
+def _is_positive(value: Any) -> TypeGuard[float]:
     return type(value) in (int, float) and 0 < value < math.inf

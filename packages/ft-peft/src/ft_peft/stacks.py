@@ -30,7 +30,7 @@ def quantized_stacks(model: nn.Module) -> set[str]:
 def encode(stack: Tensor) -> list[Tensor]:
     """Each part keeps one entry per matrix, so a stack shards by matrices as it did before."""
     rows = stack.flatten(0, 1)
-    parts = nf4.empty(*rows.shape, rows.device) if stack.is_meta else nf4.encode(rows)
+    parts = nf4.empty(len(rows), rows.shape[1], rows.device) if stack.is_meta else nf4.encode(rows)
     return [part.unflatten(0, stack.shape[:2]) for part in parts]
 
 
