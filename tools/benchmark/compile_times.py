@@ -15,20 +15,9 @@ from tools.benchmark.random_model import write_random_model
 from tools.benchmark.report import Columns, publish, require_same_tokens
 from tools.benchmark.rows import write_text_rows
 from tools.benchmark.runs import Run, run_ft
+from tools.benchmark.shapes import llama
 
-CONFIG = {
-    "architectures": ["LlamaForCausalLM"],
-    "model_type": "llama",
-    "vocab_size": 2048,
-    "hidden_size": 256,
-    "intermediate_size": 768,
-    "num_hidden_layers": 3,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 4096,
-    "rms_norm_eps": 1e-5,
-    "tie_word_embeddings": False,
-}
+CONFIG = llama(width=256, inner=768, blocks=3, heads=4, key_heads=2, vocabulary=2048, tied=False)
 EPOCHS, BATCHES, BATCH_SIZE = 5, 20, 2
 METHODS = {
     "lora": ["lora-single"],

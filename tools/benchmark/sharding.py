@@ -11,20 +11,9 @@ from tools.benchmark.random_model import write_random_model
 from tools.benchmark.report import SPEED_AND_MEMORY, compare, publish, require_same_tokens
 from tools.benchmark.rows import write_text_rows
 from tools.benchmark.runs import run_ft
+from tools.benchmark.shapes import llama
 
-CONFIG = {
-    "architectures": ["LlamaForCausalLM"],
-    "model_type": "llama",
-    "vocab_size": 32000,
-    "hidden_size": 1536,
-    "intermediate_size": 4096,
-    "num_hidden_layers": 16,
-    "num_attention_heads": 12,
-    "num_key_value_heads": 4,
-    "max_position_embeddings": 4096,
-    "rms_norm_eps": 1e-5,
-    "tie_word_embeddings": False,
-}
+CONFIG = llama(width=1536, inner=4096, blocks=16, heads=12, key_heads=4, vocabulary=32000, tied=False)
 STEPS, GLOBAL_BATCH, ROW_TOKENS = 3, 2, 128
 CANDIDATES = {
     "one-process": ["full-single", f"batch_size={GLOBAL_BATCH}"],

@@ -3,7 +3,7 @@
 import ctypes
 import mmap
 import platform
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from torch import nn
@@ -20,11 +20,26 @@ def _glibc() -> ctypes.CDLL | None:
     return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
-def reuse_freed_memory() -> None:
-    """Keep freed tensors' pages for the next step instead of faulting them in again. Holds for the process."""
-    if glibc := _glibc():
-        glibc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_MMAP_THRESHOLD)
-        glibc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+def reuse_freed_memory(blocks: Iterable[nn.Module] = ()) -> None:
+    """Keep freed tensors' pages for the next step instead of faulting them in again. Holds for the process.
+
+    glibc often cannot put a tensor into the hole that one of the same size left, and the heap grows to nearly
+    twice its contents. With `blocks`, holes are handed back between them whenever they would set a new peak.
+    """
+    glibc = _glibc()
+    if glibc is None:
+        return
+    glibc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_MMAP_THRESHOLD)
+    glibc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    needed = 0
+
+    def trim() -> None:
+        nonlocal needed
+        if _private_resident_bytes() > needed + _GROWTH_WORTH_TRIMMING:
+            glibc.malloc_trim(0)
+            needed = max(needed, _private_resident_bytes())
+
+    _between(blocks, trim)
 
 
 def return_freed_memory(blocks: Iterable[nn.Module]) -> None:
@@ -37,7 +52,7 @@ def return_freed_memory(blocks: Iterable[nn.Module]) -> None:
         return
     lowest = 0
 
-    def trim(*_: object) -> None:
+    def trim() -> None:
         nonlocal lowest
         resident = _private_resident_bytes()
         if resident > lowest + _GROWTH_WORTH_TRIMMING:
@@ -45,9 +60,13 @@ def return_freed_memory(blocks: Iterable[nn.Module]) -> None:
             lowest = _private_resident_bytes()
         lowest = min(lowest, resident)
 
+    _between(blocks, trim)
+
+
+def _between(blocks: Iterable[nn.Module], action: Callable[[], None]) -> None:
     for block in blocks:
-        block.register_forward_hook(trim)
-        before_backward(block, trim)
+        block.register_forward_hook(lambda *_: action())
+        before_backward(block, action)
 
 
 def _private_resident_bytes() -> int:

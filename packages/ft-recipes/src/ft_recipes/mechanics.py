@@ -25,7 +25,7 @@ SWITCHES = (
 )
 _DEVICE_TYPES = ("cuda", "xpu", "mps", "cpu")
 # The fewest tokens that keep the matmuls at full speed.
-_CPU_MICRO_BATCH, _ACCELERATOR_MICRO_BATCH = 512, 4096
+_CPU_MICRO_BATCH, _ACCELERATOR_MICRO_BATCH = 1024, 4096
 _WORTH_OFFLOADING = 256 * 2**20
 
 

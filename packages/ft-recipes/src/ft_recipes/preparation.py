@@ -99,7 +99,7 @@ def _tune_heap(blocks: list[torch.nn.Module], mechanics: Mechanics, placement: P
     if saves_memory:
         ft_memory.return_freed_memory(blocks)
     else:
-        ft_memory.reuse_freed_memory()
+        ft_memory.reuse_freed_memory(blocks)
 
 
 def _own_rows(weights: Iterable[tuple[str, Tensor]], placement: Placement) -> Iterator[tuple[str, Tensor]]:

@@ -92,7 +92,7 @@ class _Search:
         config, base, workload = self._question.config, self._question.mechanics, self._question.workload
         cuts = [base]
         if config.micro_batch_tokens == "auto":
-            halved = (base.micro_batch_tokens >> times for times in range(1, _MOST_HALVINGS))
+            halved = (base.micro_batch_tokens >> times for times in range(1, _MOST_HALVINGS + 1))
             sizes = {max(size, workload.longest_row) for size in (*halved, 1)}
             cuts += [
                 dataclasses.replace(base, micro_batch_tokens=size, one_pass_tokens=size)

@@ -1,0 +1,275 @@
+"""Predictions against tensors that were really allocated, and what `auto` does with them."""
+
+import dataclasses
+import json
+import logging
+import re
+import weakref
+
+import pytest
+import torch
+from click.testing import CliRunner
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import ft_distributed
+import ft_recipes
+from ft_cli.main import main
+from ft_memory import compiling
+from ft_recipes import objective
+from ft_recipes.planning import auto, search
+from ft_recipes.planning.answer import answer
+from ft_recipes.planning.plan import ask
+from ft_recipes.planning.prediction import Predictor
+from ft_recipes.sizes import parse_size
+
+GIB = 2**30
+CHECKPOINT, OFFLOAD = "enable_activation_checkpointing=true", "enable_activation_offloading=true"
+
+
+class RealBytes(TorchDispatchMode):
+    """The most bytes that the storages made by operators held at once."""
+
+    def __init__(self):
+        super().__init__()
+        self.live, self.peak = {}, 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        aliases = any(each.alias_info for each in function._schema.returns)
+        for tensor in result if isinstance(result, tuple | list) else [result]:
+            if isinstance(tensor, torch.Tensor) and not (tensor.is_meta or aliases):
+                storage = tensor.untyped_storage()
+                if storage._cdata not in self.live:
+                    self.live[storage._cdata] = storage.nbytes()
+                    weakref.finalize(storage, self.live.pop, storage._cdata)
+        self.peak = max(self.peak, sum(self.live.values()))
+        return result
+
+
+@pytest.fixture(scope="module")
+def deep(base_settings, tiny_model, write_rows, tmp_path_factory):
+    rows = write_rows(tmp_path_factory.mktemp("rows") / "rows.jsonl", [600] * 4)
+    return [
+        *base_settings,
+        f"model={tiny_model(num_hidden_layers=7)}",
+        f"dataset.path={rows}",
+        "batch_size=2",
+    ]
+
+
+@pytest.fixture(scope="module")
+def eight_billion(shared_data):
+    def plan(recipe, *overrides, processes=1):
+        model = f"model={shared_data / 'model-configs/Llama-3.1-8B'}"
+        settings = [model, "device=cuda", "max_seq_len=2048", "batch_size=2", *overrides]
+        config = ft_recipes.load_config(recipe, None, settings, needs_data=False)
+        return ft_recipes.plan(
+            recipe, config, processes_per_node=processes, imagine=ft_distributed.Sharded.imagined
+        )
+
+    return plan
+
+
+@pytest.mark.parametrize(
+    ("recipe", "overrides"),
+    [
+        ("lora-single", []),
+        ("lora-single", ["checkpointed_blocks=4"]),
+        ("lora-single", [CHECKPOINT, OFFLOAD]),
+        ("full-single", [CHECKPOINT, "optimizer_in_bwd=true", "batch_size=1"]),
+        ("full-single", []),
+    ],
+    ids=str,
+)
+def test_the_traced_bytes_are_those_of_a_real_run(deep, tmp_path, recipe, overrides):
+    config = ft_recipes.load_config(recipe, None, [*deep, *overrides])
+    plan, run = ft_recipes.plan(recipe, config), ft_recipes.Run(recipe, config)
+    with RealBytes() as real:
+        list(run.rehearse(tmp_path, 2))
+
+    assert plan.peak_memory_bytes - plan.breakdown["overhead"] == pytest.approx(real.peak, rel=0.03)
+    assert plan.settings == run.mechanics.settings()
+
+
+def test_a_tighter_budget_gets_more_savings_and_what_was_set_stays(eight_billion):
+    roomy, middle, tight = (eight_billion("lora-single", f"memory_budget={size}GiB") for size in (80, 22, 8))
+    pinned = eight_billion(
+        "lora-single", "memory_budget=22GiB", "micro_batch_tokens=4096", "stream_weights=false"
+    )
+
+    assert not any(value is True for value in roomy.settings.values())
+    assert 0 < middle.settings["checkpointed_blocks"] < 32
+    assert not middle.settings["stream_weights"]
+    assert tight.settings["stream_weights"]
+    assert (pinned.settings["micro_batch_tokens"], pinned.settings["stream_weights"]) == (4096, False)
+    assert roomy.breakdown["weights"] == pytest.approx(8.03e9 * 2, rel=0.01)
+    assert all(plan.peak_memory_bytes < plan.budget_bytes for plan in (roomy, middle, tight, pinned))
+
+
+def test_when_nothing_fits_the_least_budget_does_and_so_does_the_advised_change(eight_billion):
+    settings = "stream_weights=false", "batch_size=1"
+    with pytest.raises(ft_recipes.DoesNotFit) as refusal:
+        eight_billion("lora-single", *settings, "memory_budget=10GiB")
+    least = re.search(r"would do is (memory_budget=\S+GiB)", str(refusal.value))[1]
+
+    assert re.search(r"lora.quantize_base=nf4: \S+GiB, fits", str(refusal.value))
+    assert "stream_weights=auto" in str(refusal.value)
+    assert eight_billion("lora-single", *settings, least).peak_memory_bytes > 15 * GIB
+
+
+def test_sharding_divides_the_weights_and_the_optimizer(eight_billion):
+    one = eight_billion("full-single", "memory_budget=500GiB")
+    four = eight_billion("full-distributed", "memory_budget=500GiB", processes=4)
+
+    for kind in ("weights", "optimizer"):
+        assert four.breakdown[kind] == pytest.approx(one.breakdown[kind] / 4, rel=0.01)
+    assert not torch.distributed.is_initialized()
+
+
+def test_only_a_long_run_compiles_and_never_with_dropout(eight_billion):
+    def compiles(*overrides):
+        return eight_billion("lora-single", "memory_budget=80GiB", *overrides).settings["compile"]
+
+    assert [compiles(), compiles("max_steps=100000"), compiles("max_steps=100000", "lora.dropout=0.1")] == [
+        False,
+        True,
+        False,
+    ]
+
+
+@pytest.mark.parametrize("method", ["distill", "qat", "dpo"])
+def test_every_recipe_is_traced_with_no_code_of_its_own(tiny_model, method):
+    def plan(recipe, *overrides):
+        settings = [
+            f"model={tiny_model()}",
+            "device=cpu",
+            "max_seq_len=256",
+            "batch_size=1",
+            "lora.rank=8",
+            *overrides,
+        ]
+        return ft_recipes.plan(
+            recipe, ft_recipes.load_config(recipe, None, settings, needs_data=False)
+        ).breakdown
+
+    teacher = tiny_model(num_hidden_layers=7)
+    own, plain = (
+        plan(f"{method}-single", *[f"teacher={teacher}"] * (method == "distill")),
+        plan("lora-single"),
+    )
+
+    if method == "distill":
+        stored = (teacher / "model.safetensors").stat().st_size
+        assert own["weights"] - plain["weights"] == pytest.approx(stored, rel=0.02)
+    else:
+        assert own["activations"] > plain["activations"]
+
+
+def test_each_family_is_traced(family, family_model):
+    settings = [f"model={family_model(family)}", "max_seq_len=64", "memory_budget=4GiB"]
+    for device in ("device=cpu", "device=cuda"):
+        config = ft_recipes.load_config(
+            "lora-single", None, [*settings, device, "dtype=bf16"], needs_data=False
+        )
+        assert ft_recipes.plan("lora-single", config).breakdown["activations"] > 0
+
+
+def test_a_run_under_a_budget_says_what_it_chose_and_trains_the_same(deep, train, monkeypatch, caplog):
+    monkeypatch.setattr(auto, "resident_bytes", lambda: GIB)
+    config = ft_recipes.load_config("lora-single", None, deep)
+    question = dataclasses.replace(ask("lora-single", config, 1, 1, None), resident=GIB)
+    plain = Predictor(question).predict(question.mechanics)
+    budget = round((sum(plain.values()) - plain["activations"] / 2) / (1 - search.MARGIN))
+    with caplog.at_level(logging.INFO, "ft_recipes"):
+        tight = train(*deep, f"memory_budget={budget}")
+
+    chosen = answer(dataclasses.replace(question, budget=budget)).mechanics
+    assert tight.summary["settings"] == chosen.settings() != question.mechanics.settings()
+    assert "Chose " in caplog.text
+    tight.assert_same_training(train(*deep))
+
+
+def test_a_run_that_plainly_fits_is_not_traced_and_one_that_cannot_writes_nothing(
+    train, monkeypatch, tmp_path
+):
+    asked = []
+    monkeypatch.setattr(auto, "answer_apart", lambda question: asked.append(question) or answer(question))
+    train()
+    assert not asked
+    with pytest.raises(ft_recipes.DoesNotFit, match="memory_budget=50MiB"):
+        train("memory_budget=50MiB", folder=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def failing(monkeypatch, should_fail):
+    """Fail halfway through backward, when some gradients are already there."""
+
+    def prepare(_, running):
+        def fail(_):
+            if should_fail(running.mechanics):
+                raise torch.OutOfMemoryError("CUDA out of memory")
+
+        running.model.model.layers[0].mlp.up_proj.lora_B.weight.register_hook(fail)
+
+    monkeypatch.setattr(objective.Objective, "prepare", prepare)
+
+
+def test_a_step_that_runs_out_of_memory_steps_down_and_gives_the_same_result(train, monkeypatch, caplog):
+    plain = train()
+    failing(monkeypatch, lambda mechanics: not mechanics.offloading)
+    run = train()
+
+    run.assert_same_training(plain)
+    tried = re.findall(r"again with (\w+)", caplog.text)
+    assert list(dict.fromkeys(tried)) == [
+        "micro_batch_tokens",
+        "enable_activation_checkpointing",
+        "enable_activation_offloading",
+    ]
+
+
+@pytest.mark.parametrize("fixed", ["enable_activation_offloading=false", "optimizer_in_bwd=true"])
+def test_it_gives_up_at_a_key_that_was_set_and_once_weights_have_moved(train, monkeypatch, fixed):
+    failing(monkeypatch, lambda mechanics: not mechanics.offloading)
+    with pytest.raises(ft_recipes.RunError, match="out of memory"):
+        train(fixed)
+
+
+def test_a_compilation_that_auto_chose_may_fail(train, monkeypatch, caplog):
+    plain = train()
+
+    def broken(*_, **__):
+        raise RuntimeError("no backend")
+
+    compile = torch.compile
+    monkeypatch.setattr(
+        torch, "compile", lambda function, **options: compile(function, backend=broken, **options)
+    )
+    monkeypatch.setattr(auto.Costs, "compile_repays", lambda *_: True)
+    compiling.compiled.cache_clear()
+    try:
+        with torch.compiler.set_stance("default"):
+            run = train()
+    finally:
+        compiling.compiled.cache_clear()
+
+    run.assert_same_training(plain)
+    assert "could not be compiled" in caplog.text
+
+
+def test_the_command_labels_its_prediction_and_needs_a_budget_for_another_machine(tiny_model):
+    arguments = ["plan", "lora-single", f"model={tiny_model()}", "device=xpu"]
+    runner = CliRunner()
+    shown, refused = runner.invoke(main, [*arguments, "memory_budget=24GiB"]), runner.invoke(main, arguments)
+    plan = json.loads(runner.invoke(main, [*arguments, "memory_budget=24GiB", "--json"]).stdout)
+
+    assert shown.stdout.startswith("Predicted peak on xpu")
+    assert plan["peak_memory_bytes"] == sum(plan["breakdown"].values())
+    assert (refused.exit_code, "memory_budget=24GiB" in refused.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("text", "size"), [("12GiB", 12 * GIB), ("1.5 GB", 1.5e9), ("900mib", 900 * 2**20), ("2g", 2e9)]
+)
+def test_sizes_are_read_with_their_unit(text, size):
+    assert parse_size(text) == size
