@@ -37,7 +37,7 @@ def main() -> None:
     parser.add_argument("--configs", type=Path, required=True, help="a folder of MODEL/config.json")
     args = parser.parse_args()
     print(
-        "| Case | Traced GiB | of it overhead | torchtune's GiB | Seconds to plan | Settings |\n|---|--:|--:|--:|--:|---|"
+        "| Case | Traced GiB | of it overhead | torchtune's GiB | Seconds | Settings |\n|---|--:|--:|--:|--:|---|"
     )
     results = {}
     for name in args.only:

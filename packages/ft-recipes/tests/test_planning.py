@@ -162,7 +162,8 @@ def test_every_recipe_is_traced_with_no_code_of_its_own(tiny_model, method):
         stored = (teacher / "model.safetensors").stat().st_size
         assert own["weights"] - plain["weights"] == pytest.approx(stored, rel=0.02)
     else:
-        assert own["activations"] > plain["activations"]
+        assert own["weights"] == plain["weights"]
+        assert own["activations"] != plain["activations"]
 
 
 def test_each_family_is_traced(family, family_model):

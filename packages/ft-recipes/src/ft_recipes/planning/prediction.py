@@ -102,7 +102,8 @@ class Predictor:
 
     def _trace(self, variant: Variant) -> dict[str, Growth]:
         layers = self.question.architecture.num_hidden_layers
-        fewest = min(layers, FEWEST_BLOCKS)
+        # Offloading fetches the inputs of two checkpointed blocks ahead of the one that runs.
+        fewest = min(layers, FEWEST_BLOCKS + (variant.offloading and variant.checkpointed))
         low = high = trace_step(self.question, variant, fewest, self._state_bytes)
         if layers > fewest:
             high = trace_step(self.question, variant, fewest + 1, self._state_bytes)
