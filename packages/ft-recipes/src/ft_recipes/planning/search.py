@@ -52,19 +52,20 @@ class _Search:
         """Tries variants from the fastest down. One that needs checkpointing goes back in at its new cost."""
         order = itertools.count()
         queue = sorted((self._cost(each), next(order), each) for each in self._variants())
-        first = self._predict(queue[0][2])
+        first = self._predict(self._question.mechanics)
         least = first if self._fits(first) else self.leanest()
         if not self._fits(least):
             return least
         too_large: list[Mechanics] = []
         while queue:
             mechanics = heapq.heappop(queue)[2]
-            if self._floor(first, mechanics) > self._question.budget:
-                continue
-            if not any(_needs_no_less(mechanics, other) for other in too_large):
+            hopeless = self._floor(first, mechanics) > self._question.budget
+            if not (hopeless or any(_needs_no_less(mechanics, other) for other in too_large)):
                 if self._fits(choice := self._predict(mechanics)):
                     return self._with_compile(choice)
                 too_large.append(mechanics)
+            if self._floor(first, dataclasses.replace(mechanics, offloading=True)) > self._question.budget:
+                continue
             if self._may_checkpoint and (more := self._more_checkpointed(mechanics, too_large)):
                 heapq.heappush(queue, (self._cost(more), next(order), more))
         return least
@@ -86,7 +87,10 @@ class _Search:
             {base.offloading, offloads or base.offloading},
             {base.stream_weights, bool(streams) or base.stream_weights},
         ):
-            yield dataclasses.replace(cut, offloading=offloading, stream_weights=streaming)
+            variant = dataclasses.replace(cut, offloading=offloading, stream_weights=streaming)
+            yield variant
+            if offloading and self._may_checkpoint:  # With less to move, it can be the faster of the two.
+                yield dataclasses.replace(variant, checkpointed_blocks=self._question.blocks)
 
     def _cuts(self) -> list[Mechanics]:
         config, base, workload = self._question.config, self._question.mechanics, self._question.workload
@@ -118,8 +122,10 @@ class _Search:
     def _more_checkpointed(self, mechanics: Mechanics, too_large: list[Mechanics]) -> Mechanics | None:
         """The next count of blocks that is worth trying. Finding it takes a trace, so one block comes first."""
         blocks = self._question.blocks
+        if mechanics.offloading:
+            return None
         if mechanics.checkpointed_blocks == 0:
-            return dataclasses.replace(mechanics, checkpointed_blocks=blocks if mechanics.offloading else 1)
+            return dataclasses.replace(mechanics, checkpointed_blocks=1)
         counts = range(mechanics.checkpointed_blocks + 1, blocks + 1)
         options = [dataclasses.replace(mechanics, checkpointed_blocks=count) for count in counts]
         if not options or any(_needs_no_less(options[-1], other) for other in too_large):
@@ -135,18 +141,25 @@ class _Search:
             return compiled if self._fits(compiled) else choice
         return choice
 
-    def _floor(self, first: Choice, mechanics: Mechanics) -> int:
-        """What no saving of activations or gradients can go below. It spares traces."""
-        kept = first.breakdown["optimizer"]
-        return kept + (
-            first.breakdown["weights"] if mechanics.stream_weights == first.mechanics.stream_weights else 0
+    def _floor(self, known: Choice, mechanics: Mechanics) -> float:
+        """Less than the peak, from another's and without a trace."""
+        sizes, other, blocks = known.breakdown, known.mechanics, self._question.blocks
+        floor: float = sizes["optimizer"] + (
+            sizes["weights"] if mechanics.stream_weights <= other.stream_weights else 0
         )
+        if not mechanics.offloading and mechanics.checkpointed_blocks < blocks:
+            share = min(1, self._tokens(mechanics) / self._tokens(other))
+            floor += sizes["activations"] * share * (1 - mechanics.checkpointed_blocks / blocks)
+        return floor
+
+    def _tokens(self, mechanics: Mechanics) -> int:
+        return max(each.tokens for each in self._predictor.passes(mechanics))
 
     def _cost(self, mechanics: Mechanics) -> float:
         """Passes beyond the usual size count as no faster, so that roomy runs keep it."""
-        tokens = max(each.tokens for each in self._predictor.passes(mechanics))
-        usual = max(each.tokens for each in self._predictor.passes(self._question.mechanics))
-        return self._costs.per_token(mechanics, min(tokens, usual))
+        return self._costs.per_token(
+            mechanics, min(self._tokens(mechanics), self._tokens(self._question.mechanics))
+        )
 
     def _predict(self, mechanics: Mechanics) -> Choice:
         return Choice(mechanics, self._predictor.predict(mechanics))
