@@ -12,8 +12,6 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 from ft_memory.blocks import Forward, wrap_forward
 
 _MATMULS = {"addmm", "baddbmm", "bmm", "linear", "mm", "_scaled_mm"}
-# torch's wrapper imports the compiler only to opt out of it, which takes 150 MB and seconds.
-_eager_checkpoint = inspect.unwrap(checkpoint)
 
 
 def checkpoint_blocks(blocks: Iterable[nn.Module], *, selective: bool = False) -> None:
@@ -48,8 +46,7 @@ def _checkpointed(forward: Forward, selective: bool) -> Forward:
             return forward(block, *inputs, **kwargs)
 
         # The reentrant kind gives no gradients to a block whose input needs none.
-        recompute = checkpoint if torch.compiler.is_compiling() else _eager_checkpoint
-        return recompute(run, *args, *[kwargs[name] for name in names], use_reentrant=False, **options)
+        return checkpoint(run, *args, *[kwargs[name] for name in names], use_reentrant=False, **options)
 
     return checkpointed
 

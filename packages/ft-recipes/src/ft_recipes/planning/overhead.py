@@ -21,7 +21,7 @@ def overhead(question: Question, mechanics: Mechanics, tokens: int, traced: Mapp
     if question.device_type != "cpu":
         decodes = quantized or mechanics.dtype != mechanics.compute_dtype
         return _CUDA_CONTEXT + decodes * _DECODED_TILE + _GPU_ALLOCATOR_WASTE * traced["activations"]
-    imports_compiler = quantized or mechanics.compile or config.fsdp or config.selective_checkpointing
+    imports_compiler = quantized or mechanics.compile or config.fsdp or mechanics.checkpointed_blocks
     return (
         question.resident
         + _CPU_KERNELS
