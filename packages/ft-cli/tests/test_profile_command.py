@@ -1,3 +1,4 @@
+import functools
 import json
 import signal
 
@@ -92,7 +93,9 @@ def running_candidate(sweep, folder, wait_for):
     [(["lora-single"], signal.SIGINT), (["lora-distributed", "--nproc_per_node=2"], signal.SIGKILL)],
 )
 def test_no_candidate_outlives_its_sweep(base_settings, start, wait_for, tmp_path, recipe, number):
-    sweep = start("profile", *recipe, *base_settings, "--steps=100000", "--output", tmp_path)
+    # A shell's background job hands down that Ctrl-C is ignored.
+    heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    sweep = start("profile", *recipe, *base_settings, "--steps=100000", "--output", tmp_path, preexec_fn=heed)
     processes = running_candidate(sweep, tmp_path, wait_for)
     sweep.send_signal(number)
     _, alive = psutil.wait_procs(processes, timeout=30)

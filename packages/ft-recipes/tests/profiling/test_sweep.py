@@ -49,7 +49,15 @@ def test_a_step_that_compiles_is_not_steady_and_is_made_up_for(config, in_proces
 
 
 def test_each_switch_changes_one_thing_and_holds_the_rest(config, in_process, tmp_path):
-    chosen = ["checkpointing", "offloading", "minimal_lora", "optimizer_in_bwd", "streaming"]
+    chosen = [
+        "checkpointing",
+        "offloading",
+        "minimal_lora",
+        "nf4",
+        "paged_8bit",
+        "optimizer_in_bwd",
+        "streaming",
+    ]
     given = config("enable_activation_offloading=true", "memory_budget=900GiB")
     rows = by_key(profile("lora-single", given, tmp_path, only=chosen, **BRIEF))
     base = rows["given"].ran
@@ -58,12 +66,15 @@ def test_each_switch_changes_one_thing_and_holds_the_rest(config, in_process, tm
         "checkpointing": {"enable_activation_checkpointing": True, "checkpointed_blocks": 2},
         "offloading": {"enable_activation_offloading": False},
         "minimal_lora": {},
+        "nf4": {},
+        "paged_8bit": {},
         "optimizer_in_bwd": {"optimizer_in_bwd": True},
         "streaming": {"stream_weights": True},
     }
     assert rows["offloading"].label == "no offloading"
     assert rows["minimal_lora"].changed == ["lora.targets=[q_proj,v_proj]"]
-    assert [key for key in chosen if rows[key].changes_result] == ["minimal_lora"]
+    assert [key for key in chosen if rows[key].changes_result] == ["minimal_lora", "nf4", "paged_8bit"]
+    assert "NF4 base" in rows["nf4"].techniques and "unpaged" in rows["paged_8bit"].notes[0]
     for key in chosen:
         assert len(rows[key].changed) == 1 and rows[key].speed_change is not None
         pinned = config(*rows[key].overrides)
