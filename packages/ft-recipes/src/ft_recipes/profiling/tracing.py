@@ -38,7 +38,8 @@ def traced(
         yield from records
         return
     chosen = range(profiler.start_step, profiler.start_step + profiler.steps)
-    trace, step = None, first_step
+    trace: _Trace | None = None
+    step = first_step
     try:
         while True:
             if step in chosen and trace is None:
@@ -48,7 +49,7 @@ def traced(
                 return
             step += 1
             if trace and step not in chosen:
-                trace, whole = None, trace
+                whole, trace = trace, None
                 whole.write()
             yield record
     finally:
