@@ -83,7 +83,9 @@ def test_a_tuned_smollm2(train, smollm, tmp_path):
     tokenizer, file = ft_models.load_tokenizer(run / "adapter"), tmp_path / "f16.gguf"
     ft("export", run, "--format", "gguf", "--output", file)
     assert_same_ids(file, tokenizer)
-    assert not assert_same_text(file, run, tokenizer, "What is the capital of France?", 40)["cut"]
+    question = "What is the capital of France?"
+    assert not assert_same_text(file, run, tokenizer, question, 40)["cut"]
+    prompt = tokenizer.render_prompt([{"role": "user", "content": question}])
     for quantize in ("q8_0", "q4_0"):
         ft(
             "export",
@@ -95,7 +97,7 @@ def test_a_tuned_smollm2(train, smollm, tmp_path):
             "--quantize",
             quantize,
         )
-        assert "Paris" in their_text(tmp_path / f"{quantize}.gguf", "The capital of France is", 8)
+        assert "Paris" in their_text(tmp_path / f"{quantize}.gguf", prompt, 16)
 
 
 @pytest.mark.parametrize(
