@@ -58,7 +58,7 @@ def plan(*arguments: str) -> dict[str, Any]:
     return json.loads(done.stdout) | {"seconds": time.perf_counter() - started}
 
 
-def measure(setting: str, folder: Path) -> dict[str, Any]:
+def measure(setting: str, folder: Path, known_peak: int | None) -> dict[str, Any]:
     shape, method, size, *switches = setting.split("-")
     rows, length = map(int, size.split("x"))
     arguments = [
@@ -69,17 +69,22 @@ def measure(setting: str, folder: Path) -> dict[str, Any]:
         *(override for switch in switches for override in SWITCHES[switch]),
     ]
     predicted = plan(*arguments, "device=cpu")
-    measured = run_ft(*arguments).peak_bytes
+    measured = known_peak or run_ft(*arguments).peak_bytes
     return {"plan": predicted, "measured": measured, "error": predicted["peak_memory_bytes"] / measured - 1}
 
 
 def main() -> None:
-    args = benchmark_parser(__doc__, SETTINGS).parse_args()
+    parser = benchmark_parser(__doc__, SETTINGS)
+    parser.add_argument("--measured", type=Path, help="take the measured peaks from this earlier --json file")
+    args = parser.parse_args()
+    earlier = json.loads(args.measured.read_text()) if args.measured else {}
     print("| Setting | Predicted MiB | of it overhead | Measured MiB | Error |\n|---|--:|--:|--:|--:|")
     results = {}
     with tempfile.TemporaryDirectory() as folder:
         for setting in args.only:
-            results[setting] = result = measure(setting, Path(folder))
+            results[setting] = result = measure(
+                setting, Path(folder), earlier.get(setting, {}).get("measured")
+            )
             sizes = (
                 result["plan"]["peak_memory_bytes"],
                 result["plan"]["breakdown"]["overhead"],

@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+from ft_recipes.planning.overhead import CUDA_CONTEXT
+from ft_recipes.planning.search import MARGIN
 from tools.benchmark.options import benchmark_parser
 from tools.benchmark.plan_accuracy import plan
 
@@ -36,23 +38,20 @@ def main() -> None:
     parser = benchmark_parser(__doc__, CASES)
     parser.add_argument("--configs", type=Path, required=True, help="a folder of MODEL/config.json")
     args = parser.parse_args()
-    print(
-        "| Case | Traced GiB | of it overhead | torchtune's GiB | Seconds | Settings |\n|---|--:|--:|--:|--:|---|"
-    )
+    print("| Case | Traced GiB | torchtune's GiB | Seconds to plan | Settings |\n|---|--:|--:|--:|---|")
     results = {}
     for name in args.only:
         model, published, arguments = CASES[name]
-        common = f"model={args.configs / model}", "device=cuda", "batch_size=2"
-        results[name] = result = plan(*arguments, *common, f"memory_budget={published or 80}GiB")
-        chosen = ", ".join(
+        # torchtune's figures come from torch's allocator, which does not count CUDA's context.
+        budget = round((published * 2**30 + CUDA_CONTEXT) / (1 - MARGIN)) if published else 80 * 2**30
+        common = f"model={args.configs / model}", "device=cuda", "batch_size=2", "stream_weights=false"
+        results[name] = result = plan(*arguments, *common, f"memory_budget={budget}")
+        chosen = [
             key if value is True else f"{key}={value}" for key, value in result["settings"].items() if value
-        )
-        sizes = (
-            f"{size / 2**30:.1f}" for size in (result["peak_memory_bytes"], result["breakdown"]["overhead"])
-        )
+        ]
+        traced = (result["peak_memory_bytes"] - CUDA_CONTEXT) / 2**30
         print(
-            f"| {name} | {' | '.join(sizes)} | {published or ''} | {result['seconds']:.1f} | {chosen} |",
-            flush=True,
+            f"| {name} | {traced:.2f} | {published or ''} | {result['seconds']:.1f} | {', '.join(chosen)} |"
         )
     if args.json:
         args.json.write_text(json.dumps(results, indent=2) + "\n")

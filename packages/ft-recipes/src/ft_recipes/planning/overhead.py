@@ -1,30 +1,47 @@
 """The memory that a trace does not see. The CPU's figures are measured; the GPU's are allowances."""
 
-from collections.abc import Mapping
-
 from ft_recipes.mechanics import Mechanics
 from ft_recipes.planning.question import Question
 
 _MIB = 2**20
-# The code of the kernels that a step runs, the BLAS's buffers, and the tiles that weights are decoded into.
-_CPU_KERNELS = 90 * _MIB
+# The code of the kernels that a step runs, the BLAS's buffers, and the tiles that weights are widened into.
+_CPU_KERNELS = 55 * _MIB
+_NF4_KERNELS = 40 * _MIB
+# torch's checkpointing and FSDP import it too, as do bitsandbytes and torchao.
 _IMPORTED_COMPILER = 150 * _MIB
 _COMPILING = 150 * _MIB
-_CUDA_CONTEXT = 512 * _MIB
+# A block's temporaries leave holes in the heap, until they are large enough to be mapped each by itself.
+_HOLES_PER_HIDDEN_STATE, _MOST_HOLES = 8, 64 * _MIB
+_HOLES_OF_OFFLOADING = 32 * _MIB
+
+CUDA_CONTEXT = 512 * _MIB
 _DECODED_TILE = 128 * _MIB
 _GPU_ALLOCATOR_WASTE = 0.1
 
 
-def overhead(question: Question, mechanics: Mechanics, tokens: int, traced: Mapping[str, float]) -> float:
+def overhead(question: Question, mechanics: Mechanics, tokens: int, activations: float) -> float:
     config = question.config
-    quantized = bool(config.lora and config.lora.quantize_base)
+    quantized = bool(
+        (config.lora and config.lora.quantize_base) or (config.distill and config.distill.quantize_teacher)
+    )
     if question.device_type != "cpu":
         decodes = quantized or mechanics.dtype != mechanics.compute_dtype
-        return _CUDA_CONTEXT + decodes * _DECODED_TILE + _GPU_ALLOCATOR_WASTE * traced["activations"]
-    imports_compiler = quantized or mechanics.compile or config.fsdp or mechanics.checkpointed_blocks
+        return CUDA_CONTEXT + decodes * _DECODED_TILE + _GPU_ALLOCATOR_WASTE * activations
+    imports_compiler = (
+        quantized
+        or mechanics.compile
+        or mechanics.checkpointed_blocks > 0
+        or config.fsdp is not None
+        or config.qat is not None
+        or config.optimizer.name != "adamw"
+    )
+    hidden_state = tokens * question.architecture.hidden_size * mechanics.compute_dtype.itemsize
     return (
         question.resident
         + _CPU_KERNELS
-        + bool(imports_compiler) * _IMPORTED_COMPILER
+        + quantized * _NF4_KERNELS
+        + imports_compiler * _IMPORTED_COMPILER
         + mechanics.compile * _COMPILING
+        + min(_HOLES_PER_HIDDEN_STATE * hidden_state, _MOST_HOLES)
+        + mechanics.offloading * _HOLES_OF_OFFLOADING
     )

@@ -67,9 +67,8 @@ class Predictor:
             for part, sizes in self._phases(largest, mechanics)
         ]
         peak = max(candidates, key=lambda sizes: sum(sizes.values()))
-        peak["overhead"] = overhead(
-            self.question, mechanics, max(each.tokens for each in self.passes(mechanics)), peak
-        )
+        tokens = max(each.tokens for each in self.passes(mechanics))
+        peak["overhead"] = overhead(self.question, mechanics, tokens, peak["activations"])
         return {kind: max(0, round(peak[kind])) for kind in KINDS}
 
     def passes(self, mechanics: Mechanics) -> list[Pass]:
