@@ -16,6 +16,7 @@ from PIL import Image, ImageDraw
 import ft_models
 import ft_peft
 import ft_recipes
+from ft_recipes.data import DatasetConfig, load_data
 
 NF4, CHECKPOINT = "lora.quantize_base=nf4", "enable_activation_checkpointing=true"
 OFFLOAD, ENCODER_FULL = "enable_activation_offloading=true", "vision.encoder=full"
@@ -163,7 +164,7 @@ def test_keys_that_cannot_take_effect_are_refused(train, keys, kind, recipe, ove
 )
 def test_offloading_with_compile_gives_the_same_gradients(train, keys, kind, dtype, recipe, both):
     # Under plain SGD the weights are sums of the gradients.
-    common = [*keys(kind, dtype), *both, "optimizer={name: sgd, lr: 0.05}"]
+    common = [*keys(kind, dtype), *both, "optimizer=null", "optimizer.name=sgd", "optimizer.lr=0.05"]
     techniques = ["compile=true", OFFLOAD, *([CHECKPOINT] if kind == "idefics3" else [])]
     plain, other = (train(*common, *extra, recipe=f"{recipe}-single") for extra in ([], techniques))
     other.assert_same_training(plain, tolerance=1e-4)
@@ -221,15 +222,21 @@ def test_real_gpt2_starts_at_transformers_loss_and_learns(train, tmp_path):
     rows = tmp_path / "rows.jsonl"
     rows.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
 
-    run = train(f"model={folder}", f"dataset.path={rows}", "batch_size=4", "epochs=5", "optimizer.lr=2e-3")
+    run = train(
+        f"model={folder}",
+        f"dataset.path={rows}",
+        "batch_size=4",
+        "epochs=3",
+        "optimizer.lr=2e-3",
+        "report_samples=0",
+    )
 
     model, tokenizer = (
         transformers.AutoModelForCausalLM.from_pretrained(folder),
         ft_models.load_tokenizer(folder),
     )
-    data, _ = ft_recipes.data.load_data(
-        [ft_recipes.data.DatasetConfig(path=str(rows))], [], tokenizer=tokenizer, max_seq_len=1024
-    )
+    sets = [DatasetConfig(path=str(rows))]
+    data, _ = load_data(sets, [], tokenizer=tokenizer, max_seq_len=1024, val_fraction=None, seed=0)
     documents = [torch.tensor(example.ids)[None].long() for row in range(len(data)) for example in data[row]]
     with torch.no_grad():
         total = sum(model(ids, labels=ids).loss.item() * (ids.shape[1] - 1) for ids in documents)
