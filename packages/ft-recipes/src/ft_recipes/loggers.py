@@ -82,6 +82,7 @@ class _WeightsAndBiases:
         import wandb
 
         self.id: str | None = start.earlier_id or uuid.uuid4().hex[:12]
+        options.setdefault("project", os.environ.get("WANDB_PROJECT", "ft"))
         self._run = wandb.init(
             id=self.id,
             name=run_name or start.run.name,
@@ -91,7 +92,7 @@ class _WeightsAndBiases:
             reinit="create_new",
             # It would otherwise replace sys.stdout and sys.stderr, under the progress bar.
             settings=wandb.Settings(console="off"),
-            **{"project": os.environ.get("WANDB_PROJECT", "ft")} | options,
+            **options,
         )
         # Its own step counter cannot go back to a checkpoint.
         self._run.define_metric("*", step_metric="step")

@@ -124,15 +124,15 @@ class _Model(TemplateLM):  # type: ignore[misc]
         return [total(*request.args) for request in requests]
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
-        return [self._generated(*request.args, seed=seed) for seed, request in enumerate(requests)]
+        return [self._generated(seed, *request.args) for seed, request in enumerate(requests)]
 
-    def _generated(self, context: str, options: dict[str, Any], seed: int) -> str:
+    def _generated(self, seed: int, context: str, options: dict[str, Any]) -> str:
         until = options.get("until") or []
         stops = [stop for stop in ([until] if isinstance(until, str) else until) if stop]
         lengths = (options.get(key) for key in ("max_gen_toks", "max_new_tokens", "max_tokens"))
         most = min(int(next(filter(None, lengths), _DEFAULT_NEW_TOKENS)), self._context - 1)
         prompt = self.tok_encode(context)[most - self._context :] or [self.prefix_token_id]
-        drawing = {}
+        drawing: dict[str, Any] = {}
         if options.get("do_sample"):
             drawing = {key: options.get(key) or None for key in ("top_k", "top_p")}
             drawing |= {"temperature": options.get("temperature", 1), "seed": seed}

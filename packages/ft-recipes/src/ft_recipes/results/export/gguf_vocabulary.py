@@ -164,7 +164,7 @@ def _steps(part: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
     return list(itertools.chain.from_iterable(_steps(inner, key) for inner in part[key]))
 
 
-def _describe(step: dict[str, Any]) -> str | None:
+def _describe(step: dict[str, Any]) -> str:
     match step:
         case {"type": "ByteLevel", "add_prefix_space": False}:
             return "words" if step.get("use_regex", True) else "bytes"
@@ -172,4 +172,4 @@ def _describe(step: dict[str, Any]) -> str | None:
             return "digits"
         case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Isolated", "invert": False}:
             return pattern
-    return None
+    return "unknown"
