@@ -350,11 +350,16 @@ def test_a_key_repeated_inside_a_message(messages, write, load):
         load(write(f'{{"messages": {messages}}}\n'))
 
 
-def test_a_txt_table_with_unknown_headers_is_not_trained_on_as_text(write, load, shown):
+def test_a_txt_table_with_unknown_headers_is_text_with_a_warning(write, load, shown, caplog):
     path = write("mr\tref\nQ\tA\n", "export.txt")
-    with pytest.raises(InputError, match=r"column_map: \{input: mr, output: ref}"):
-        load(path)
-    assert len(load(path, format="text")) == len(load(write("\tOne\n\tTwo\n", "poem.txt"))) == 1
+    as_text = shown(load(path, format="text"))
+    load(write("\tOne\n\tTwo\n", "poem.txt"))
+    mapped = load(path, column_map={"input": "mr", "output": "ref"})
+    assert shown(mapped) == ["<user\nQ>\n<assistant\n«A>»\n"]
+    assert not caplog.text
+
+    assert shown(load(path)) == as_text == ["m«r\tref\nQ\tA\n>»"]
+    assert "equally many tabs" in caplog.text
 
 
 def test_class_labels_train_as_their_names(load, shown, tmp_path, monkeypatch):

@@ -163,12 +163,20 @@ def test_a_bad_image_is_named_by_file_and_row(row, complaint, see, write):
     assert see([sound, sound | row], skip_bad_rows=True).skipped == 1
 
 
-def test_a_text_only_model_refuses_images_unless_told_to_ignore_them(load, write, caplog):
-    path = write([{"input": "Q", "output": "A", "image": " "}, {"input": "Q", "output": "A", "image": ONE}])
-    with pytest.raises(InputError, match=r"line 2.*reads only text.*ignore_columns: \['image'\]"):
-        load(path)
-    assert len(load(path, ignore_columns=["image", "imgae"])) == 2
+def test_a_text_only_model_warns_of_a_column_of_images(load, write, caplog):
+    path = write([{"input": "Q", "output": "A", "image": ONE, "images": "[not JSON]"}])
+    ignoring = load(path, ignore_columns=["image", "images", "imgae"])
     assert "ignore_columns has 'imgae', which no row has" in caplog.text
+    assert "reads only text" not in caplog.text
+
+    assert load(path).fingerprint == ignoring.fingerprint
+    assert "trains without the images in 'image'" in caplog.text
+
+
+def test_a_text_only_model_refuses_images_that_are_mapped_or_in_messages(load, write):
+    path = write([{"input": "Q", "output": "A", "photo": " "}, {"input": "Q", "output": "A", "photo": ONE}])
+    with pytest.raises(InputError, match=r"line 2.*reads only text.*remove images from column_map"):
+        load(path, column_map={"images": "photo"})
     with pytest.raises(InputError, match="reads only text"):
         load(write([{"messages": [say("user", {"type": "image", "image": ONE}, ASK), A]}]))
 

@@ -110,7 +110,7 @@ class Layout:
 def left_out(what: str) -> ChatError:
     return ChatError(
         f"the model's chat template leaves out {what}, which the model would then never see. "
-        "Use a model whose template supports this, or remove it from the data."
+        "Remove it from the data, or set chat_template to one that writes it."
     )
 
 

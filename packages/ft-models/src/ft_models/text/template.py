@@ -64,7 +64,7 @@ class ChatTemplate:
         except Exception as error:
             raise ChatError(
                 f"the model's chat template refuses this conversation ({error}). "
-                "Change the conversation, or use a model whose template accepts it."
+                "Change the conversation, or set chat_template to one that accepts it."
             ) from error
 
 

@@ -73,8 +73,13 @@ def wanted_names(config: DatasetConfig) -> set[str]:
     return _KNOWN | {plain_name(column) for column in (config.column_map or {}).values()}
 
 
-def find_layout(columns: Collection[str], config: DatasetConfig, *, pairs: bool = False) -> Layout:
-    """Raises BadRow where the columns fit no format, or several."""
+def find_layout(
+    columns: Collection[str], config: DatasetConfig, *, pairs: bool = False, images: bool = False
+) -> Layout:
+    """Without `images`, a column of them is read only if it is mapped.
+
+    Raises BadRow where the columns fit no format, or several.
+    """
     ignored_names = {plain_name(column) for column in config.ignore_columns or ()}
     columns = [column for column in columns if plain_name(column) not in ignored_names]
     mapped = {
@@ -87,6 +92,8 @@ def find_layout(columns: Collection[str], config: DatasetConfig, *, pairs: bool 
         return [column for column in free if plain_name(column) in names]
 
     found = {role: [mapped[role]] if role in mapped else named(names) for role, names in _NAMES.items()}
+    if not images and "images" not in mapped:
+        found["images"] = []
     if "input" not in mapped:
         found["input"] = named(_CONTEXT_NAMES) if found["instruction"] else found["input"]
     # A mapped input is the whole user turn, unless its name says that it only adds to an instruction.
@@ -116,7 +123,7 @@ def find_layout(columns: Collection[str], config: DatasetConfig, *, pairs: bool 
     chosen = {role: found[role][0] for role in roles if found[role]}
     telling = named((*_TELLING_NAMES, "instruction", *_NAMES["system"], "history", *_NAMES["tools"]))
     if "images" not in chosen:
-        telling += named(_IMAGE_NAMES)
+        telling += named((*_NAMES["images"], *_IMAGE_NAMES))
     if "messages" not in chosen:
         telling += named(_NAMES["input"])
     if kind == "chat":

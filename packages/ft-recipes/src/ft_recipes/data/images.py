@@ -11,7 +11,7 @@ from ft_models.text import Encoded, Tokenizer
 from ft_recipes.data.formats import Conversation
 from ft_recipes.data.image_files import ImageFile
 from ft_recipes.data.messages import IMAGE_MARKER, ImageSource, Message
-from ft_recipes.data.records import BadRow, quoted
+from ft_recipes.data.records import BadRow
 from ft_recipes.data.store import PlacedImage
 from ft_recipes.errors import InputError
 
@@ -36,7 +36,7 @@ def refuse_images(conversation: Conversation) -> None:
     in_parts = [source for message in conversation.messages for source in message.get("images", ())]
     if in_parts or conversation.images:
         column = conversation.images[0].field.partition("[")[0] if not in_parts else None
-        fix = f"set ignore_columns: [{quoted(column)}]" if column else "remove the image parts"
+        fix = "remove images from column_map" if column else "remove the image parts"
         raise BadRow(
             f"the row has an image, and this model reads only text. Use a vision model, or {fix}.",
             column or in_parts[0].field,

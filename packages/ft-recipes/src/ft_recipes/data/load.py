@@ -56,7 +56,7 @@ def load_data(
     """Return the training and validation rows. Raises InputError.
 
     `progress` gets the number of rows tokenised so far; it is not called for rows found in the cache.
-    With `pairs`, each row is `[chosen, rejected]`. Without `image_tokens`, a row with images is refused.
+    With `pairs`, each row is `[chosen, rejected]`. Without `image_tokens`, a column of images is not read.
     """
     if not train:
         raise InputError("There is no dataset. Set dataset.path.")

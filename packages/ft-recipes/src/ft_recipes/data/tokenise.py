@@ -143,7 +143,8 @@ class _Job:
             for column in columns if self._never_seen else ():
                 self._never_seen.pop(plain_name(column), None)
             try:
-                layout = find_layout(columns, self._config, pairs=self._encoding.pairs)
+                sees = self._encoding.image_tokens is not None
+                layout = find_layout(columns, self._config, pairs=self._encoding.pairs, images=sees)
             except BadRow:
                 self._check_has_columns_of_first_row(columns)
                 raise
@@ -191,9 +192,14 @@ class _Job:
             self._note(_NO_TEMPLATE)
         if layout.format == "preference" and not self._encoding.pairs:
             self._note(_PREFERENCE)
-        if layout.unused:
+        for column in filter(holds_images, layout.unused):
+            self._note(
+                f"this model reads only text, so it trains without the images in {quoted(column)}. Use a "
+                f"vision model, or set ignore_columns: [{quoted(column)}] if that is meant."
+            )
+        if unused := [column for column in layout.unused if not holds_images(column)]:
             fix = _PROMPT_AND_ANSWER if layout.format in ("chat", "text") else _TWO_IN_PROMPT
-            self._note(f"reading {listed(layout.columns.values())} and not {listed(layout.unused)}. {fix}")
+            self._note(f"reading {listed(layout.columns.values())} and not {listed(unused)}. {fix}")
 
     def _note(self, note: str, place: str = "") -> None:
         self._notes.setdefault(note, [0, self._source, place])[0] += 1

@@ -21,6 +21,10 @@ _PLAIN = (".txt", ".md")
 # Not .md: in a folder of data, that is the README.
 SUFFIXES = (*_JSON, ".csv", ".tsv", ".parquet", ".xlsx", ".txt")
 _JSON_ROWS = re.compile(r'[\s\ufeff]*(\[\s*){0,2}\{\s*"[^"\n]*"\s*:')
+_MAY_BE_A_TABLE = (
+    "it is trained on as plain text, though its lines have equally many tabs. If it is a table, name its "
+    "columns with column_map: {input: PROMPT, output: ANSWER}; if not, set format: text."
+)
 
 
 def suffix_of(path: Path) -> str:
@@ -63,6 +67,8 @@ def read_file(path: Path, config: DatasetConfig, note: Note) -> Iterator[Record]
             yield from read_json(file, (), note)
         elif suffix in _PLAIN and _is_plain(file, config):
             report_unused("plain text", "sheet")
+            if config.format != "text" and _has_even_tabs(file):
+                note(_MAY_BE_A_TABLE)
             yield from read_plain(file, note)
         else:
             report_unused("CSV", "sheet")
@@ -86,8 +92,6 @@ def _has_even_tabs(file: TextIO) -> bool:
 def _is_table(file: TextIO, config: DatasetConfig) -> bool:
     """Spreadsheets save tab-separated tables as .txt."""
     dialect, header = find_dialect(file, config, "\t")
-    return (
-        _has_even_tabs(file)
-        or header.usable_columns > 1
-        or (header.usable_columns == 1 < header.width and dialect.delimiter == "\t")
+    return header.usable_columns > 1 or (
+        header.usable_columns == 1 < header.width and dialect.delimiter == "\t"
     )
