@@ -70,6 +70,34 @@ VISION_MODELS = {
         "image_token_index": IMAGE_TOKEN,
     },
 }
+# Multimodal models that get no images. transformers' causal class for each is the decoder alone.
+TEXT_ONLY = {
+    "qwen3_5": {
+        "text_config": {
+            **LLAMA_LIKE,
+            "head_dim": 32,
+            "layer_types": ["linear_attention", "full_attention"],
+            **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim"], 8),
+            **dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], 2),
+        },
+        "vision_config": {
+            **dict.fromkeys(["hidden_size", "intermediate_size", "out_hidden_size"], 32),
+            "depth": 2,
+            "num_heads": 2,
+            "num_position_embeddings": 16,
+        },
+    },
+    "llama4": {
+        "text_config": {**LLAMA_LIKE, "head_dim": 8, "intermediate_size_mlp": 64, "num_local_experts": 2},
+        "vision_config": {
+            **TOWER,
+            **dict.fromkeys(["vision_output_dim", "projector_input_dim", "projector_output_dim"], 32),
+            "num_attention_heads": 2,
+            "image_size": 16,
+            "patch_size": 4,
+        },
+    },
+}
 TILES = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}}
 PROCESSORS = {
     "idefics3": ("Idefics3ImageProcessorPil", TILES),
@@ -87,7 +115,7 @@ def toy(tiny_model, tmp_path_factory):
         if (kind, dtype) in folders:
             return folders[kind, dtype]
         folder = folders[kind, dtype] = tmp_path_factory.mktemp(kind)
-        settings = json.loads(json.dumps((TEXT_MODELS | VISION_MODELS)[kind]))
+        settings = json.loads(json.dumps((TEXT_MODELS | VISION_MODELS | TEXT_ONLY)[kind]))
         torch.manual_seed(0)
         model = _factory(kind).from_config(transformers.AutoConfig.for_model(kind, **settings))
         # Norms start at one, and biases and gates at zero, which would hide their being left out.
@@ -107,7 +135,7 @@ def toy(tiny_model, tmp_path_factory):
 def _factory(kind):
     return (
         transformers.AutoModelForImageTextToText
-        if kind in VISION_MODELS
+        if kind in VISION_MODELS | TEXT_ONLY
         else transformers.AutoModelForCausalLM
     )
 

@@ -96,6 +96,20 @@ def test_bf16_weights_compute_in_fp32(toy, in_transformers, kind):
     assert (found - expected).norm() < 0.02 * expected.norm()
 
 
+@pytest.mark.parametrize("kind", ["qwen3_5", "llama4"])
+def test_a_multimodal_model_stays_whole_and_trains_its_decoder(toy, in_transformers, tmp_path, kind):
+    ours = ft_models.load_model(toy(kind))
+    ft_models.save_model(ours, tmp_path, source=toy(kind))
+    theirs = in_transformers(tmp_path)
+
+    losses = our_loss(ours), their_loss(theirs)
+    torch.testing.assert_close(*losses)
+    sum(losses).backward()
+    reached = {name: gradient for name, gradient in gradients(theirs).items() if gradient is not None}
+    torch.testing.assert_close(gradients(ours), reached, rtol=1e-3, atol=1e-3)
+    assert set(ours.adaptable_layers()) <= dict(theirs.named_modules()).keys()
+
+
 def test_more_tokens_than_positions_take_several_rows(toy, in_transformers):
     lengths = [128, 100, 70, 60, 20, 3]
     ours, theirs = ft_models.load_model(toy("gpt2")), in_transformers(toy("gpt2"))

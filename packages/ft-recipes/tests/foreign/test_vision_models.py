@@ -90,6 +90,17 @@ def test_an_image_becomes_the_processors_tokens(toy, processor_of, kind, size):
     )
 
 
+@pytest.mark.parametrize("kind", ["idefics3", "mllama"])
+def test_a_transparent_image_gives_the_processors_pixels(toy, processor_of, tmp_path, kind):
+    image = Image.new("RGBA", (30, 30), (0, 0, 0, 0))
+    image.paste((0, 0, 0, 255), (5, 5, 20, 20))
+    image.save(tmp_path / "ink.png")
+
+    ours = ft_models.read_config(toy(kind)).image_tokens.pixels(tmp_path / "ink.png")
+    theirs = processor_of(toy(kind), kind).image_processor(images=[[image]], return_tensors="pt")
+    assert torch.equal(ours["pixel_values"], theirs["pixel_values"])
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_saved_vision_model_has_the_published_layout(toy, tmp_path, kind):
     ft_models.save_model(ft_models.load_model(toy(kind)), tmp_path, source=toy(kind))

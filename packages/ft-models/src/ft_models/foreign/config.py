@@ -10,7 +10,7 @@ import torch
 
 from ft_models.errors import ModelError
 from ft_models.foreign.images import VISION_TYPES, ImageTokens, read_image_tokens
-from ft_models.foreign.network import empty_network
+from ft_models.foreign.network import empty_network, is_multimodal
 from ft_models.hub import read_json
 
 _GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
@@ -108,7 +108,8 @@ def _check_supported(path: Path, stated: dict[str, Any], reason: str) -> None:
     import transformers
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-    if not vision and kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    multimodal = vision or is_multimodal(kind, stated.get("architectures"))
+    if not multimodal and kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         own_code = " The code that comes with a model is never run." if "auto_map" in stated else ""
         raise ModelError(
             f"{path}: model_type {kind!r} is not supported: neither ft nor transformers "

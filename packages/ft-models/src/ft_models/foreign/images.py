@@ -61,7 +61,11 @@ class ImageTokens:
 
         try:
             with Image.open(path) as file:
-                image = ImageOps.exif_transpose(file).convert("RGB")
+                image = ImageOps.exif_transpose(file)
+                if image.has_transparency_data:  # Dropping it would leave black ink on black.
+                    white = Image.new("RGBA", image.size, "white")
+                    image = Image.alpha_composite(white, image.convert("RGBA"))
+                image = image.convert("RGB")
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
             raise OSError(
                 f"The image {path} cannot be read ({error}). Restore it, or remove its row."

@@ -19,6 +19,8 @@ from ft_models.foreign.rows import Rows, packed_rows, padded_rows, similar_lengt
 Images = Sequence[Sequence[str | Path]]
 # A state-space mixer hands these layers' weights to its kernels, and does not call the layers.
 _READ_BY_MIXER = ("x_proj", "dt_proj", "out_proj")
+# Text never reaches these parts of a multimodal model, so they need no optimizer state.
+_TOWERS = frozenset({"vision_tower", "vision_model", "visual", "audio_tower", "multi_modal_projector"})
 
 
 class _ReachedHead(Exception):
@@ -35,6 +37,10 @@ class ForeignLM(nn.Module):
         self.config, self.paths = config, Paths()
         network = self._empty_network(dtype)
         regularise(network)
+        if config.image_tokens is None:
+            for name, parameter in network.named_parameters():
+                if not _TOWERS.isdisjoint(name.split(".")):
+                    parameter.requires_grad_(False)
         # Not a child, which would put its name before every other; the two share their contents instead.
         vars(self).update(network=network, _modules=network._modules, _parameters=network._parameters)
         vars(self).update(_buffers=network._buffers, _non_persistent_buffers_set=set(network._buffers))
@@ -65,7 +71,11 @@ class ForeignLM(nn.Module):
 
     def blocks(self) -> list[nn.Module]:
         """In the order in which they run."""
-        stacks = [module for module in self.modules() if isinstance(module, nn.ModuleList)]
+        stacks = [
+            module
+            for path, module in self.named_modules()
+            if isinstance(module, nn.ModuleList) and _TOWERS.isdisjoint(path.split("."))
+        ]
         if not stacks:
             raise ModelError(f"ft finds no blocks in a {self.config.model_type} model. Use another model.")
         layers = self.config.num_hidden_layers

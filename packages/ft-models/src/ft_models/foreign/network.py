@@ -36,9 +36,18 @@ def empty_network(settings: Any, dtype: torch.dtype, vision: bool) -> Any:
     """As transformers builds it, with everything on the meta device."""
     import transformers
 
-    factory = transformers.AutoModelForImageTextToText if vision else transformers.AutoModelForCausalLM
+    # The causal class of a multimodal model may be its decoder alone, under other names. A result with
+    # those would not load into the class that its config.json names.
+    whole = vision or is_multimodal(settings.model_type, settings.architectures)
+    factory = transformers.AutoModelForImageTextToText if whole else transformers.AutoModelForCausalLM
     with torch.device("meta"), _no_hub_kernels():
         return factory.from_config(settings, dtype=dtype, trust_remote_code=False)
+
+
+def is_multimodal(model_type: str, architectures: Any) -> bool:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+    return architectures == [MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(model_type, "")]
 
 
 @contextlib.contextmanager
