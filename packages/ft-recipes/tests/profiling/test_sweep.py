@@ -118,6 +118,26 @@ def test_presets_at_each_batch_size_and_length(config, in_process, tmp_path, mon
     assert not rows["speed"].techniques
 
 
+def test_the_memory_preset_leaves_nothing_to_the_planner(config, in_process, tmp_path):
+    profile("lora-single", config(), tmp_path / "p", only=["memory"], steps=1, warmup_steps=1)
+    ran = config(*in_process[-1].overrides)
+    assert (ran.compile, ran.optimizer_in_bwd, ran.stream_weights) == (False, False, True)
+
+
+def test_stepping_in_backward_gets_the_one_pass_that_a_run_would(config, in_process, tmp_path):
+    given = config("batch_size=2", recipe="full-single")
+    options = {"only": ["optimizer_in_bwd"], "seq_lens": [530], "steps": 1, "warmup_steps": 1, "repeats": 0}
+    before, after = profile("full-single", given, tmp_path / "p", **options).rows
+    assert before.ran["micro_batch_tokens"] < 2 * 530 <= after.ran["micro_batch_tokens"]
+    assert after.changed == ["optimizer_in_bwd=true"] and not after.notes
+
+
+def test_own_candidates_are_marked_if_they_change_the_result(config, in_process, tmp_path):
+    candidates = {"rank": ["lora.rank=2"], "passes": ["micro_batch_tokens=64"]}
+    result = profile("lora-single", config(), tmp_path / "p", candidates=candidates, steps=1, warmup_steps=1)
+    assert [row.changes_result for row in result.rows] == [True, False]
+
+
 def test_presets_and_the_allocator_on_a_gpu(config, monkeypatch):
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "max_split_size_mb:64,expandable_segments:False")
     settings = config("optimizer.name=sgd", "optimizer.momentum=0.9", recipe="lora-distributed")

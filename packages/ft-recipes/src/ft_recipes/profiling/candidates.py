@@ -16,7 +16,11 @@ from ft_recipes.errors import InputError
 Settings = dict[str, Any]
 
 PRESETS = {"given": "as given", "memory": "all savings", "speed": "all speed-ups"}
-CHANGE_THE_RESULT = ("lora.targets", "lora.quantize_base", "optimizer.name")
+_ONLY_COST = (
+    *("enable_activation_checkpointing", "checkpointed_blocks", "selective_checkpointing", "compile", "fsdp"),
+    *("enable_activation_offloading", "offload_with_stream", "stream_weights", "optimizer_in_bwd"),
+    *("micro_batch_tokens", "memory_budget", "device"),
+)
 _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 _MINIMAL_TARGETS = ["q_proj", "v_proj"]
 
@@ -60,14 +64,23 @@ class Given:
         }
 
     @property
-    def pins(self) -> Settings:
-        """With these, the planner can neither make up for a switch nor refuse it."""
+    def undecided(self) -> Settings:
+        """Every `auto` switch, off."""
         switches = _mechanics(False) | {"compile": False}
         undecided = {key: value for key, value in switches.items() if self.configured(key) == "auto"}
         if self.config.checkpointed_blocks or self.config.selective_checkpointing:
             undecided["enable_activation_checkpointing"] = True
+        return undecided
+
+    @property
+    def pins(self) -> Settings:
+        """With these, the planner can neither make up for a switch nor refuse it."""
         # A given config that the planner refused has resolved to nothing.
-        return (self.resolved or undecided) | {"memory_budget": None}
+        return (self.resolved or self.undecided) | {"memory_budget": None}
+
+
+def changes_result(override: str) -> bool:
+    return override.partition("=")[0].strip().partition(".")[0] not in _ONLY_COST
 
 
 def as_overrides(settings: Settings) -> list[str]:
@@ -86,7 +99,8 @@ def allocator_settings() -> dict[str, str]:
 def preset(name: str, given: Given) -> Change:
     if name == "given":
         return Change(PRESETS[name], {})
-    settings: Settings = {"memory_budget": None}
+    # Left to `auto`, a long run would compile, which takes memory, and the planner could refuse the row.
+    settings = given.undecided | {"memory_budget": None}
     for group in _savings(given) if name == "memory" else _speed_ups(given):
         with contextlib.suppress(InputError):
             given.check(settings | group)
@@ -193,6 +207,14 @@ def _paged_8bit(given: Given) -> Change:
     return Change("8-bit paged AdamW", _optimizer(given.config, "paged_adamw_8bit"))
 
 
+def _in_backward(given: Given) -> Change:
+    change = _flip("optimizer in backward", "optimizer_in_bwd")(given)
+    if change.settings["optimizer_in_bwd"] and not given.config.lora:
+        # It saves only in a step of one pass, which `auto` arranges and the pinned size would prevent.
+        change.settings["micro_batch_tokens"] = given.config.micro_batch_tokens
+    return change
+
+
 def _single(config: Config) -> str:
     return "" if config.fsdp else "A single-device recipe has no FSDP. Profile its -distributed twin."
 
@@ -231,7 +253,7 @@ SWITCHES: dict[str, Callable[[Given], Change]] = {
     "minimal_lora": _minimal_lora,
     "nf4": _nf4,
     "paged_8bit": _paged_8bit,
-    "optimizer_in_bwd": _flip("optimizer in backward", "optimizer_in_bwd"),
+    "optimizer_in_bwd": _in_backward,
     "streaming": _flip("streaming", "stream_weights"),
     "fsdp_sharding": _sharding("none", "no FSDP sharding"),
     "fsdp_grad_op": _sharding("grad_op", "FSDP grad_op sharding"),

@@ -239,9 +239,7 @@ class Sweep:
             changed=[*own, *as_overrides(changed), *as_overrides(variables)],
             overrides=[*as_overrides(settings | change.settings), *own],
             environment=variables,
-        )
-        candidate.changes_result = any(
-            setting.startswith(catalogue.CHANGE_THE_RESULT) for setting in candidate.changed
+            changes_result=any(map(catalogue.changes_result, [*own, *as_overrides(changed)])),
         )
         if change.obstacle:
             return candidate, change.obstacle
