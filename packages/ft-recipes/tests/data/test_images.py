@@ -146,6 +146,7 @@ def test_no_length_cuts_an_image_or_keeps_one_that_no_target_follows(see, drawn)
         ({"image": "none.png"}, "field 'image': the image .*none.png does not exist"),
         ({"image": "pictures"}, "does not exist"),
         ({"images": [ONE, "cut.png"]}, r"field 'images\[1\]': the image .*cut.png is broken"),
+        ({"image": "scan.png"}, "more than 8 bits"),
         ({"image": "rows.jsonl"}, "not in a known format"),
         ({"image": "https://example.invalid/a.png"}, "never fetches"),
         ({"image": "data:image/png;base64,AAA"}, "not valid base64"),
@@ -156,7 +157,7 @@ def test_no_length_cuts_an_image_or_keeps_one_that_no_target_follows(see, drawn)
     ],
 )
 def test_a_bad_image_is_named_by_file_and_row(row, complaint, see, write):
-    write(picture(3000)[:-30], "cut.png")
+    Image.new("I;16", (2, 2), 4000).save(write(picture(3000)[:-30], "cut.png").with_name("scan.png"))
     sound = {"input": "Q", "output": "A"}
     with pytest.raises(InputError, match=f"rows.jsonl, line 2.*{complaint}"):
         see([sound, sound | row])

@@ -138,9 +138,14 @@ def _upright_size(data: bytes, name: str) -> tuple[int, int]:
         with Image.open(io.BytesIO(data), formats=[kind for kind in _FORMATS if kind in Image.OPEN]) as image:
             # All of it, since a file that is cut short has a sound header.
             image.load()
-            return (ImageOps.exif_transpose(image) or image).size
+            size = (ImageOps.exif_transpose(image) or image).size
+            is_deep = image.mode.startswith(("I", "F"))
     except Image.UnidentifiedImageError:
         raise BadRow(f"{name} is not in a known format. Save it as JPEG, PNG or WebP.") from None
     # Each of Pillow's decoders fails in its own way.
     except Exception as error:
         raise BadRow(f"{name} is broken ({printable(str(error))}). Replace it.") from None
+    # Converting to RGB clips such values instead of scaling them, which leaves a blank picture.
+    if is_deep:
+        raise BadRow(f"{name} has more than 8 bits a pixel of grey. Scale it to 0-255 and save it again.")
+    return size
