@@ -14,6 +14,7 @@ import torch
 
 import ft_models
 import ft_peft
+from ft_recipes.mechanics import DTYPES
 from ft_recipes.results.conversation import Sampling, Speaker
 from ft_recipes.results.result import find_result
 from tools.benchmark.machine import describe_hardware, versions
@@ -21,22 +22,28 @@ from tools.benchmark.options import benchmark_parser
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "Write a long story about a lighthouse keeper who finds a message in a bottle."
-# Each one's dtype, where it is transformers', and whether it has an adapter.
+# What each one computes in, and whether it has an adapter.
 CANDIDATES = {
-    "ft": (None, False),
-    "transformers-fp32": (torch.float32, False),
-    "transformers-bf16": (torch.bfloat16, False),
-    "ft-lora": (None, True),
-    "peft-fp32": (torch.float32, True),
+    "ft-fp32": ("fp32", False),
+    "transformers-fp32": ("fp32", False),
+    "ft-bf16": ("bf16", False),
+    "transformers-bf16": ("bf16", False),
+    "ft-lora-fp32": ("fp32", True),
+    "peft-fp32": ("fp32", True),
 }
-RATIOS = (("ft", "transformers-fp32"), ("ft", "transformers-bf16"), ("ft-lora", "peft-fp32"))
+RATIOS = (
+    ("ft-fp32", "transformers-fp32"),
+    ("ft-bf16", "transformers-bf16"),
+    ("ft-fp32", "transformers-bf16"),
+    ("ft-lora-fp32", "peft-fp32"),
+)
 
 Generate = Callable[[list[int], int], list[int]]
 
 
-def with_ft(model: Path) -> Generate:
+def with_ft(folder: Path, dtype: str, adapter: Path | None) -> Generate:
     """What `ft generate` runs, the decoding to text included."""
-    speaker = Speaker(find_result(model), device="cpu")
+    speaker = Speaker(find_result(adapter or folder), device="cpu", compute_dtype=dtype)
 
     def generate(prompt: list[int], tokens: int) -> list[int]:
         reply = speaker.reply(prompt, Sampling(max_new_tokens=tokens))
@@ -46,11 +53,11 @@ def with_ft(model: Path) -> Generate:
     return generate
 
 
-def with_transformers(folder: Path, dtype: torch.dtype, adapter: Path | None) -> Generate:
+def with_transformers(folder: Path, dtype: str, adapter: Path | None) -> Generate:
     from peft import PeftModel
     from transformers import AutoModelForCausalLM
 
-    model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=DTYPES[dtype])
     if adapter:
         model = PeftModel.from_pretrained(model, adapter)
 
@@ -88,8 +95,8 @@ def main() -> None:
         adapter = write_adapter(folder, Path(scratch))
         for name in args.only:
             dtype, adapted = CANDIDATES[name]
-            own = adapter if adapted else None
-            candidates[name] = with_transformers(folder, dtype, own) if dtype else with_ft(own or folder)
+            load = with_ft if name.startswith("ft-") else with_transformers
+            candidates[name] = load(folder, dtype, adapter if adapted else None)
             candidates[name](prompt, 2)
 
     speeds, outputs = dict.fromkeys(candidates, 0.0), {}

@@ -227,3 +227,11 @@ def test_a_damaged_run_gets_a_message(run, tmp_path, damage, words):
         assert done.exit_code == 2
         assert words in done.stderr
     assert list(tmp_path.iterdir()) == [copy]
+
+
+def test_threads_change_no_reply(family_model, monkeypatch):
+    replies = []
+    for threads in (1, 4):
+        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+        replies.append(generated(family_model("qwen2"), "hello", *SHORT))
+    assert replies[0] == replies[1]

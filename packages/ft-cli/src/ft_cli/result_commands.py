@@ -36,6 +36,9 @@ _SPEAKING = [
     click.option("--seed", type=click.IntRange(0, 2**63 - 1), help="Makes drawing repeatable."),
     click.option("--device", default="auto", show_default=True),
     click.option("--dtype", type=_DTYPES, default="auto", help="Of the weights; auto follows the run."),
+    click.option(
+        "--compute-dtype", type=_DTYPES, default="auto", help="bf16 is faster on a CPU, and less exact."
+    ),
     _base,
 ]
 
@@ -61,6 +64,7 @@ def _prepare(
     base: str | None,
     device: str,
     dtype: str,
+    compute_dtype: str,
     temperature: float | None,
     **drawing: Any,
 ) -> tuple[dict[str, "Speaker"], "Sampling"]:
@@ -73,7 +77,10 @@ def _prepare(
 
     result = _find(target, base, compared=compare)
     results = {"base": result.untuned(), "tuned": result} if compare else {"tuned": result}
-    speakers = {title: Speaker(each, device=device, dtype=dtype) for title, each in results.items()}
+    speakers = {
+        title: Speaker(each, device=device, dtype=dtype, compute_dtype=compute_dtype)
+        for title, each in results.items()
+    }
     return speakers, Sampling(temperature=float(narrowed) if temperature is None else temperature, **drawing)
 
 

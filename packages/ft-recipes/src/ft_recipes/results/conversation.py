@@ -63,15 +63,18 @@ class Reply:
 class Speaker:
     """The weights load at the first reply, so a bad prompt is refused before them. Raises InputError."""
 
-    def __init__(self, result: Result, *, device: str = "auto", dtype: str = "auto") -> None:
-        self._result, self._device, self._dtype = result, choose_device(device), dtype
+    def __init__(
+        self, result: Result, *, device: str = "auto", dtype: str = "auto", compute_dtype: str = "auto"
+    ) -> None:
+        self._result, self._device = result, choose_device(device)
+        self._dtypes = {"dtype": dtype, "compute_dtype": compute_dtype}
         self._model: nn.Module | None = None
         self.tokenizer = result.tokenizer
         self.context: int = result.architecture.max_position_embeddings
 
     def load(self) -> nn.Module:
         if self._model is None:
-            self._model = load_result(self._result, self._device, dtype=self._dtype, for_generation=True)
+            self._model = load_result(self._result, self._device, for_generation=True, **self._dtypes)
         return self._model
 
     def text_prompt(self, text: str) -> list[int]:

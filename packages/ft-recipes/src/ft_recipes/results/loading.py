@@ -19,6 +19,7 @@ from ft_recipes.environment import free_host_memory
 from ft_recipes.errors import InputError, RunError
 from ft_recipes.inputs import fingerprint
 from ft_recipes.mechanics import DTYPES
+from ft_recipes.results.one_token import spread_over_threads
 from ft_recipes.results.result import Result
 from ft_recipes.storage.checkpoint import Checkpoint, newest_first
 
@@ -125,6 +126,8 @@ def load_result(
     model.eval().requires_grad_(False)
     if hasattr(model, "check_paths"):
         model.check_paths()
+    if widened:
+        spread_over_threads(model)
     return model
 
 
