@@ -88,7 +88,14 @@ TEXT_ONLY = {
         },
     },
     "llama4": {
-        "text_config": {**LLAMA_LIKE, "head_dim": 8, "intermediate_size_mlp": 64, "num_local_experts": 2},
+        "text_config": {
+            **LLAMA_LIKE,
+            "head_dim": 8,
+            "intermediate_size_mlp": 64,
+            "attention_chunk_size": 26,
+            "floor_scale": 26,
+            "num_local_experts": 2,
+        },
         "vision_config": {
             **TOWER,
             **dict.fromkeys(["vision_output_dim", "projector_input_dim", "projector_output_dim"], 32),

@@ -137,10 +137,15 @@ class ForeignLM(nn.Module):
 
     def _candidate_paths(self) -> Paths:
         plain_head = type(self.head) in (nn.Linear, TiedHead) and self.head.bias is None
+        decoder = self.network.config.get_text_config()
+        # Llama 4's attention goes by a token's place in its row, which a short check cannot show.
+        by_place = any(
+            getattr(decoder, key, None) for key in ("attention_chunk_size", "attn_temperature_tuning")
+        )
         return Paths(
             fused=plain_head,
-            softcap=getattr(self.network.config.get_text_config(), "final_logit_softcapping", None) or None,
-            packed="position_ids" in inspect.signature(self.network.forward).parameters,
+            softcap=getattr(decoder, "final_logit_softcapping", None) or None,
+            packed="position_ids" in inspect.signature(self.network.forward).parameters and not by_place,
         )
 
     def forward(
