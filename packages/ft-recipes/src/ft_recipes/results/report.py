@@ -45,7 +45,7 @@ pre { margin: 0; white-space: pre-wrap; font: 13px/1.5 ui-monospace, monospace; 
 .columns { grid-template-columns: repeat(auto-fit, minmax(min(22rem, 100%), 1fr)); align-items: start; }
 table { font-size: 13px; table-layout: fixed; }
 td { padding-block: .15rem; }
-td:first-child { color: var(--faint); width: 55%; }
+td:first-child { color: var(--faint); width: 60%; }
 """
 
 
