@@ -45,7 +45,7 @@ def main() -> None:
         use_cpu=True,
         per_device_train_batch_size=1,
         gradient_accumulation_steps=args.accumulation,
-        gradient_checkpointing=args.checkpointing and not ours,
+        activation_checkpointing=args.checkpointing and not ours,
         num_train_epochs=1,
         train_sampling_strategy="sequential",
         learning_rate=3e-4,

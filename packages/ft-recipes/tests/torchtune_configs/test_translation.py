@@ -159,17 +159,21 @@ def test_each_method_and_a_name_that_both_have(recipe, name, override, key, expe
 
 
 def test_their_overrides_change_only_what_they_name_in_an_ft_config(tmp_path):
-    (tmp_path / "c.yaml").write_text("{model: m, dataset: {path: d}, lora: {alpha: 3}, optimizer: {lr: 0.5}}")
+    (tmp_path / "c.yaml").write_text(
+        "{model: m, dataset: {path: d}, lora: {alpha: 3}, optimizer: {lr: 0.5}, lr_scheduler: {name: linear}}"
+    )
     theirs = [
         "model.lora_rank=2",
         "model.apply_lora_to_mlp=False",
         "tokenizer.max_seq_len=99",
+        "lr_scheduler.num_warmup_steps=3",
         "optimizer=torch.optim.SGD",
     ]
     ours = [
         "lora.rank=2",
         "lora.targets=[q_proj,k_proj,v_proj,o_proj]",
         "max_seq_len=99",
+        "lr_scheduler.warmup_steps=3",
         "optimizer.name=sgd",
     ]
     assert load_config(LORA, tmp_path / "c.yaml", theirs) == load_config(

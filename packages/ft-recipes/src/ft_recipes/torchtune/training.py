@@ -47,7 +47,9 @@ def _scheduler(scheduler: Keys) -> dict[str, Any]:
         scheduler.refuse_component("Remove it with '~lr_scheduler', and set lr_scheduler.name")
         return {}
     scheduler.refuse_unless("num_cycles", 0.5, "the rate falls along half a cosine. Remove it")
-    return ({"name": "cosine"} if scheduler else {}) | scheduler.renamed(num_warmup_steps="warmup_steps")
+    return ({"name": "cosine"} if scheduler.component else {}) | scheduler.renamed(
+        num_warmup_steps="warmup_steps"
+    )
 
 
 def _loss(loss: Keys) -> dict[str, Any]:

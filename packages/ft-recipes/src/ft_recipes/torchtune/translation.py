@@ -93,7 +93,7 @@ def translate_tree(
 
 
 def _apply_their_defaults(config: Keys, settings: dict[str, Any], replaced: Collection[str]) -> None:
-    settings.setdefault("lr_scheduler", {"name": "constant"})
+    settings.setdefault("lr_scheduler", {}).setdefault("name", "constant")
     if "name" in (optimizer := settings.get("optimizer", {})):
         optimizer.setdefault("lr", 1e-3)
         optimizer.setdefault("weight_decay", 0.01 if "adamw" in str(optimizer["name"]).lower() else 0.0)
