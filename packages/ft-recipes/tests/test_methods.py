@@ -153,6 +153,33 @@ def test_heads_that_are_only_padded_differently_are_compared_over_the_tokenizer(
     )
 
 
+@pytest.mark.parametrize("heads", [(320, 384), (384, 320)])
+def test_a_tokenizer_may_reach_beyond_the_smaller_head(run, tiny_model, tmp_path, heads):
+    """As between Gemma 3's sizes. Here the tokenizer has 321 tokens."""
+    folders = [shutil.copytree(tiny_model(vocab_size=size), tmp_path / str(size)) for size in heads]
+    for folder in folders:
+        content = json.loads((folder / "tokenizer.json").read_text())
+        last = content["added_tokens"][-1]
+        content["added_tokens"] += [last | {"id": n, "content": f"<{n}>"} for n in range(259, 321)]
+        (folder / "tokenizer.json").write_text(json.dumps(content))
+
+    finished = run("distill", f"model={folders[0]}", f"teacher={folders[1]}")
+    assert finished.summary["val_loss"] < finished.summary["val_loss_before"]
+
+
+@pytest.mark.parametrize("same", [True, False])
+def test_a_teacher_with_another_chat_template_is_reported(run, teacher, tmp_path, caplog, same):
+    folder = shutil.copytree(teacher, tmp_path / "teacher")
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    template = settings["chat_template"]
+    settings["chat_template"] = "Be kind.\n" + template if same else template.replace("<|im_start|>", "### ")
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+    with caplog.at_level(logging.WARNING):
+        run("distill", f"teacher={folder}", "max_steps=1")
+    assert ("Set chat_template to the teacher's" in caplog.text) != same
+
+
 @pytest.mark.parametrize(
     "variant",
     [
@@ -269,6 +296,27 @@ def test_dpo_starts_at_ln_2_and_raises_the_margin(run, variant):
     assert finished.summary["val_loss_before"] == pytest.approx(math.log(2), abs=1e-5)
     assert finished.steps[-1]["val_reward_margin"] > 0.1
     assert finished.steps[-1]["val_reward_accuracy"] == 1
+
+
+@pytest.mark.parametrize("lora", ["lora.rank=2", "lora=null"])
+def test_dpo_leaves_out_the_models_own_dropout(run, tiny_model, tmp_path, lora):
+    folder = shutil.copytree(tiny_model(), tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"attention_dropout": 0.5}))
+    settings = [lora, "optimizer.lr=1e-3", CHECKPOINT]
+
+    with_dropout = run("dpo", f"model={folder}", *settings)
+    assert with_dropout.column("loss") == pytest.approx(run("dpo", *settings).column("loss"), rel=1e-3)
+
+
+def test_dpo_of_all_weights_warns_of_the_default_learning_rate(base_settings, keys, caplog):
+    def warns(*settings):
+        caplog.clear()
+        config = ft_recipes.load_config("dpo-single", None, [base_settings[0], *keys("dpo"), *settings])
+        ft_recipes.Run("dpo-single", config)
+        return "suits adapters" in caplog.text
+
+    assert [warns("lora=null"), warns("lora=null", "optimizer.lr=3e-4"), warns()] == [True, False, False]
 
 
 def test_with_adapters_the_reference_stays_the_base_model(run, rows_of, tiny_model):

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 
 import pytest
 
@@ -59,6 +60,18 @@ def test_dpo_starts_at_ln_2_and_learns(train, model, tmp_path):
 
     assert first["loss"] == pytest.approx(math.log(2), abs=1e-5)
     assert second["reward_margin"] > 0
+
+
+def test_dpo_starts_at_ln_2_with_the_dropout_that_gpt2_is_published_with(train, toy, tmp_path):
+    folder = shutil.copytree(toy("gpt2"), tmp_path / "model")
+    rates = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.1)
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | rates))
+    (tmp_path / "pairs.jsonl").write_text(json.dumps({"prompt": "q", "chosen": "yes", "rejected": "never"}))
+    data = [f"dataset.path={tmp_path / 'pairs.jsonl'}", "report_samples=0"]
+    run = train(f"model={folder}", *data, "lora=null", recipe="dpo-single")
+
+    assert run.column("loss") == pytest.approx([math.log(2)], abs=1e-5)
+    assert json.loads((run.folder / "model" / "config.json").read_text()).items() >= rates.items()
 
 
 def test_a_vision_model_is_distilled_with_its_images(train, toy, image_rows):

@@ -1,16 +1,22 @@
 """Distillation: the model learns a frozen teacher's distribution over each target token."""
 
+import logging
+
 import torch
 from torch import Tensor, nn
 
 import ft_memory
 import ft_models
+from ft_models.text import ChatError
 from ft_recipes.batches import MicroBatch
 from ft_recipes.config.schema import DistillConfig
+from ft_recipes.data.dataset import parts_of
 from ft_recipes.errors import InputError
 from ft_recipes.inputs import Inputs
 from ft_recipes.objective import Objective
 from ft_recipes.setup import Setup
+
+logger = logging.getLogger(__name__)
 
 # Families pad their heads beyond the tokenizer to a multiple of this, each size of model in its own way.
 _HEAD_PADDING = 64
@@ -24,9 +30,12 @@ def distill(setup: Setup) -> Objective:
     sizes = {architecture.vocab_size, setup.model.config.vocab_size}
     if setup.inputs is None:
         return Distillation(teacher, settings, min(sizes))
-    _check_vocabularies(name, architecture.vocab_size, setup.inputs)
+    tokenizer = ft_models.load_tokenizer(ft_models.model_folder(name, weights=False))
+    _check_vocabularies(name, tokenizer, architecture.vocab_size, setup.inputs)
     _check_rows(name, architecture, setup.inputs)
-    return Distillation(teacher, settings, None if len(sizes) == 1 else setup.inputs.tokenizer.vocab_size)
+    _warn_of_another_template(name, tokenizer, setup.inputs)
+    # Gemma 3's tokenizer has one token more than the head of its smallest sizes.
+    return Distillation(teacher, settings, None if len(sizes) == 1 else min(*sizes, tokenizer.vocab_size))
 
 
 class Distillation(Objective):
@@ -66,11 +75,11 @@ class Distillation(Objective):
             return batch.through(self._teacher, run_student)
 
 
-def _check_vocabularies(name: str, head_size: int, inputs: Inputs) -> None:
+def _check_vocabularies(name: str, theirs: ft_models.Tokenizer, head_size: int, inputs: Inputs) -> None:
     """The teacher reads the student's ids, so each must mean the same to both."""
     ours, our_head = inputs.tokenizer, inputs.architecture.vocab_size
-    theirs = ft_models.load_tokenizer(ft_models.model_folder(name, weights=False))
-    padded = head_size % _HEAD_PADDING == our_head % _HEAD_PADDING == 0 and head_size >= ours.vocab_size
+    highest = max(data.highest_id for data in (inputs.train, inputs.val) if data)
+    padded = head_size % _HEAD_PADDING == our_head % _HEAD_PADDING == 0 and head_size > highest
     if theirs.vocab_size != ours.vocab_size:
         problem = f"its tokenizer has {theirs.vocab_size} tokens and the student's {ours.vocab_size}"
     elif head_size != our_head and not padded:
@@ -87,8 +96,7 @@ def _check_vocabularies(name: str, head_size: int, inputs: Inputs) -> None:
         problem = next(differences, "")
     if problem:
         raise InputError(
-            f"teacher={name} has another vocabulary: {problem}. "
-            "Use a teacher with the student's tokenizer, and no added_tokens that it lacks."
+            f"teacher={name} has another vocabulary: {problem}. Use a teacher with the student's tokenizer."
         )
 
 
@@ -104,4 +112,25 @@ def _check_rows(name: str, teacher: ft_models.Architecture, inputs: Inputs) -> N
     if longest > most:
         raise InputError(
             f"teacher={name} takes {most} tokens, and the longest row has {longest}. Set max_seq_len={most}."
+        )
+
+
+def _warn_of_another_template(name: str, theirs: ft_models.Tokenizer, inputs: Inputs) -> None:
+    """By how an answer is introduced, since templates of one format differ in their system prompts."""
+    only_text = all(part.store.report["formats"] == ["text"] for part in parts_of(inputs.train))
+    if only_text or not theirs.has_chat_template:
+        return
+    question = "Which format is this?"
+    try:
+        their, our = (
+            tokenizer.render_prompt([{"role": "user", "content": question}]).rpartition(question)[2]
+            for tokenizer in (theirs, inputs.tokenizer)
+        )
+    except ChatError:
+        return
+    if their != our:
+        logger.warning(
+            "teacher=%s expects %r before an answer, but reads the student's rows, which have %r. "
+            "It may teach worse for that. Set chat_template to the teacher's.",
+            *(name, their, our),
         )

@@ -1,6 +1,5 @@
 """Direct preference optimisation, with no second model: the reference is the model before training."""
 
-import contextlib
 import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -18,6 +17,7 @@ from ft_recipes.data import Example
 from ft_recipes.data.dataset import IGNORE
 from ft_recipes.errors import InputError
 from ft_recipes.loop import Loop, Rows, in_portions
+from ft_recipes.methods.dropout import remove_own_dropout, without_dropout
 from ft_recipes.objective import Objective
 from ft_recipes.setup import Setup
 
@@ -28,6 +28,14 @@ def dpo(setup: Setup) -> Objective:
     settings = setup.config.dpo or DpoConfig()
     if settings.loss == "ipo" and settings.label_smoothing:
         raise InputError("dpo.loss=ipo would ignore dpo.label_smoothing. Remove it, or use dpo.loss=sigmoid.")
+    optimizer = setup.config.optimizer
+    if setup.inputs and not setup.config.lora and "lr" not in optimizer.model_fields_set:
+        logger.warning(
+            "The default optimizer.lr=%g suits adapters. DPO of all weights usually takes about 1e-6.",
+            optimizer.lr,
+        )
+    # Its noise, summed over an answer's tokens, would drown the difference from the reference.
+    remove_own_dropout(setup.model)
     # A vision model may train whole parts beside its adapters, and those cannot be switched off.
     trained = [name for name, parameter in setup.model.named_parameters() if parameter.requires_grad]
     if all(".lora_" in name or ".token_adapter." in name for name in trained):
@@ -66,7 +74,7 @@ class Preference(Objective):
         return -(1 - smoothing) * F.logsigmoid(margins) - smoothing * F.logsigmoid(-margins)
 
     def reference(self, model: nn.Module, batch: MicroBatch) -> Tensor:
-        with ft_peft.adapters_off(model), _without_dropout(model):
+        with ft_peft.adapters_off(model), without_dropout(model):
             return self.log_probs(model, batch)
 
     def log_probs(self, model: nn.Module, batch: MicroBatch) -> Tensor:
@@ -93,7 +101,7 @@ class PreferenceWithStoredReference(Preference):
     def prepare(self, loop: Loop) -> None:
         logger.info("Computing the reference's log-probabilities.")
         own: dict[bytes, float] = {}
-        with _without_dropout(loop.model):
+        with without_dropout(loop.model):
             for rows in self._rows_to_come():
                 for batch in loop.cut(rows, loop.mechanics.micro_batch_tokens):
                     scores = self.log_probs(loop.model, batch).tolist()
@@ -129,13 +137,3 @@ def _key(example: Example) -> bytes:
     return xxhash.xxh3_128_digest(
         example.ids.tobytes() + example.labels.tobytes() + repr(example.images).encode()
     )
-
-
-@contextlib.contextmanager
-def _without_dropout(model: nn.Module) -> Iterator[None]:
-    training = model.training
-    model.eval()
-    try:
-        yield
-    finally:
-        model.train(training)
