@@ -93,6 +93,10 @@ class Sharded:
         units = [
             fully_shard(unit, reshard_after_forward=regather, **options) for unit in _units(model, blocks)
         ]
+        with _head_inside_last_norm(model) as norm:
+            if norm is not None:
+                units.append(fully_shard(norm, reshard_after_forward=False, **options))
+                options["ignored_params"] = set(norm.parameters())
         units.append(fully_shard(model, reshard_after_forward=False, **options))
         for unit in units:
             unit.set_gradient_divide_factor(1)
@@ -195,6 +199,25 @@ def _own_device(name: str) -> torch.device:
     device = torch.device(device.type, 0 if alone else processes.local_rank())
     module.set_device(device)
     return device
+
+
+@contextlib.contextmanager
+def _head_inside_last_norm(model: nn.Module) -> Iterator[nn.Module | None]:
+    """An untied head's weight may be read outside its forward, so it is gathered with the norm before it.
+
+    In the root it would stay whole, with its gradient, until backward ends.
+    """
+    head = getattr(model, "get_output_embeddings", lambda: None)()
+    norm = getattr(getattr(model, "model", None), "norm", None)
+    uses = sum(p is getattr(head, "weight", None) for _, p in model.named_parameters(remove_duplicate=False))
+    if not (isinstance(head, nn.Linear) and isinstance(norm, nn.Module) and uses == 1):
+        yield None
+        return
+    norm.add_module("head", head)
+    try:
+        yield norm
+    finally:
+        del norm.head
 
 
 def _units(model: nn.Module, blocks: Sequence[nn.Module]) -> list[nn.Module]:

@@ -5,7 +5,7 @@ from ft_memory.checkpointing import checkpoint_blocks
 from ft_memory.compiling import compile_blocks, missing_compiler
 from ft_memory.cross_entropy import linear_cross_entropy, linear_log_probs
 from ft_memory.distillation import DistillationSums, linear_distillation
-from ft_memory.heap import return_freed_memory, reuse_freed_memory
+from ft_memory.heap import return_freed_memory, reuse_freed_memory, trim_heap
 from ft_memory.offloading import offload_activations
 from ft_memory.optim.accumulation import accumulate_without_bias
 from ft_memory.optim.choice import OptimizerChoice
@@ -40,4 +40,5 @@ __all__ = [
     "step_in_backward",
     "stream_weights",
     "trace_memory",
+    "trim_heap",
 ]

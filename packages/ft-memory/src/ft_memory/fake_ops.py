@@ -41,7 +41,12 @@ def run_fake(mode: FakeTensorMode, function: Any, args: Any, kwargs: dict[str, A
     if key not in _results:
         result = function(*args, **kwargs)
         parts = result if isinstance(result, tuple) else (result,)
-        if all(type(part) is FakeTensor and part.fake_device == _CPU for part in parts):
+        # Some operators return parts of their inputs without saying so.
+        given = {tensor.untyped_storage()._cdata for tensor in tensors}
+        if all(
+            type(p) is FakeTensor and p.fake_device == _CPU and p.untyped_storage()._cdata not in given
+            for p in parts
+        ):
             _results[key] = [(part.shape, part.stride(), part.dtype) for part in parts]
         return result
     with in_kernel_invocation_manager(mode):

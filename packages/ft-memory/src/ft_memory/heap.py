@@ -1,6 +1,7 @@
 """Steering glibc's allocator, which decides how much of a CPU run's freed memory stays resident."""
 
 import ctypes
+import functools
 import mmap
 import platform
 from collections.abc import Callable, Iterable
@@ -16,8 +17,15 @@ _LARGEST_MMAP_THRESHOLD = 32 * 2**20
 _GROWTH_WORTH_TRIMMING = 32 * 2**20
 
 
+@functools.cache
 def _glibc() -> ctypes.CDLL | None:
     return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
+def trim_heap() -> None:
+    """Hand freed pages back now, before large tensors are mapped on top of them."""
+    if glibc := _glibc():
+        glibc.malloc_trim(0)
 
 
 def reuse_freed_memory(blocks: Iterable[nn.Module] = ()) -> None:

@@ -54,6 +54,8 @@ class Assembly:
 
     def transform(self, mechanics: Mechanics, scratch_dir: Path | None) -> None:
         self.objective.compile = mechanics.compile
+        if mechanics.compile:
+            torch.compiler.set_stance("default")  # An earlier run may have fallen back to eager code.
         for model, own in self._models(mechanics):
             apply_techniques(model, self.setup.config, own, self.setup.placement, scratch_dir)
 

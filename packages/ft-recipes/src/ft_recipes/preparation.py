@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import ft_memory
 import ft_models
@@ -70,7 +70,7 @@ def materialise(
     """Give memory and values to a model that has its techniques."""
     blocks = ft_memory.find_blocks(model)
     if placement.device.type == "cpu":
-        _tune_heap(blocks, mechanics, placement)
+        _tune_heap(model, mechanics, placement)
     stream = ft_peft.quantized_weights(model, _own_rows(weights, placement), placement.device)
     mapped: frozenset[str] = frozenset()
     adapters = itertools.chain(
@@ -88,13 +88,16 @@ def materialise(
     ft_models.fill(model, stream, filled=mapped, local=placement.local)
 
 
-def _tune_heap(blocks: list[torch.nn.Module], mechanics: Mechanics, placement: Placement) -> None:
+def _tune_heap(model: nn.Module, mechanics: Mechanics, placement: Placement) -> None:
+    blocks, sharded = ft_memory.find_blocks(model), placement.world_size > placement.replicas
+    if sharded:  # The embedding is gathered before any block runs, on top of the last step's freed gradients.
+        model.register_forward_pre_hook(lambda *_: ft_memory.trim_heap(), prepend=True)
     saves_memory = (
         mechanics.checkpointed_blocks
         or mechanics.offloading
         or mechanics.stream_weights
         or mechanics.optimizer_in_bwd
-        or placement.world_size > placement.replicas
+        or sharded
     )
     if saves_memory:
         ft_memory.return_freed_memory(blocks)

@@ -17,22 +17,26 @@ class Untraceable(InputError):
 
 def answer(question: Question) -> Choice:
     """Raises DoesNotFit or Untraceable."""
+    disabled = logging.root.manager.disable
     logging.disable(logging.CRITICAL)  # A recipe has given its warnings once already.
     try:
-        choice = choose(question)
+        choice = _traced_choice(question)
         if fits(choice.peak, question.budget):
             return choice
         raise DoesNotFit(refusal(question, choice))
-    except InputError:
-        raise
+    finally:
+        logging.disable(disabled)
+
+
+def _traced_choice(question: Question) -> Choice:
+    try:
+        return choose(question)
     except Exception as error:
         cause = str(error).strip().partition("\n")[0][:200]
         raise Untraceable(
             f"The memory of {question.config.model} cannot be predicted, as its step does not run on fake "
-            f"tensors ({type(error).__name__}: {cause}). `ft profile` measures it."
+            f"tensors with its first few blocks ({type(error).__name__}: {cause}). `ft profile` measures it."
         ) from error
-    finally:
-        logging.disable(logging.NOTSET)
 
 
 def answer_apart(question: Question) -> Choice:
@@ -40,7 +44,9 @@ def answer_apart(question: Question) -> Choice:
     program = "import sys, pickle; sys.path[:] = pickle.load(sys.stdin.buffer); "
     program += f"from {__name__} import _serve; _serve()"
     request = pickle.dumps(sys.path) + pickle.dumps(question)
-    done = subprocess.run([sys.executable, "-P", "-c", program], input=request, capture_output=True, check=False)
+    done = subprocess.run(
+        [sys.executable, "-P", "-c", program], input=request, capture_output=True, check=False
+    )
     if done.returncode:
         last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise Untraceable(f"The planner ended with status {done.returncode}. {last}")
@@ -59,5 +65,3 @@ def _serve() -> None:
         result = error
     results.write(pickle.dumps(result))
     results.flush()
-
-

@@ -52,7 +52,19 @@ def resolve(
     outcome = placement.exchange(_decide(question, assembly) if placement.rank == 0 else None)[0]
     if not isinstance(outcome, Mechanics):
         raise outcome or AssertionError
+    if outcome.compile and not base.compile and not all(placement.exchange(_compiles(placement.device))):
+        logger.warning("torch.compile does not work on this machine, so the run goes on uncompiled.")
+        return dataclasses.replace(outcome, compile=False)
     return outcome
+
+
+def _compiles(device: torch.device) -> bool:
+    """A compiler may be installed and still lack Python's headers, or support for this GPU."""
+    try:
+        torch.compile(lambda tensor: tensor + 1, fullgraph=True)(torch.ones(2, device=device))
+    except Exception:
+        return False
+    return True
 
 
 def may_compile(config: Config, architecture: ft_models.Architecture, device: torch.device | None) -> bool:
@@ -66,7 +78,9 @@ def may_compile(config: Config, architecture: ft_models.Architecture, device: to
 
 
 def _decide(question: Question, assembly: Assembly) -> Mechanics | Exception:
-    config, base = question.config, question.mechanics
+    config, base, inputs = question.config, question.mechanics, assembly.setup.inputs
+    if config.memory_budget and inputs and inputs.train.has_images:
+        logger.warning("memory_budget does not count what images take. `ft profile` measures it.")
     if _generous_bound(question, assembly) <= question.budget:
         compiles = question.may_compile and Costs.of(question).compile_repays(base)
         chosen = dataclasses.replace(base, compile=base.compile or compiles)

@@ -57,7 +57,21 @@ class Predictor:
         # A teacher keeps no activations, so its depth adds only weights.
         untraced = (block for model in teachers for block in ft_memory.find_blocks(model)[FEWEST_BLOCKS:])
         self._untraced = sum(p.nbytes for block in untraced for p in block.parameters()) / question.shards
+        # The traces repeat their last block, and later ones may be larger, as in a mixture that starts dense.
+        later = ft_memory.find_blocks(setup.model)[-question.architecture.num_hidden_layers :][FEWEST_BLOCKS:]
+        self._missed = dict.fromkeys(_TRACED_KINDS, 0.0)
+        for block in later:
+            for kind, size in self._held(block).items():
+                self._missed[kind] += (size - self._held(later[0])[kind]) / question.shards
         self._growth = functools.cache(self._trace)
+
+    def _held(self, block: nn.Module) -> Sizes:
+        trained = [p for p in block.parameters() if p.requires_grad]
+        return {
+            "weights": sum(p.nbytes for p in block.parameters()),
+            "gradients": sum(p.nbytes for p in trained),
+            "optimizer": sum(p.numel() * self._state_bytes[p.dtype] for p in trained),
+        }
 
     def predict(self, mechanics: Mechanics) -> dict[str, int]:
         """The peak's bytes by kind."""
@@ -89,8 +103,8 @@ class Predictor:
         count, blocks = mechanics.checkpointed_blocks, self.question.blocks
         phases = [(part, growth.whole) for part, growth in traced(count > 0).items()]
         if 0 < count < blocks:
-            # The checkpointed blocks come first, so at the top each holds what one that is checkpointed holds.
-            lean, share = traced(True), count / blocks * self.question.architecture.num_hidden_layers
+            # The checkpointed blocks are the first ones, counting those of an image encoder.
+            lean, share = traced(True), max(0, count - blocks + self.question.architecture.num_hidden_layers)
             for phase, plain in traced(False).items():
                 if phase in (TOP, HEAD):
                     saved = {
@@ -115,7 +129,8 @@ class Predictor:
 
     def _placed(self, traced: Sizes, part: str, mechanics: Mechanics) -> Sizes:
         """Less what lies outside the device's memory during this part of a pass."""
-        sizes = traced | {"weights": traced["weights"] + self._untraced}
+        sizes = {kind: size + self._missed[kind] for kind, size in traced.items()}
+        sizes["weights"] += self._untraced
         fsdp = self.question.config.fsdp
         if fsdp is not None and fsdp.cpu_offload and not self._on_cpu:
             sizes |= {"weights": 0, "gradients": 0, "optimizer": 0}

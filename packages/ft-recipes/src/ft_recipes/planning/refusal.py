@@ -39,7 +39,10 @@ def _changes_of_maths(question: Question, least: Choice) -> list[str]:
 
     helpful, lines, enough = [], [], False
     for words, change in _changes(question).items():
-        peak = lean_peak(_changed(question, change), least.mechanics)
+        try:
+            peak = lean_peak(_changed(question, change), least.mechanics)
+        except (ValueError, RuntimeError):  # The change does not apply to this model.
+            continue
         if peak < 0.98 * least.peak:
             helpful.append((words, change))
             lines.append(line(words, peak))

@@ -76,6 +76,9 @@ class _Search:
         )
         variants = [dataclasses.replace(each, checkpointed_blocks=blocks) for each in self._variants()]
         front = [a for a in variants if not any(a != b and _needs_no_less(a, b) for b in variants)]
+        if self._question.device_type == "cpu":  # Checkpointing imports more than it saves in a small run.
+            unchanged = self._question.mechanics.checkpointed_blocks
+            front += [dataclasses.replace(each, checkpointed_blocks=unchanged) for each in front]
         return min(map(self._predict, front), key=lambda choice: choice.peak)
 
     def _variants(self) -> Iterator[Mechanics]:
@@ -175,6 +178,7 @@ def _needs_no_less(a: Mechanics, b: Mechanics) -> bool:
         and a.one_pass_tokens >= b.one_pass_tokens
         and (not a.optimizer_in_bwd or a.one_pass_tokens == b.one_pass_tokens)
         and a.checkpointed_blocks <= b.checkpointed_blocks
+        and not (b.offloading and a.checkpointed_blocks == 0 < b.checkpointed_blocks)
         and a.offloading <= b.offloading
         and a.stream_weights <= b.stream_weights
     )

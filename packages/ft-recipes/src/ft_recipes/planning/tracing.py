@@ -83,7 +83,7 @@ def _trace(question: Question, variant: Variant, blocks: int, state_bytes: dict[
             if not variant.largest.alone:
                 _hold_gradients(model)
                 trace.label("gradients")
-            _name_phases(model, trace)
+            _name_phases(model, trace, blocks)
             (batch,) = micro_batches([_documents(question, variant.largest.tokens)], 1, 0, 1)
             loop.update([batch], 1, question.workload.steps)
     return {phase: peak for phase, peak in trace.peaks().items() if phase not in (None, _BETWEEN)}
@@ -96,7 +96,7 @@ def _hold_gradients(model: nn.Module) -> None:
             parameter.grad = torch.zeros_like(parameter)
 
 
-def _name_phases(model: nn.Module, trace: ft_memory.MemoryTrace) -> None:
+def _name_phases(model: nn.Module, trace: ft_memory.MemoryTrace, depth: int) -> None:
     def enter(part: str, *_: Any) -> None:
         trace.phase = part
 
@@ -105,7 +105,7 @@ def _name_phases(model: nn.Module, trace: ft_memory.MemoryTrace) -> None:
         if hidden.requires_grad:
             hidden.register_hook(functools.partial(enter, part))
 
-    blocks = ft_memory.find_blocks(model)
+    blocks = ft_memory.find_blocks(model)[-depth:]  # Those of an image encoder come before, and do not run.
     first, last = blocks[0], blocks[-1]
     first.register_forward_pre_hook(functools.partial(enter, _BETWEEN), prepend=True)
     last.register_forward_pre_hook(functools.partial(enter, TOP), prepend=True)

@@ -45,6 +45,7 @@ class Saver:
     ) -> None:
         """With `last`, nothing is left to overlap with, so the state is written without being copied."""
         self.wait()
+        ft_memory.trim_heap()
         tensors = {OPTIMIZER + key: tensor for key, tensor in optimizer.state_dict().items()}
         for name, parameter in model.named_parameters():
             rows = self._placement.own_range(len(parameter))
