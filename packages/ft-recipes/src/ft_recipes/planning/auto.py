@@ -9,6 +9,7 @@ import ft_memory
 import ft_models
 from ft_recipes.assembly import Assembly
 from ft_recipes.config import Config
+from ft_recipes.environment import free_host_memory
 from ft_recipes.errors import DoesNotFit
 from ft_recipes.mechanics import SWITCHES, Mechanics, activations_per_token
 from ft_recipes.planning.answer import Untraceable, answer_apart
@@ -24,6 +25,7 @@ logger = logging.getLogger(__name__)
 # A gradient, two moments and a second copy of the gradient, all in fp32.
 _MOST_BYTES_PER_TRAINED_WEIGHT = 16
 _MOST_OVERHEAD = 2**30
+_SMALLEST_HEAD, _MOST_LOGIT_ROWS, _BYTES_PER_SCORE = 64, 1024, 12
 
 
 def resolve(
@@ -47,6 +49,7 @@ def resolve(
         resident=max(placement.exchange(resident_bytes())),
         may_compile=all(placement.exchange(may_compile(config, architecture, placement.device))),
         shards=placement.world_size // placement.replicas,
+        host_free=free_host_memory(),
         imagine=getattr(placement, "imagined", None),
     )
     outcome = placement.exchange(_decide(question, assembly) if placement.rank == 0 else None)[0]
@@ -95,7 +98,9 @@ def _decide(question: Question, assembly: Assembly) -> Mechanics | Exception:
         return error
     except Untraceable as error:
         if config.memory_budget is not None:
-            return Untraceable(f"memory_budget cannot take effect. {error} Set the memory switches by hand.")
+            return Untraceable(
+                f"memory_budget cannot take effect. {error} Remove it, and set the memory switches by hand."
+            )
         logger.warning("%s Every `auto` switch is off.", error)
         return base
     logger.info(_announcement(question, choice))
@@ -113,8 +118,16 @@ def _generous_bound(question: Question, assembly: Assembly) -> int:
         each.tokens
         for each in question.workload.passes(mechanics.micro_batch_tokens, mechanics.one_pass_tokens)
     )
-    numbers = 2 * activations_per_token(architecture, 0) + 3 * architecture.vocab_size
-    return question.resident + _MOST_OVERHEAD + held + tokens * numbers * torch.float32.itemsize
+    checkpointed = 0 if question.config.selective_checkpointing else mechanics.checkpointed_blocks
+    layers = architecture.num_hidden_layers
+    kept = 2 * activations_per_token(architecture, max(0, checkpointed - question.blocks + layers))
+    per_token = (kept + 2 * activations_per_token(architecture, layers)) * mechanics.compute_dtype.itemsize
+    if isinstance(architecture, ft_models.ForeignConfig):  # It may keep every attention score and logit.
+        scores = layers * architecture.hidden_size // _SMALLEST_HEAD * question.workload.longest_row
+        per_token += _BYTES_PER_SCORE * scores
+    logits = tokens if isinstance(architecture, ft_models.ForeignConfig) else min(tokens, _MOST_LOGIT_ROWS)
+    logit_bytes = (1 + len(setup.frozen)) * _BYTES_PER_SCORE * logits * architecture.vocab_size
+    return question.resident + _MOST_OVERHEAD + held + tokens * per_token + logit_bytes
 
 
 def _announcement(question: Question, choice: Choice) -> str:

@@ -9,6 +9,7 @@ from ft_recipes.assembly import Assembly
 from ft_recipes.config import Config
 from ft_recipes.config.loading import NO_DATA
 from ft_recipes.config.rules import check_rules
+from ft_recipes.environment import free_host_memory
 from ft_recipes.errors import InputError
 from ft_recipes.inputs import read_architecture, read_inputs
 from ft_recipes.mechanics import choose_device, choose_mechanics, optimizer_choice, stored_dtype
@@ -107,6 +108,7 @@ def ask(name: str, config: Config, processes_per_node: int, nodes: int, imagine:
         resident=resident_bytes(),
         may_compile=may_compile(config, architecture, device if here else None),
         shards={"none": 1, "hybrid": processes_per_node}.get(sharding, processes),
+        host_free=free_host_memory() if here else None,
         imagine=imagine,
     )
 

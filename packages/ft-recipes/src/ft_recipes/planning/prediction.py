@@ -65,6 +65,10 @@ class Predictor:
                 self._missed[kind] += (size - self._held(later[0])[kind]) / question.shards
         self._growth = functools.cache(self._trace)
 
+    @property
+    def streamed_bytes(self) -> int:
+        return sum(frozen.blocks for frozen in self._streamed)
+
     def _held(self, block: nn.Module) -> Sizes:
         trained = [p for p in block.parameters() if p.requires_grad]
         return {

@@ -33,6 +33,8 @@ class Question:
     """What the process holds before it loads a model."""
     may_compile: bool
     shards: int = 1
+    host_free: int | None = None
+    """None for another machine."""
     imagine: Imagine | None = None
 
 

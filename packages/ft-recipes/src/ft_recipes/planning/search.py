@@ -85,6 +85,11 @@ class _Search:
         config, base = self._question.config, self._question.mechanics
         streams = config.stream_weights == "auto" and (config.lora or config.teacher) and config.fsdp is None
         offloads = config.enable_activation_offloading == "auto"
+        device, host_free = self._question.device_type, self._question.host_free
+        if device == "mps":  # Its memory is the host's.
+            streams = offloads = False
+        if device != "cpu" and host_free is not None and self._predictor.streamed_bytes > host_free:
+            streams = False
         for cut, offloading, streaming in itertools.product(
             self._cuts(),
             {base.offloading, offloads or base.offloading},

@@ -123,7 +123,13 @@ def _documents(question: Question, tokens: int) -> list[Example]:
     """As few documents as hold the tokens, with no opening in common, and every token a target."""
     workload, draw = question.workload, np.random.default_rng(0)
     together = workload.documents_per_row
-    count = -(tokens // -workload.longest_row)
-    length = min(max(2, -(tokens // -(count * together))), question.architecture.max_position_embeddings)
-    ids = draw.integers(question.architecture.vocab_size, size=(count * together, length))
-    return [Example(document, document) for document in ids]
+    whole, rest = divmod(tokens, workload.longest_row)
+    sizes = [
+        size
+        for size in [workload.longest_row] * whole + [rest]
+        for _ in range(together)
+        if size >= 2 * together
+    ]
+    lengths = [min(-(size // -together), question.architecture.max_position_embeddings) for size in sizes]
+    documents = [draw.integers(question.architecture.vocab_size, size=length) for length in lengths]
+    return [Example(ids, ids) for ids in documents]

@@ -24,7 +24,7 @@ _LOCK = ".lock"
 # Marks a folder as a run's. Hidden, so that it is not copied along with config.yaml.
 _MARKER = ".ft-run"
 _DESCRIPTIONS = ("config.yaml", "metrics.jsonl", "summary.json", "report.html", "samples.json")
-_RECORDS = (*_DESCRIPTIONS, "loggers.json", "checkpoints", "traces")
+_RECORDS = (*_DESCRIPTIONS, "loggers.json", "checkpoints")
 _QUANTIZED = "quantized"
 _LEFTOVER = re.compile(
     rf"({'|'.join(_RECORDS)}|adapter|model|{_QUANTIZED}|step-\d+)(\.removed)?\{atomic.PARTIAL}"
@@ -127,11 +127,18 @@ class RunFolder:
     def begin(self, done: int, finished: bool) -> list[StepRecord]:
         """Make the folder what it was after step `done`, and return the records of those steps."""
         if self._config.overwrite:
-            for path in (*self._earlier_result(), *(self.path / name for name in _RECORDS[1:])):
+            # A run that wrote no samples wrote no report either, so one that is there is the user's.
+            written = (
+                _RECORDS[1:] if self._has_reported() else ("metrics.jsonl", "summary.json", "checkpoints")
+            )
+            traces = self.path.glob("traces/steps-*.pt.trace.json")
+            for path in (*self._earlier_result(), *(self.path / name for name in written), *traces):
                 atomic.remove(path)
         for leftover in (*self.path.iterdir(), *self.checkpoints.glob("*")):
             if _LEFTOVER.fullmatch(leftover.name):
                 atomic.remove(leftover)
+        if (self.path / "report.html").exists() and not self._has_reported():
+            (self.path / "report.html").rename(self._new_folder_for_earlier_files() / "report.html")
         self._set_result_aside()
         if not finished:  # Otherwise no step would follow the new settings.
             atomic.write_text(self.path / "config.yaml", as_yaml(self._config))
@@ -143,17 +150,23 @@ class RunFolder:
         """A finished run that trains on keeps what it had produced, and the record of how."""
         moved = [path for path in {*self._results, *self._earlier_result()} if os.path.lexists(path)]
         if moved:
-            folder = next(
-                p for n in itertools.count(1) if not (p := self.path / f"earlier-result-{n}").exists()
-            )
-            folder.mkdir()
+            folder = self._new_folder_for_earlier_files()
             for name in _DESCRIPTIONS:
                 if (self.path / name).exists():
                     shutil.copy(self.path / name, folder)
             for path in moved:
                 path.rename(folder / path.name)
         atomic.remove(self.path / "summary.json")
-        atomic.remove(self.path / "report.html")
+        if self._has_reported():
+            atomic.remove(self.path / "report.html")
+
+    def _new_folder_for_earlier_files(self) -> Path:
+        folder = next(p for n in itertools.count(1) if not (p := self.path / f"earlier-result-{n}").exists())
+        folder.mkdir()
+        return folder
+
+    def _has_reported(self) -> bool:
+        return (self.path / "samples.json").exists()
 
     def _read_records(self) -> list[StepRecord]:
         records = []
