@@ -12,6 +12,7 @@ import ft_models
 import ft_peft
 import ft_recipes
 from ft_recipes import mechanics, preparation
+from ft_recipes.planning.workload import Workload
 
 METHODS = {"lora": [], "qlora": ["lora.quantize_base=nf4"], "dora": ["lora.dora=true"], "full": []}
 SWITCHES = {
@@ -210,7 +211,7 @@ def test_with_bf16_every_base_parameter_is_bf16(train, monkeypatch):
 
 def choose(base_settings, tiny_model, *overrides, device="cpu", longest=100, recipe="lora-single"):
     config = ft_recipes.load_config(recipe, None, [*base_settings, *overrides])
-    architecture, workload = ft_models.read_config(tiny_model()), mechanics.Workload(longest, 3 * longest, 1)
+    architecture, workload = ft_models.read_config(tiny_model()), Workload(longest, 30 * longest, 1, 1, 30)
     chosen = mechanics.choose_mechanics(config, architecture, torch.bfloat16, torch.device(device), workload)
     mechanics.advise(config, architecture, chosen, workload)
     return chosen
@@ -221,9 +222,8 @@ def test_optimizer_in_backward_enlarges_a_pass_only_by_what_it_saves(base_settin
         choose(base_settings, tiny_model, SWITCHES["in_bwd"], recipe=r)
         for r in ("lora-single", "full-single")
     )
-    assert (
-        lora.one_pass_tokens == lora.micro_batch_tokens < full.one_pass_tokens < 2 * full.micro_batch_tokens
-    )
+    assert lora.one_pass_tokens == lora.micro_batch_tokens == full.micro_batch_tokens
+    assert full.micro_batch_tokens < full.one_pass_tokens < 2 * full.micro_batch_tokens
 
 
 @pytest.mark.parametrize(("native", "compute"), [(True, torch.bfloat16), (False, torch.float32)])

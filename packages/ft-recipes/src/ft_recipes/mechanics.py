@@ -144,6 +144,8 @@ def choose_mechanics(
         # Only in a single pass are gradients never held, so spend up to their size on its activations.
         gradients = sum(p.nbytes for p in build_model(model, dtype).parameters()) // workload.processes
         one_pass += gradients // (activations_per_token(model, blocks) * compute_dtype.itemsize)
+        if workload.largest_step <= one_pass:
+            micro_batch = one_pass = max(default, workload.largest_step)
     return Mechanics(
         dtype=dtype,
         compute_dtype=compute_dtype,

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 import ft_memory
 import ft_models
@@ -88,7 +88,7 @@ def materialise(
     ft_models.fill(model, stream, filled=mapped, local=placement.local)
 
 
-def _tune_heap(model: nn.Module, mechanics: Mechanics, placement: Placement) -> None:
+def _tune_heap(model: ft_models.Model, mechanics: Mechanics, placement: Placement) -> None:
     blocks, sharded = ft_memory.find_blocks(model), placement.world_size > placement.replicas
     if sharded:  # The embedding is gathered before any block runs, on top of the last step's freed gradients.
         model.register_forward_pre_hook(lambda *_: ft_memory.trim_heap(), prepend=True)
@@ -100,7 +100,7 @@ def _tune_heap(model: nn.Module, mechanics: Mechanics, placement: Placement) -> 
         or sharded
     )
     if saves_memory:
-        ft_memory.return_freed_memory(blocks)
+        ft_memory.return_freed_memory([model.get_input_embeddings(), *blocks])
     else:
         ft_memory.reuse_freed_memory(blocks)
 

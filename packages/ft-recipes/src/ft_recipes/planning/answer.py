@@ -1,5 +1,6 @@
 """Answering a question in this process, or in another so that this one stays as small as it was."""
 
+import gc
 import logging
 import pickle
 import subprocess
@@ -41,7 +42,7 @@ def _traced_choice(question: Question) -> Choice:
 
 def answer_apart(question: Question) -> Choice:
     """Tracing imports 150 MB of torch's compiler, and needs a process group of its own."""
-    program = "import sys, pickle; sys.path[:] = pickle.load(sys.stdin.buffer); "
+    program = "import gc, sys, pickle; gc.disable(); sys.path[:] = pickle.load(sys.stdin.buffer); "
     program += f"from {__name__} import _serve; _serve()"
     request = pickle.dumps(sys.path) + pickle.dumps(question)
     done = subprocess.run(
@@ -65,3 +66,4 @@ def _serve() -> None:
         result = error
     results.write(pickle.dumps(result))
     results.flush()
+    gc.freeze()  # Spares the exit a search for garbage.
