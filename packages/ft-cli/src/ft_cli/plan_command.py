@@ -49,12 +49,11 @@ def plan(
 
 @contextlib.contextmanager
 def _without_collection() -> Iterator[None]:
-    """Most of the time goes to imports, and a third of that to searching them for garbage, now and at exit."""
+    """Most of the time goes to imports, and a third of that to searching them for garbage."""
     gc.disable()
     try:
         yield
     finally:
-        gc.freeze()
         gc.enable()
 
 

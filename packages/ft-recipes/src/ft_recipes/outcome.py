@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 import ft_memory
+from ft_recipes.data.dataset import parts_of
 from ft_recipes.environment import environment
 from ft_recipes.inputs import Inputs
 from ft_recipes.loop import Loop, StepRecord
@@ -47,6 +48,7 @@ def summarise(
         "stopped_early": progress.step < overview.steps,
         "result_step": kept.step,
         "rows": len(inputs.train),
+        "formats": sorted({kind for part in parts_of(inputs.train) for kind in part.store.report["formats"]}),
         "dropped": inputs.train.dropped,
         "truncated": inputs.train.truncated,
         "skipped": inputs.train.skipped,

@@ -61,6 +61,7 @@ class PiecewiseOptimizer(LightOptimizer):
         elementwise: bool,
     ) -> None:
         self._make_inner, self._elementwise = make_inner, elementwise
+        self._room: dict[str, Tensor] = {}
         self.pieces = {parameter: _cut(name, parameter, elementwise) for name, parameter in named_parameters}
         self.inner = make_inner([piece.stand_in for pieces in self.pieces.values() for piece in pieces])
         super().__init__(list(self.pieces), {"lr": float(self.inner.param_groups[0].get("lr") or 0)})
@@ -91,18 +92,29 @@ class PiecewiseOptimizer(LightOptimizer):
     def _step_pieces(self, pieces: list[Piece]) -> None:
         for piece in pieces:
             assert piece.parameter.grad is not None
-            piece.stand_in.data = piece.of(piece.parameter).float()
-            piece.stand_in.grad = piece.of(piece.parameter.grad).float().contiguous()
+            piece.stand_in.data = self._widened(piece, "weight", piece.of(piece.parameter))
+            piece.stand_in.grad = self._widened(piece, "grad", piece.of(piece.parameter.grad)).contiguous()
             state = self.inner.state.get(piece.stand_in, {})
             for key in self._narrow_state(piece):
                 if key in state:
-                    piece.resting[key], state[key] = state[key], state[key].float()
+                    piece.resting[key], state[key] = state[key], self._widened(piece, key, state[key])
         step_only(self.inner, [piece.stand_in for piece in pieces])
         for piece in pieces:
             piece.stand_in.grad = None
             piece.steps += 1
             if piece.narrow:
                 self._round_back(piece)
+
+    def _widened(self, piece: Piece, role: str, narrow: Tensor) -> Tensor:
+        """On a CPU into the same memory for each piece, which is in the cache and leaves no holes in the heap.
+
+        Another library's optimizer might keep the tensor, so it gets one of its own.
+        """
+        if not (narrow.is_cpu and self._elementwise and self._narrow_state(piece)):
+            return narrow.float()
+        if len(self._room.get(role, ())) < narrow.numel():
+            self._room[role] = narrow.new_empty(narrow.numel(), dtype=torch.float32)
+        return self._room[role][: narrow.numel()].view(narrow.shape).copy_(narrow)
 
     def _narrow_state(self, piece: Piece) -> tuple[str, ...]:
         """AdamW's moments are kept in bf16 when the weight is, which halves their memory."""

@@ -1,6 +1,5 @@
 """Answering a question in this process, or in another so that this one stays as small as it was."""
 
-import gc
 import logging
 import pickle
 import subprocess
@@ -66,4 +65,3 @@ def _serve() -> None:
         result = error
     results.write(pickle.dumps(result))
     results.flush()
-    gc.freeze()  # Spares the exit a search for garbage.

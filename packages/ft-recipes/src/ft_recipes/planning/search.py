@@ -53,9 +53,6 @@ class _Search:
         order = itertools.count()
         queue = sorted((self._cost(each), next(order), each) for each in self._variants())
         first = self._predict(self._question.mechanics)
-        least = first if self._fits(first) else self.leanest()
-        if not self._fits(least):
-            return least
         too_large: list[Mechanics] = []
         while queue:
             mechanics = heapq.heappop(queue)[2]
@@ -68,7 +65,7 @@ class _Search:
                 continue
             if self._may_checkpoint and (more := self._more_checkpointed(mechanics, too_large)):
                 heapq.heappush(queue, (self._cost(more), next(order), more))
-        return least
+        return self.leanest()
 
     def leanest(self) -> Choice:
         blocks = (
