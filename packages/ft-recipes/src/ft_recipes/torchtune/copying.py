@@ -24,7 +24,7 @@ def ft_form(config: str) -> str | None:
     if tree is None:
         return None
     settings, report = translate_tree(tree, {}, (), whole=True)
-    method = next((name for name in ("dpo", "qat", "distill") if name in settings), None)
+    method: str | None = next((name for name in ("dpo", "qat", "distill") if name in settings), None)
     method = method or ("full" if settings.get("lora") is None else "lora")
     lines = [f"Translated from torchtune's {config}, for {method}-single or {method}-distributed."]
     for title, items in (("Left out", report.refusals), ("Differs from torchtune", report.differences)):
