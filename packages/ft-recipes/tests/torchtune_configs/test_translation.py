@@ -72,7 +72,7 @@ def test_a_torchtune_file_trains_as_its_ft_form_does(file, tiny_model, train, fi
             "lora.targets",
             ["qkv_proj", "o_proj", "gate_up_proj", "down_proj"],
         ),
-        ("model=owner/name", "model", "owner/name"),
+        ("model=owner/name checkpointer.checkpoint_files=[meta_model_0.pt]", "model", "owner/name"),
         (
             "checkpointer.checkpoint_dir=/none/Meta-Llama-3-8B-Instruct/original/",
             "model",
@@ -110,6 +110,12 @@ def test_a_torchtune_file_trains_as_its_ft_form_does(file, tiny_model, train, fi
         ("ac_mode=selective ac_option=op", "selective_checkpointing", True),
         ("device=cuda", "device", "cuda"),
         ("max_steps=2", "max_steps", 2),
+        ("clip_grad_norm=inf", "clip_grad_norm", None),
+        (
+            "lr_scheduler.num_warmup_steps=5 lr_scheduler=null",
+            "lr_scheduler",
+            {"name": "constant", "warmup_steps": 0},
+        ),
     ],
 )
 def test_overrides_of_both_kinds(file, overrides, key, expected):
@@ -126,7 +132,7 @@ def test_overrides_of_both_kinds(file, overrides, key, expected):
             "qat",
             {"scheme": "int8_int4", "group_size": 256, "start_step": 11},
         ),
-        ("full_dpo_distributed", "llama3_1/8B_full_dpo", "epochs=1", "lora", None),
+        ("full_dpo_distributed", "llama3_1/8B_full_dpo", "model=owner/name", "lora", None),
         ("lora_dpo_single_device", "llama2/7B_lora_dpo_single_device", "loss.beta=0.3", "dpo.beta", 0.3),
         (
             "distill-single",
@@ -160,7 +166,7 @@ def test_each_method_and_a_name_that_both_have(recipe, name, override, key, expe
 
 def test_their_overrides_change_only_what_they_name_in_an_ft_config(tmp_path):
     (tmp_path / "c.yaml").write_text(
-        "{model: m, dataset: {path: d}, lora: {alpha: 3}, optimizer: {lr: 0.5}, lr_scheduler: {name: linear}}"
+        "{model: dolphin, dataset: {path: d}, lora: {alpha: 3}, optimizer: {lr: 0.5}, lr_scheduler: {name: linear}}"
     )
     theirs = [
         "model.lora_rank=2",
@@ -195,9 +201,12 @@ def test_their_overrides_change_only_what_they_name_in_an_ft_config(tmp_path):
         ("checkpointer.checkpoint_dir=/none/Meta-Llama-3-70B-Instruct", "lora_llama3_8b"),
         ("checkpointer.adapter_checkpoint=adapter_0.pt", "checkpointer.adapter_checkpoint"),
         ("ref_checkpointer.checkpoint_dir=/other", "ref_checkpointer"),
+        ("model=owner/name checkpointer.adapter_checkpoint=adapter_0.pt", "checkpointer.adapter_checkpoint"),
+        ("model=owner/name ref_checkpointer.checkpoint_dir=/other", "ref_checkpointer"),
         ("tokenizer.prompt_template=my.Template", "tokenizer.prompt_template"),
         ("dataset.filter_fn=my.filter", "dataset.filter_fn"),
         ("dataset.split=train[:10%]", "dataset.split"),
+        ("dataset.data_files=s3://bucket/a.json", "dataset.data_files"),
         ("dataset._component_=my.dataset", "my.dataset"),
         ("loss=torchtune.rlhf.loss.RSOLoss", "RSOLoss"),
         ("loss.label_smoothing=0.1", "loss.label_smoothing"),
@@ -234,6 +243,13 @@ def test_what_ft_does_in_another_way_is_named(file, caplog, override):
     assert f" {key}:" not in caplog.text
     load_config(LORA, file, [override])
     assert f" {key}:" in caplog.text
+
+
+def test_a_variable_that_bears_the_name_of_an_ft_key_is_named(file, caplog):
+    file.write_text(file.read_text() + "max_steps: 2\nmax_steps_per_epoch: ${max_steps}\n")
+    config = load_config(LORA, file)
+    assert (config.max_steps, config.max_steps_per_epoch) == (None, 2)
+    assert " max_steps:" in caplog.text
 
 
 def test_a_value_of_any_type_gives_a_config_or_a_message(file):

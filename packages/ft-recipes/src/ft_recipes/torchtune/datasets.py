@@ -125,4 +125,7 @@ def _with_source(dataset: Keys, source: str, entry: dict[str, Any], key: str) ->
         dataset.refuse("data_files", f"source: {source} needs it. Name the files")
         return []
     names = files if isinstance(files, list) else [files or ""]
+    if any("://" in str(name) for name in names):
+        dataset.refuse("data_files", "ft reads files on this computer. Download them, and name their paths")
+        return []
     return [{"path": str(user_path(".").joinpath(*start, str(name))), **entry} for name in names]

@@ -1,5 +1,6 @@
 """The model, its adapters, its tokenizer and its teacher."""
 
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -29,16 +30,13 @@ def translate_models(config: Keys, base: dict[str, Any], replaced: Collection[st
         settings["vision"] = parts
         if isinstance(targets := (settings.get("lora") or {}).get("targets"), list):
             settings["lora"]["targets"] = _in_adapted_parts(targets, parts)
-    folder = None
-    if "model" in replaced:
-        checkpointer.rest()
-    else:
-        folder = weights.read_folder(checkpointer)
-        if chosen := weights.choose_model(checkpointer, folder, model.kind):
-            settings["model"] = chosen
+    named = "model" in replaced
+    folder = weights.read_folder(checkpointer, replaced=named)
+    if not named and (chosen := weights.choose_model(checkpointer, folder, model.kind)):
+        settings["model"] = chosen
 
     reference = _checkpointer(config, "ref_checkpointer")
-    if weights.read_folder(reference) not in (None, folder) and "model" not in replaced:
+    if weights.read_folder(reference, replaced=named) not in (None, folder):
         reference.refuse(
             "", "DPO's reference is the model as training starts. Remove it, as with '~ref_checkpointer'"
         )
@@ -51,7 +49,9 @@ def translate_models(config: Keys, base: dict[str, Any], replaced: Collection[st
         teacher_weights.rest()
     elif chosen := weights.choose_model(teacher_weights, weights.read_folder(teacher_weights), teacher.kind):
         settings["teacher"] = chosen
-    return settings | _tokenizer(config.section("tokenizer"), folder, settings.get("model"))
+    return settings | _tokenizer(
+        config.section("tokenizer"), None if named else folder, settings.get("model")
+    )
 
 
 def _builder(config: Keys, key: str) -> Keys:
@@ -103,7 +103,7 @@ def _targets(model: Keys, base: dict[str, Any]) -> str | list[str]:
         return "all"
     targets = [ours for theirs, ours in _ATTENTION.items() if theirs in attention]
     targets += _MLP if model.flag("apply_lora_to_mlp", "down_proj" in before) else []
-    if "phi" in (model.kind or str(base.get("model")).lower().rpartition("/")[2]):
+    if re.search("(?<![a-z])phi", model.kind or str(base.get("model")).lower().rpartition("/")[2]):
         model.differs(
             "lora_attn_modules",
             "Phi's q, k and v are one matrix, as are its gate and up, so each group shares one adapter",

@@ -97,6 +97,8 @@ def apply_theirs(tree: dict[str, Any], overrides: Sequence[str], *, whole: bool)
         top = key.partition(".")[0]
         if whole and key.startswith("~"):
             _remove(tree, key[1:])
+        elif whole and override in ("lr_scheduler=null", "lr_scheduler=None"):
+            tree.pop(key, None)
         elif key in _SHARED_SECTIONS and not (whole and override.partition("=")[2].startswith("[{")):
             ours.append(override)
             if key != "model":

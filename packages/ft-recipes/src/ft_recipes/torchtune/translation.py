@@ -74,7 +74,14 @@ def translate_tree(
     )
     settings |= translate_records(config, settings.get("output_dir"))
     settings |= config.renamed(**{key: key for key in SAME_MEANING})
-    for variable in variables:
+    # It clips nothing, and is how torchtune is asked to log the norm.
+    if str(settings.get("clip_grad_norm")).lstrip(".").lower() == "inf":
+        settings["clip_grad_norm"] = None
+    for variable in sorted(variables):
+        if variable in config and variable in Config.model_fields and variable not in settings:
+            config.differs(
+                variable, "it only gives its value to ${...}, and is not read as ft's key of that name"
+            )
         config.take(variable)
     settings |= config.renamed(**{key: key for key in Config.model_fields})
 

@@ -42,15 +42,21 @@ def published_as(model: str | None) -> str | None:
     return _BY_FOLDER.get(Path(model or "").name)
 
 
-def read_folder(checkpointer: Keys) -> Path | None:
-    """The folder of the weights. Meta's own format lies in `original`, inside Hugging Face's."""
-    if checkpointer.component and not checkpointer.kind:
+def read_folder(checkpointer: Keys, *, replaced: bool = False) -> Path | None:
+    """The folder of the weights. Meta's own format lies in `original`, inside Hugging Face's.
+
+    Where an override has `replaced` the weights, it does not matter whether ft could read them.
+    """
+    if checkpointer.component and not checkpointer.kind and not replaced:
         checkpointer.refuse_component("Name the model with model=FOLDER")
     for key in ("recipe_checkpoint", "adapter_checkpoint"):
         checkpointer.refuse_unless(key, None, "torchtune's training state cannot be resumed. Set it to null")
     checkpointer.refuse_unless("safe_serialization", True, "ft writes safetensors only. Remove it")
     checkpointer.take("model_type")  # config.json says it.
     given, files = checkpointer.take("checkpoint_dir"), checkpointer.take("checkpoint_files") or []
+    if replaced:
+        files = []
+        checkpointer.rest()
     if given is None:
         return None
     folder = user_path(str(given)).absolute()
