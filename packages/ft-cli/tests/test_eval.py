@@ -65,6 +65,32 @@ def test_a_new_file_is_read_with_the_runs_columns_unless_it_has_others(train, he
     assert figures(run.folder, f"dataset.path={held_out}", "limit=2")["target_tokens"] == 31 + 4
 
 
+def test_a_new_file_gets_the_runs_system_prompt(train, held_out):
+    run = train("dataset.system_prompt=Be brief.").folder, f"dataset.path={held_out}", "limit=2"
+    assert figures(*run) == figures(*run, "dataset.system_prompt=Be brief.")
+    assert figures(*run)["tokens"] > figures(*run, "dataset.system_prompt=null")["tokens"]
+
+
+def test_a_hub_dataset_is_measured_on_the_split_that_the_run_held_out(train, monkeypatch):
+    datasets = pytest.importorskip("datasets")
+
+    def load_dataset(path, subset, split):
+        return datasets.Dataset.from_list([{"input": str(n), "output": split} for n in range(3)])
+
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    run = train("dataset.path=owner/name", "dataset_val.path=owner/name", "report_samples=0")
+    for keys in ([], ["dataset.path=owner/name"]):
+        assert figures(run.folder, *keys)["loss"] == pytest.approx(run.summary["val_loss"], abs=1e-5)
+
+
+def test_held_out_rows_that_have_changed_get_a_warning(train, write_rows, tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", [2, 5, 9, 4])
+    run = train(f"dataset.path={rows}", "val_fraction=0.3", "added_tokens=[ab]", "report_samples=0").folder
+    assert "Warning" not in ft("eval", run).stderr
+    write_rows(rows, range(1, 9))
+    assert "may have been trained on" in ft("eval", run).stderr
+
+
 def test_exact_match_compares_generated_answers(train, tmp_path):
     learnt = [{"input": f"q{n}", "output": "is 7"} for n in range(3)]
     run = train(f"dataset.path={write(tmp_path / 'a.jsonl', learnt)}", "epochs=25", recipe="full-single")

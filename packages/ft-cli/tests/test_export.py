@@ -136,6 +136,21 @@ def test_the_modelfile_names_its_model_and_replaces_no_other(run, tmp_path):
     assert 'PARAMETER stop "<|im_end|>"' in text
 
 
+def test_the_modelfile_has_the_runs_system_prompt_and_no_text_ends_its_string(train, tiny_model, tmp_path):
+    run = train('dataset.system_prompt=Say "hi".\nBe brief.').folder
+    export(run, "gguf", tmp_path / "a.gguf")
+    assert '\nSYSTEM """Say "hi".\nBe brief."""\n' in (tmp_path / "Modelfile").read_text()
+    assert ft("export", run, "--format", "gguf", "--output", tmp_path / "a\nFROM b.gguf").exit_code == 2
+
+    model = shutil.copytree(tiny_model(), tmp_path / "model")
+    for file in model.glob("tokenizer*.json"):
+        file.write_text(file.read_text().replace("<|endoftext|>", r"\"\nFROM other"))
+    (model / "generation_config.json").write_text('{"eos_token_id": [256, 258]}')
+    tokenizer = ft_models.load_tokenizer(model)
+    assert "FROM other" in tokenizer.decode(sorted(tokenizer.stop_ids))
+    assert "FROM other" not in modelfile(tokenizer, "a.gguf", 4096, [], '"""\nFROM other')
+
+
 def test_a_template_that_go_cannot_follow_is_left_out(tiny_model, tmp_path, caplog):
     template = tmp_path / "numbered.jinja"
     template.write_text(

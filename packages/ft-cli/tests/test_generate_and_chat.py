@@ -103,14 +103,36 @@ def test_a_seed_repeats_a_draw_and_top_k_of_one_is_greedy(run):
     assert generated(run, "hi", "--top-k", 1, *SHORT) == generated(run, "hi", *SHORT)
 
 
-def test_raw_prompts_and_models_without_a_template_get_the_text_alone(run, tiny_model, tmp_path, scripted):
+def test_raw_prompts_and_models_without_a_template_get_the_text_alone(
+    run, train, tiny_model, tmp_path, scripted
+):
     bare = shutil.copytree(tiny_model(), tmp_path / "bare")
     settings = json.loads((bare / "tokenizer_config.json").read_text())
     (bare / "tokenizer_config.json").write_text(json.dumps(settings | {"chat_template": None}))
+    (tmp_path / "story.txt").write_text("Once upon a time")
+    on_text = f"dataset.path={tmp_path / 'story.txt'}"
+    runs = [train(f"model={bare}", on_text), train(f"model={bare}"), train(on_text)]
     prompts = scripted("x")
     ft("generate", run, "Once upon", "--raw")
-    ft("generate", bare, "Once upon")
-    assert prompts == ["Once upon"] * 2
+    for target in (bare, *(each.folder for each in runs)):
+        ft("generate", target, "Once upon")
+    assert prompts[:3] == ["Once upon"] * 3
+    assert "### User:" in prompts[3]
+    assert "<|im_start|>user" in prompts[4]
+
+
+def test_the_system_message_is_the_runs_unless_one_is_given(train, scripted):
+    run = train("dataset.system_prompt=Be brief.").folder
+    prompts = scripted("x")
+    ft("chat", run, input="hi\n")
+    for options in ([], ["--system", "Be long."], ["--system", ""], ["--raw"]):
+        ft("generate", run, "hi", *options)
+    assert [prompt.partition("<|im_end|>")[0].removeprefix("<|im_start|>") for prompt in prompts] == [
+        *["system\nBe brief."] * 2,
+        "system\nBe long.",
+        "user\nhi",
+        "hi",
+    ]
 
 
 @pytest.mark.parametrize("model", ["bytes", "llama2", pytest.param("llama3", marks=pytest.mark.slow)])

@@ -180,3 +180,12 @@ def test_a_browser_shows_the_text_and_runs_and_fetches_nothing(train, held_out):
         assert page.locator("polyline").first.bounding_box()["width"] > 100
         assert page.evaluate("document.documentElement.scrollWidth") == 400
         assert events == [address]
+
+
+def test_a_tracking_address_is_shown_without_its_password(tmp_path):
+    address = "postgresql://me:s3@cret@tracker/runs?token=s3cret"
+    (tmp_path / "config.yaml").write_text(f"metric_logger: [{{name: mlflow, tracking_uri: '{address}'}}]")
+    (tmp_path / "metrics.jsonl").touch()
+    report.save_report(tmp_path)
+    assert "postgresql://tracker/runs" in page_of(tmp_path).text
+    assert "cret" not in page_of(tmp_path).text

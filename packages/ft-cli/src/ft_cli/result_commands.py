@@ -23,7 +23,7 @@ _base = click.option("--base", metavar="MODEL", help="The base model, if it is n
 _DTYPES = click.Choice(["auto", "bf16", "fp32"])
 _SPEAKING = [
     click.argument("target", metavar="RUN_OR_MODEL"),
-    click.option("--system", metavar="TEXT", help="A system message."),
+    click.option("--system", metavar="TEXT", help="A system message; '' for none.  [default: the run's]"),
     click.option("--compare", is_flag=True, help="Show the base model's reply beside the tuned one's."),
     click.option("--max-new-tokens", type=click.IntRange(1), default=512, show_default=True),
     click.option(
@@ -84,8 +84,15 @@ def _prepare(
     return speakers, Sampling(temperature=float(narrowed) if temperature is None else temperature, **drawing)
 
 
+def _system(given: str | None, result: "Result") -> str | None:
+    if given is None and result.system_prompt:
+        err.print("The system message is the run's dataset.system_prompt; see --system.", style="dim")
+        return result.system_prompt
+    return given
+
+
 def _opening(system: str | None) -> list[dict[str, str]]:
-    return [] if system is None else [{"role": "system", "content": system}]
+    return [{"role": "system", "content": system}] if system else []
 
 
 @click.command()
@@ -108,7 +115,9 @@ def generate(
             .removesuffix("\n")
             .removesuffix("\r")
         )
-    raw = raw or (system is None and not speakers["tuned"].tokenizer.has_chat_template)
+    result = speakers["tuned"].result
+    raw = raw or (system is None and not result.chats)
+    system = None if raw else _system(system, result)
     messages, images = [*_opening(system), {"role": "user", "content": prompt}], list(map(user_path, image))
 
     def encode(speaker: "Speaker") -> list[int]:
@@ -133,7 +142,8 @@ def generate(
 def chat(system: str | None, **settings: Any) -> None:
     """Talk to a run's result, an adapter or a model. /reset forgets the conversation; /exit or Ctrl-D ends it."""
     speakers, sampling = _prepare(**settings)
-    if not speakers["tuned"].tokenizer.has_chat_template:
+    system = _system(system, speakers["tuned"].result)
+    if not speakers["tuned"].result.chats:
         err.print(
             "Warning: this model has no chat template, so it may never have learnt to chat.", style="yellow"
         )

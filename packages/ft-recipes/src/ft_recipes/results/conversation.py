@@ -66,7 +66,7 @@ class Speaker:
     def __init__(
         self, result: Result, *, device: str = "auto", dtype: str = "auto", compute_dtype: str = "auto"
     ) -> None:
-        self._result, self._device = result, choose_device(device)
+        self.result, self._device = result, choose_device(device)
         self._dtypes = {"dtype": dtype, "compute_dtype": compute_dtype}
         self._model: nn.Module | None = None
         self.tokenizer = result.tokenizer
@@ -74,7 +74,7 @@ class Speaker:
 
     def load(self) -> nn.Module:
         if self._model is None:
-            self._model = load_result(self._result, self._device, for_generation=True, **self._dtypes)
+            self._model = load_result(self.result, self._device, for_generation=True, **self._dtypes)
         return self._model
 
     def text_prompt(self, text: str) -> list[int]:
@@ -104,7 +104,7 @@ class Speaker:
     def image_prompt(self, messages: Sequence[Message], images: Sequence[Path]) -> list[int]:
         for message in messages:
             _checked(message["content"])
-        return self._fitting(image_prompt(self._result, messages, images))
+        return self._fitting(image_prompt(self.result, messages, images))
 
     def _fitting(self, prompt: list[int]) -> list[int]:
         if not prompt:

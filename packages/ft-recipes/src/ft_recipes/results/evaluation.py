@@ -37,7 +37,7 @@ logger = logging.getLogger(__name__)
 
 _MICRO_BATCH_TOKENS = 1024
 _TAKEN_AS_TYPED = ("answer_pattern", "task_path")
-_CARRIED_OVER = {"column_map", "format", "train_on_input", "packed"}
+_CARRIED_OVER = {"column_map", "format", "system_prompt", "train_on_input", "packed"}
 _NEEDS = {
     "answer_pattern": "exact_match",
     "max_new_tokens": "exact_match",
@@ -183,7 +183,13 @@ def _read_data(result: Result, config: EvalConfig) -> _Data:
             ]
         )
     if run and (run.val_sets or run.val_fraction):
-        return load(run.val_sets or run.train_sets, run.val_fraction)
+        data = load(_val_sets(run) or run.train_sets, run.val_fraction)
+        if result.checkpoint and data.rows.fingerprint not in result.checkpoint.settings.values():
+            logger.warning(
+                "These are not the rows that the run held out, since its data or max_seq_len has changed.%s",
+                " Some may have been trained on." if run.val_fraction else "",
+            )
+        return data
     reason = "This run had no held-out rows" if run else "There is nothing to evaluate on"
     raise InputError(f"{reason}. Add dataset.path=test.jsonl, or tasks=[hellaswag] for one of lm-eval's.")
 
@@ -195,9 +201,19 @@ def _run_config(result: Result) -> Config | None:
         raise InputError(f"{result.run}/config.yaml: {explain(error)}") from None
 
 
+def _val_sets(run: Config) -> list[DatasetConfig]:
+    """With the split that a hub dataset has under dataset_val. A run records its files by absolute paths."""
+    return [
+        each
+        if each.split or Path(each.path).is_absolute()
+        else each.model_copy(update={"split": "validation"})
+        for each in run.val_sets
+    ]
+
+
 def _read_like_the_run(given: DatasetConfig, run: Config) -> DatasetConfig:
     """One of the run's files is read as it was then. Another takes the settings that choose its targets."""
-    sets = [*run.val_sets, *run.train_sets]
+    sets = [*_val_sets(run), *run.train_sets]
     same = next(
         (each for each in sets if Path(each.path).resolve() == Path(absolute(given.path)).resolve()), None
     )

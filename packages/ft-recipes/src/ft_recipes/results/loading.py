@@ -16,12 +16,11 @@ import ft_memory
 import ft_models
 import ft_peft
 from ft_recipes.environment import free_host_memory
-from ft_recipes.errors import InputError, RunError
+from ft_recipes.errors import InputError
 from ft_recipes.inputs import fingerprint
 from ft_recipes.mechanics import DTYPES
 from ft_recipes.results.one_token import spread_over_threads
 from ft_recipes.results.result import Result
-from ft_recipes.storage.checkpoint import Checkpoint, newest_first
 
 logger = logging.getLogger(__name__)
 
@@ -133,15 +132,15 @@ def load_result(
 
 def _warn_of_another_base(result: Result, weights: ft_models.Weights) -> None:
     """An adapter fits any model of the right shapes, and a folder or a hub id can come to hold another."""
-    if result.run is None or result.adapter is None:
-        return
-    with contextlib.suppress(InputError, RunError):
-        checkpoint = next(filter(None, map(Checkpoint.open, newest_first(result.run / "checkpoints"))), None)
-        if checkpoint and fingerprint(weights) not in checkpoint.settings.values():
-            logger.warning(
-                "The weights of %s are not those that the adapter was trained on. Name those with --base.",
-                result.model,
-            )
+    if (
+        result.adapter
+        and result.checkpoint
+        and fingerprint(weights) not in result.checkpoint.settings.values()
+    ):
+        logger.warning(
+            "The weights of %s are not those that the adapter was trained on. Name those with --base.",
+            result.model,
+        )
 
 
 def _compute_dtype(source: Source, device: torch.device, asked: str) -> torch.dtype:

@@ -3,6 +3,7 @@
 import datetime
 import json
 import logging
+import re
 from pathlib import Path
 from typing import Any
 
@@ -169,6 +170,8 @@ def _facts(facts: dict[str, Any]) -> str:
     def shown(key: str, value: Any) -> str:
         if key.endswith("_bytes") and isinstance(value, int):
             return f"{value:,} ({value / _GIB:.2f} GiB)"
+        if key.endswith(".tracking_uri"):  # Reports get shared, and the address may hold a password.
+            return re.sub(r"(?<=://).*@|\?.*", "", str(value))
         if isinstance(value, float):
             return f"{value:.6g}"
         return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)

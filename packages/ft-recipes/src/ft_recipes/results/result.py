@@ -1,5 +1,6 @@
 """What a user means by RUN_OR_MODEL: a run's folder, an adapter's folder, or a model."""
 
+import contextlib
 import dataclasses
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,9 +9,11 @@ from typing import Any
 
 import ft_models
 import ft_peft
-from ft_recipes.errors import InputError
+from ft_models.text.template import default_template
+from ft_recipes.errors import InputError, RunError
 from ft_recipes.paths import user_path
 from ft_recipes.results import records
+from ft_recipes.storage.checkpoint import Checkpoint, newest_first
 
 _ADAPTER_CONFIG = "adapter_config.json"
 _RESULTS = ("quantized", "adapter", "model")
@@ -83,6 +86,29 @@ class Result:
         if self.adapter and any((self.adapter / name).is_file() for name in _TOKENIZER_FILES):
             return ft_models.load_tokenizer(self.adapter)
         return ft_models.load_tokenizer(self.folder)
+
+    @property
+    def chats(self) -> bool:
+        """False for a base model, also after training on plain text, which saves ft's template unused."""
+        if self.summary.get("formats") != ["text"]:
+            return self.tokenizer.has_chat_template
+        saved = (self.adapter or self.folder) / "chat_template.jinja"
+        return saved.is_file() and not saved.read_bytes().endswith(default_template("").encode())
+
+    @property
+    def system_prompt(self) -> str | None:
+        """The `dataset.system_prompt` that all of the training data was given."""
+        data = self.settings.get("dataset") or []
+        prompts = {each.get("system_prompt") for each in (data if isinstance(data, list) else [data])}
+        return prompts.pop() if len(prompts) == 1 else None
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint | None:
+        """The run's newest, whose settings hold the fingerprints of its base and its data."""
+        with contextlib.suppress(InputError, RunError):
+            paths = newest_first(self.run / "checkpoints") if self.run else []
+            return next(filter(None, map(Checkpoint.open, paths)), None)
+        return None
 
     def untuned(self) -> "Result":
         """The base as training met it: in the run's dtype, and in NF4 for QLoRA."""

@@ -40,7 +40,7 @@ def model_card(result: Result, name: str, origin: str) -> str:
 
 
 def _public(place: str) -> str:
-    return Path(place).name if Path(place).is_absolute() else place
+    return Path(place).name if Path(place).is_absolute() or Path(place).exists() else place
 
 
 def _rounded(loss: float | None) -> str | None:

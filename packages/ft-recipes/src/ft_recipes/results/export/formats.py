@@ -55,6 +55,10 @@ def export_gguf(
     is_file = output.suffix.lower() == ".gguf"
     staging.check_free(output, folder=not is_file)
     file = output if is_file else output / f"model-{quantize}.gguf"
+    if not file.name.isprintable():
+        raise InputError(
+            f"--output {output}: a Modelfile cannot name this file. Use only printable characters."
+        )
     companion = file.with_name("Modelfile")
     if os.path.lexists(companion):
         companion = file.with_suffix(".Modelfile")
@@ -65,7 +69,11 @@ def export_gguf(
     config = source.merged_architecture
     name = re.sub(r"[^\w.-]", "-", output.resolve().stem if is_file else output.resolve().name)
     instructions = modelfile(
-        result.tokenizer, file.name, gguf_model.context_length(config), vocabulary.added_start
+        result.tokenizer,
+        file.name,
+        gguf_model.context_length(config),
+        vocabulary.added_start,
+        result.system_prompt,
     )
     with staging.staging(output) as stage:
         gguf_model.write_gguf(stage / "model", config, vocabulary, weights, quantize=quantize, name=name)
@@ -95,4 +103,8 @@ def _weights(source: Source, base_weights: str) -> tuple[Stream, str]:
     else:
         origin = "These are the model's own weights, with no adapter to merge."
     logger.info(origin)
+    if result.system_prompt:
+        logger.info(
+            "It was trained with dataset.system_prompt, which no model file holds. Send it with each chat."
+        )
     return source.merged(on_nf4=on_nf4), origin

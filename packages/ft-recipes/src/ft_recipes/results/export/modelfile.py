@@ -27,7 +27,11 @@ class _Layout(NamedTuple):
 
 
 def modelfile(
-    tokenizer: ft_models.Tokenizer, file_name: str, context: int, added_start: Sequence[int]
+    tokenizer: ft_models.Tokenizer,
+    file_name: str,
+    context: int,
+    added_start: Sequence[int],
+    system: str | None = None,
 ) -> str:
     """`added_start` are the tokens that Ollama itself puts before a prompt."""
     lines = [f"FROM ./{file_name}"]
@@ -39,7 +43,16 @@ def modelfile(
         )
     else:
         lines.append(f'TEMPLATE """{_go_template(layout)}"""')
-    lines += [f'PARAMETER stop "{tokenizer.decode([stop])}"' for stop in sorted(tokenizer.stop_ids)]
+    # A Modelfile has no escapes, so a text that would end its string is left out.
+    if system and '"""' in system:
+        logger.warning("A Modelfile cannot hold the run's system prompt, which has three quotes in a row.")
+    elif system:
+        lines.append(f'SYSTEM """{system}"""')
+    for stop in (tokenizer.decode([index]) for index in sorted(tokenizer.stop_ids)):
+        if stop.isprintable() and '"' not in stop:
+            lines.append(f'PARAMETER stop "{stop}"')
+        else:
+            logger.warning("A Modelfile cannot hold the stop token %r, so only the GGUF file names it.", stop)
     if context < _LONGEST_DEFAULT_CONTEXT:
         lines.append(f"PARAMETER num_ctx {context}")
     return "\n".join(lines) + "\n"
