@@ -57,7 +57,8 @@ class FusedAdamW(LightOptimizer):
 
     def _state_of(self, weight: Tensor) -> dict[str, Tensor]:
         state = self.state[weight]
-        if not state:
+        if "step" not in state:
             state["step"] = weight.new_zeros((), dtype=torch.float32)
+        if "exp_avg" not in state:
             state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(weight), torch.zeros_like(weight)
         return state

@@ -94,10 +94,11 @@ class PiecewiseOptimizer(LightOptimizer):
             assert piece.parameter.grad is not None
             piece.stand_in.data = self._widened(piece, "weight", piece.of(piece.parameter))
             piece.stand_in.grad = self._widened(piece, "grad", piece.of(piece.parameter.grad)).contiguous()
-            state = self.inner.state.get(piece.stand_in, {})
             for key in self._narrow_state(piece):
-                if key in state:
-                    piece.resting[key], state[key] = state[key], self._widened(piece, key, state[key])
+                state = self.inner.state[piece.stand_in]
+                if key not in state:  # Made narrow at once: fp32 ones would leave holes of twice their size.
+                    state[key] = torch.zeros_like(piece.stand_in, dtype=torch.bfloat16)
+                piece.resting[key], state[key] = state[key], self._widened(piece, key, state[key])
         step_only(self.inner, [piece.stand_in for piece in pieces])
         for piece in pieces:
             piece.stand_in.grad = None
@@ -129,7 +130,7 @@ class PiecewiseOptimizer(LightOptimizer):
         for key in self._narrow_state(piece):
             wide = state[key]
             # Back into the same memory: new blocks each step would scatter themselves over the heap.
-            state[key] = piece.resting.pop(key) if key in piece.resting else wide.bfloat16()
+            state[key] = piece.resting.pop(key)
             round_into(state[key], wide, f"{draw} {key}", offset)
 
     def state_dict(self) -> dict[str, Tensor]:
