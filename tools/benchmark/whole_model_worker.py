@@ -10,6 +10,7 @@ from ft_models.llama import Decoder
 
 
 def main() -> None:
+    torch._dynamo.config.specialize_float = True  # The RoPE tables take sizes from floats of the config.
     compiled = torch.compile(Decoder.forward, dynamic=True)
     with patch.object(Decoder, "forward", compiled), patch.object(ft_memory, "compile_blocks") as per_block:
         try:

@@ -48,6 +48,7 @@ class Setup:
             built = dataclasses.replace(architecture, num_hidden_layers=self.most_blocks)
         model = ft_models.build_model(built, stored_dtype(self.config, architecture.dtype))
         if quantize:
-            ft_peft.quantize_nf4(model)
+            layers = model.adaptable_layers() if isinstance(model, ft_models.ForeignLM) else "all"
+            ft_peft.quantize_nf4(model, layers)
         self.frozen.append(Frozen(name, architecture, model.requires_grad_(False).eval(), quantize))
         return model

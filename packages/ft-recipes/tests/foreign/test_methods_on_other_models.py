@@ -74,6 +74,15 @@ def test_dpo_starts_at_ln_2_with_the_dropout_that_gpt2_is_published_with(train, 
     assert json.loads((run.folder / "model" / "config.json").read_text()).items() >= rates.items()
 
 
+@pytest.mark.parametrize("kind", ["mamba", "llama4"])
+def test_a_teacher_in_nf4_keeps_the_layers_that_cannot_be(train, model):
+    """Their weights are read by another module, or their class computes something else."""
+    settings = [f"model={model}", f"teacher={model}", "max_steps=1", "report_samples=0"]
+    (step,) = train(*settings, "distill.quantize_teacher=nf4", recipe="distill-single").steps
+
+    assert 0 < step["kl"] < 0.5
+
+
 def test_a_vision_model_is_distilled_with_its_images(train, toy, image_rows):
     settings = [f"model={toy('smolvlm')}", f"teacher={toy('smolvlm')}", f"dataset.path={image_rows}"]
     run = train(*settings, "shuffle=false", "report_samples=0", recipe="distill-single")
