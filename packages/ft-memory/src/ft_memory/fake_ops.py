@@ -79,7 +79,7 @@ def _kind(function: Any) -> str | None:
     return "new"
 
 
-def _signature(value: Any) -> Hashable:
+def _signature(value: Any) -> Any:
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype
     return tuple(map(_signature, value)) if isinstance(value, list | tuple) else (type(value), value)

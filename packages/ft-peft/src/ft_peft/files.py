@@ -75,7 +75,7 @@ def save_adapter(
     values.update(model.named_parameters() if weights is None else weights)
     tensors = {_file_name(name): values[name].detach().cpu().contiguous() for name in names}
     first = next(iter(layers.values()))
-    config = {
+    config: dict[str, object] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM" if hasattr(model, "get_output_embeddings") else None,
         "base_model_name_or_path": base_model,

@@ -50,6 +50,12 @@ def read_inputs(
         logger.warning(
             "max_seq_len=%d is beyond this model, which takes %d tokens.", config.max_seq_len, max_seq_len
         )
+    if any(each.system_prompt for each in config.train_sets) and any(
+        not each.system_prompt for each in config.val_sets
+    ):
+        logger.warning(
+            "dataset_val has no system_prompt, so it is measured without the one that training has."
+        )
     train, val = load_data(
         config.train_sets,
         config.val_sets,

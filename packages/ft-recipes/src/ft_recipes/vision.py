@@ -91,7 +91,7 @@ def adapter_targets(model: nn.Module, config: Config) -> str | list[str]:
         chosen.update(matches)
     if isinstance(model, ft_models.VisionLM):
         for part in _PARTS:
-            if getattr(config.vision, part, None) == "lora" and part not in map(model.part_of, chosen):
+            if getattr(config.vision, part, None) == "lora" and part not in set(map(model.part_of, chosen)):
                 raise InputError(
                     f"vision.{part}=lora, but lora.targets names no layer of the {part}. Set lora.targets=all."
                 )

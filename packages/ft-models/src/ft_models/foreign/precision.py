@@ -24,9 +24,9 @@ def widen_where_needed(network: nn.Module) -> None:
         if not holds_weights or type(module) is nn.Linear or isinstance(module, nn.Embedding):
             continue
         if isinstance(module, nn.Linear):  # `compute_in` sends these to their class's forward.
-            module.__class__ = _widening_class(type(module))
+            module.__class__ = _widening_class(type(module))  # type: ignore[arg-type]
         else:
-            module.forward = MethodType(_widening(type(module).forward), module)  # type: ignore[method-assign]
+            module.forward = MethodType(_widening(type(module).forward), module)
 
 
 @functools.cache

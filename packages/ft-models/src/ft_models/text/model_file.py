@@ -62,7 +62,7 @@ def convert_model_file(path: Path, settings: Mapping[str, Any]) -> tuple[bytes, 
         "padding": None,
         "added_tokens": added,
         **converted.pipeline,
-        "post_processor": start_with(start, ids[start]) if start in ids else None,
+        "post_processor": start_with(start, ids[start]) if start and start in ids else None,
         "model": model,
     }
     own_names = {name: token for name, token in converted.names.items() if token in ids}

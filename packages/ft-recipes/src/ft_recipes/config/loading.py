@@ -64,7 +64,9 @@ def _find_file(config: str | Path) -> Path:
         return path
     if str(config) in named:
         return named[str(config)]
-    likely = difflib.get_close_matches(str(config), named, n=1)
+    from ft_recipes.torchtune.named import config_names
+
+    likely = difflib.get_close_matches(str(config), [*named, *config_names()], n=1)
     advice = f"Did you mean {likely[0]}?" if likely else "`ft ls` lists the names."
     raise InputError(f"The config {config} is neither a file nor a named config. {advice}")
 

@@ -13,7 +13,7 @@ from ft_recipes.storage import atomic
 
 
 def export(
-    model: ft_models.CausalLM,
+    model: ft_models.Model,
     tokenizer: ft_models.Tokenizer,
     source: Path,
     config: Config,
