@@ -11,6 +11,7 @@ from torch._subclasses import FakeTensorMode
 
 import ft_models
 import ft_models.config
+from ft_models import layers
 from ft_models.attention import Documents, attend
 from ft_models.families import FAMILIES
 
@@ -213,3 +214,17 @@ def test_fake_cuda_tensors_take_the_flash_kernel_with_its_window(monkeypatch):
             attend(streams, streams, streams, documents, window, 0.5)
 
     assert [(call["window_size"], call["scale"]) for call in calls] == [((7, 0), 0.5), ((-1, 0), 0.5)]
+
+
+@pytest.mark.parametrize("activation", layers.ACTIVATIONS)
+def test_layers_that_work_in_place_keep_their_gradients_when_compiled(activation):
+    norm, x = layers.RMSNorm(8, 1e-5, torch.float32), torch.randn(5, 8, requires_grad=True)
+
+    def loss(x):
+        return layers.gated(norm(x), x, activation).sin().sum()
+
+    plain, compiled = (
+        torch.autograd.grad(each(x), [x, norm.weight])
+        for each in (loss, torch.compile(loss, backend="aot_eager", fullgraph=True))
+    )
+    torch.testing.assert_close(compiled, plain)

@@ -25,6 +25,11 @@ class RMSNorm(nn.Module):
         return _RMSNorm.apply(hidden, self.weight, self.eps)
 
 
+def _fresh(result: Tensor) -> Tensor:
+    """torch 2.11 compiles a zero gradient for a function's result that was changed in place. The copy is fused away."""
+    return result.clone() if torch.compiler.is_compiling() else result
+
+
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -32,7 +37,7 @@ class _RMSNorm(torch.autograd.Function):
         length = torch.linalg.vector_norm(wide, dim=-1, keepdim=True)
         inverse_rms = (length.square() / wide.shape[-1] + eps).rsqrt()
         ctx.save_for_backward(hidden, weight, inverse_rms)
-        return (wide * inverse_rms).mul_(weight.float()).to(hidden.dtype)
+        return _fresh((wide * inverse_rms).mul_(weight.float()).to(hidden.dtype))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
@@ -57,7 +62,7 @@ class _SwiGLU(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up)
-        return F.silu(gate).mul_(up)
+        return _fresh(F.silu(gate).mul_(up))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
@@ -69,7 +74,7 @@ class _GeGLU(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up)
-        return F.gelu(gate, approximate="tanh").mul_(up)
+        return _fresh(F.gelu(gate, approximate="tanh").mul_(up))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
