@@ -202,10 +202,10 @@ def _run_config(result: Result) -> Config | None:
 
 
 def _val_sets(run: Config) -> list[DatasetConfig]:
-    """With the split that a hub dataset has under dataset_val. A run records its files by absolute paths."""
+    """With the split that a hub dataset has under dataset_val."""
     return [
         each
-        if each.split or Path(each.path).is_absolute()
+        if each.split or Path(absolute(each.path)).is_absolute()
         else each.model_copy(update={"split": "validation"})
         for each in run.val_sets
     ]
