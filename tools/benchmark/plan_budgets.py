@@ -18,7 +18,7 @@ from tools.benchmark.turns import run_in_turns
 
 SHAPE = llama(width=512, inner=1536, blocks=16, heads=8, key_heads=4, vocabulary=4096, tied=True)
 ROWS, ROW_TOKENS, STEPS = 4, 256, 5
-BUDGETS = ("1500MiB", "1100MiB", "950MiB", "820MiB", "740MiB")
+BUDGETS = ("1500MiB", "1150MiB", "980MiB", "860MiB", "780MiB")
 SAVINGS = {
     "plain": [],
     "half": ["checkpointed_blocks=8"],

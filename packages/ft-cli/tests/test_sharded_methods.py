@@ -20,7 +20,7 @@ CASES = {
     "dpo-lora": (["dpo.label_smoothing=0.1"], [CHECKPOINT]),
     "dpo-full": (["lora=null", "optimizer.lr=1e-3"], ["optimizer_in_bwd=true"]),
 }
-pytestmark = pytest.mark.xdist_group("sharded-methods")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("sharded-methods")]
 
 
 @pytest.fixture(scope="module")

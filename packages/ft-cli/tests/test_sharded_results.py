@@ -93,7 +93,7 @@ def rewound(run, target):
     return target
 
 
-@pytest.fixture(scope="module", params=[1, 2, 3])
+@pytest.fixture(scope="module", params=[pytest.param(1, marks=pytest.mark.slow), 2, 3])
 def sharded(request, launch, single, tmp_path_factory):
     folder, cases = tmp_path_factory.mktemp("sharded"), CASES | ROUNDED
     resumed = {f"resumed-{name}": cases[name] for name in ("qdora", "full-tied", "8-bit")}

@@ -12,6 +12,7 @@ from click.testing import CliRunner
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import ft_distributed
+import ft_models
 import ft_recipes
 from ft_cli.main import main
 from ft_memory import compiling
@@ -166,6 +167,16 @@ def test_every_recipe_is_traced_with_no_code_of_its_own(tiny_model, method):
         assert own["activations"] != plain["activations"]
 
 
+def test_blocks_that_differ_from_the_traced_ones_are_counted(family_model):
+    folder = family_model("qwen3_moe", num_hidden_layers=6, mlp_only_layers=[0, 1, 2])
+    settings = [f"model={folder}", "device=cpu", "max_seq_len=64"]
+    plan = ft_recipes.plan(
+        "full-single", ft_recipes.load_config("full-single", None, settings, needs_data=False)
+    )
+
+    assert plan.breakdown["weights"] == sum(p.nbytes for p in ft_models.load_model(folder).parameters())
+
+
 def test_each_family_is_traced(family, family_model):
     settings = [f"model={family_model(family)}", "max_seq_len=64", "memory_budget=4GiB"]
     for device in ("device=cpu", "device=cuda"):
@@ -175,7 +186,10 @@ def test_each_family_is_traced(family, family_model):
         assert ft_recipes.plan("lora-single", config).breakdown["activations"] > 0
 
 
-def test_a_run_under_a_budget_says_what_it_chose_and_trains_the_same(deep, train, monkeypatch, caplog):
+def test_a_run_under_a_budget_says_what_it_chose_and_trains_the_same(
+    deep, train, write_rows, tmp_path, monkeypatch, caplog
+):
+    deep = [*deep, f"dataset.path={write_rows(tmp_path / 'rows.jsonl', [200] * 8)}", "batch_size=4"]
     monkeypatch.setattr(auto, "resident_bytes", lambda: GIB)
     config = ft_recipes.load_config("lora-single", None, deep)
     question = dataclasses.replace(ask("lora-single", config, 1, 1, None), resident=GIB)
@@ -236,8 +250,11 @@ def test_it_gives_up_at_a_key_that_was_set_and_once_weights_have_moved(train, mo
         train(fixed)
 
 
-def test_a_compilation_that_auto_chose_may_fail(train, monkeypatch, caplog):
+@pytest.mark.parametrize("warning", ["does not work on this machine", "could not be compiled"])
+def test_a_compilation_that_auto_chose_may_fail(train, monkeypatch, caplog, warning):
     plain = train()
+    if warning == "could not be compiled":
+        monkeypatch.setattr(auto, "_compiles", lambda _: True)
 
     def broken(*_, **__):
         raise RuntimeError("no backend")
@@ -255,7 +272,7 @@ def test_a_compilation_that_auto_chose_may_fail(train, monkeypatch, caplog):
         compiling.compiled.cache_clear()
 
     run.assert_same_training(plain)
-    assert "could not be compiled" in caplog.text
+    assert warning in caplog.text
 
 
 def test_the_command_labels_its_prediction_and_needs_a_budget_for_another_machine(tiny_model):

@@ -305,3 +305,12 @@ def test_checkpoints_copied_to_a_new_folder_resume_there(train, crashed, tmp_pat
 
     assert resumed.column("step") == [7, 8, 9]
     torch.testing.assert_close(resumed.weights, train(*LORA).weights, atol=0, rtol=0)
+
+
+def test_a_report_that_no_run_wrote_is_kept(train):
+    folder = train().folder
+    (folder / "samples.json").unlink()
+    (folder / "report.html").write_text("my own notes")
+    train("overwrite=true", folder=folder)
+
+    assert (folder / "earlier-result-1/report.html").read_text() == "my own notes"
