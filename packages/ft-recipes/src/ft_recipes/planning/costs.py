@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
-
 import ft_memory
 import ft_models
 from ft_recipes.mechanics import Mechanics, activations_per_token
@@ -22,8 +20,9 @@ class _Prices(NamedTuple):
     """Compiling fuses elementwise work, whose share of a step falls with the model's width."""
 
 
-# The CPU's are measured on two AVX2 cores. The GPU's follow from an H100's data sheet, and have not been timed.
-_CPU = _Prices(60e9, 50, 10, 60, 60, 25)
+# The CPU's are estimates from runs on two AVX2 cores, where compiling showed no gain.
+# The GPU's are assumptions for an H100, and have not been timed.
+_CPU = _Prices(120e9, 50, 10, 60, 60, 0)
 _GPU = _Prices(400e12, 300, 8000, 8000, 60, 400)
 # The part of a block's forward that is run again: its last product is not needed.
 _RECOMPUTED = 0.8
@@ -61,8 +60,7 @@ class Costs:
 
     def compile_repays(self, mechanics: Mechanics) -> bool:
         question, prices, workload = self.question, self._prices, self.question.workload
-        rate = prices.flops_per_second * (torch.get_num_threads() if question.device_type == "cpu" else 1)
         tokens = workload.steps * workload.step_tokens
-        seconds = tokens * self.per_token(mechanics, mechanics.micro_batch_tokens) / rate
+        seconds = tokens * self.per_token(mechanics, mechanics.micro_batch_tokens) / prices.flops_per_second
         gain = min(0.3, prices.compile_gain_times_width / question.architecture.hidden_size)
         return seconds * gain > _REPAID_TIMES * prices.compile_seconds
