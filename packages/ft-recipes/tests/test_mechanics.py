@@ -168,6 +168,8 @@ def test_compile_needs_few_graphs_for_any_lengths_and_does_not_leak(
         if record.step in (20, 100):
             gc.collect()
             tensors = [each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter)]
+            # The compiler's own tensors have symbolic sizes and no memory.
+            tensors = [each for each in tensors if not each.is_meta and isinstance(each.numel(), int)]
             seen[record.step] = graphs(), len(tensors), sum(tensor.numel() for tensor in tensors)
 
     overrides = [
@@ -179,7 +181,7 @@ def test_compile_needs_few_graphs_for_any_lengths_and_does_not_leak(
     train(*overrides, "compile=true", on_step=note)
 
     assert 2 <= seen[20][0] <= 4
-    assert seen[100] == seen[20]
+    assert all(late <= early for late, early in zip(seen[100], seen[20], strict=True))
 
 
 @pytest.mark.slow

@@ -30,7 +30,8 @@ def compile_blocks(blocks: Iterable[nn.Module]) -> None:
 @functools.cache
 def compiled(function: Forward) -> Forward:
     # `fullgraph` turns a graph break, or too many recompilations, into an error instead of eager code.
-    graphs = torch.compile(function, dynamic=True, fullgraph=True)
+    # Inductor's own random numbers are not used in recomputed blocks, so checkpointing would change dropout.
+    graphs = torch.compile(function, dynamic=True, fullgraph=True, options={"fallback_random": True})
 
     def run(*args: Any, **kwargs: Any) -> Any:
         with torch._dynamo.config.patch(_SETTINGS):
