@@ -165,7 +165,7 @@ def test_compile_needs_few_graphs_for_any_lengths_and_does_not_leak(
     seen = {}
 
     def note(record):
-        if record.step in (20, 100):
+        if record.step in (19, 119):  # Not at an epoch's end, where a checkpoint's copy is being written.
             gc.collect()
             tensors = [each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter)]
             # The compiler's own tensors have symbolic sizes and no memory.
@@ -180,8 +180,8 @@ def test_compile_needs_few_graphs_for_any_lengths_and_does_not_leak(
     ]
     train(*overrides, "compile=true", on_step=note)
 
-    assert 2 <= seen[20][0] <= 4
-    assert all(late <= early for late, early in zip(seen[100], seen[20], strict=True))
+    assert 2 <= seen[19][0] <= 4
+    assert all(late <= early for late, early in zip(seen[119], seen[19], strict=True)), seen
 
 
 @pytest.mark.slow
