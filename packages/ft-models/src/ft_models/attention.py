@@ -33,6 +33,16 @@ class Documents(NamedTuple):
         return cls(offsets.to(device), torch.cat(positions).to(device), max(lengths), torch.tensor(shared))
 
 
+def check_lengths(input_ids: Tensor, lengths: Sequence[int], most_tokens: int) -> None:
+    if input_ids.ndim != 1 or sum(lengths) != len(input_ids) or min(lengths, default=0) < 1:
+        raise ValueError(
+            f"input_ids must be 1-D and lengths must be positive and add up to its size; "
+            f"got shape {tuple(input_ids.shape)} and lengths {list(lengths)}."
+        )
+    if max(lengths) > most_tokens:
+        raise ValueError(f"A document has {max(lengths)} tokens; the model takes {most_tokens}.")
+
+
 def attend(
     query: Tensor,
     key: Tensor,

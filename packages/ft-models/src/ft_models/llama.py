@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ft_models.architecture import ModelConfig
-from ft_models.attention import UNLIMITED, Documents, attend
+from ft_models.attention import UNLIMITED, Documents, attend, check_lengths
 from ft_models.cache import Cache, LayerCache
 from ft_models.experts import SparseMLP
 from ft_models.layers import RMSNorm, gated
@@ -184,15 +184,7 @@ class CausalLM(nn.Module):
         logits adds `softcap=`. With a `cache`, the ids continue the one document that it holds.
         """
         lengths = [len(input_ids)] if lengths is None else lengths
-        if input_ids.ndim != 1 or sum(lengths) != len(input_ids) or min(lengths, default=0) < 1:
-            raise ValueError(
-                f"input_ids must be 1-D and lengths must be positive and add up to its size; "
-                f"got shape {tuple(input_ids.shape)} and lengths {list(lengths)}."
-            )
-        if max(lengths) > self.config.max_position_embeddings:
-            raise ValueError(
-                f"A document has {max(lengths)} tokens; the model takes {self.config.max_position_embeddings}."
-            )
+        check_lengths(input_ids, lengths, self.config.max_position_embeddings)
         if cache is None:
             hidden = self._hidden_states(input_ids, lengths)
         else:

@@ -37,10 +37,6 @@ class Setup:
     frozen: list[Frozen] = field(default_factory=list)
     most_blocks: int | None = None
 
-    @property
-    def steps(self) -> int | None:
-        return self.schedule.steps if self.schedule else None
-
     def frozen_model(self, name: str, *, quantize: bool = False) -> nn.Module:
         """A second model, by hub id or folder. The run loads, compiles, streams and shards it like the first."""
         architecture = built = ft_models.read_config(ft_models.model_folder(name, weights=False))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 
+from ft_models.attention import check_lengths
 from ft_models.errors import ModelError
 from ft_models.foreign.config import ForeignConfig
 from ft_models.foreign.files import ForeignLayout
@@ -176,15 +177,7 @@ class ForeignLM(nn.Module):
         return loss_fn(output, self.get_output_embeddings().weight, **options)
 
     def _check_input(self, input_ids: Tensor, lengths: list[int], images: Images) -> None:
-        if input_ids.ndim != 1 or sum(lengths) != len(input_ids) or min(lengths, default=0) < 1:
-            raise ValueError(
-                f"input_ids must be 1-D and lengths must be positive and add up to its size; "
-                f"got shape {tuple(input_ids.shape)} and lengths {lengths}."
-            )
-        if max(lengths) > self.config.max_position_embeddings:
-            raise ValueError(
-                f"A document has {max(lengths)} tokens; the model takes {self.config.max_position_embeddings}."
-            )
+        check_lengths(input_ids, lengths, self.config.max_position_embeddings)
         if len(images) != len(lengths):
             raise ValueError(f"images must have an entry for each of the {len(lengths)} documents.")
         if any(images) and self.config.image_tokens is None:

@@ -110,9 +110,7 @@ def _decide(question: Question, assembly: Assembly) -> Mechanics | Exception:
 def _generous_bound(question: Question, assembly: Assembly) -> int:
     """More than any trace would give, at no cost. It spares a small run the trace."""
     mechanics, architecture, setup = question.mechanics, question.architecture, assembly.setup
-    parameters = [
-        p for model in (setup.model, *(each.model for each in setup.frozen)) for p in model.parameters()
-    ]
+    parameters = [p for model in assembly.models for p in model.parameters()]
     held = sum(p.nbytes + p.requires_grad * p.numel() * _MOST_BYTES_PER_TRAINED_WEIGHT for p in parameters)
     tokens = max(
         each.tokens
