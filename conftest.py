@@ -90,6 +90,9 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+        for marker in item.iter_markers("gpu"):
+            for library in marker.args:
+                pytest.importorskip(library)
 
 
 @pytest.fixture(scope="session", autouse=True)

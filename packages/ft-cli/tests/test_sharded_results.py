@@ -166,7 +166,7 @@ def test_compile_and_torchao_work_sharded(launch, finished, compare, tmp_path):
         compare(finished(tmp_path / name), name)
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu("bitsandbytes")
 def test_gpus_give_the_cpus_result(launch, finished, single, tmp_path):
     launch(CASES, min(2, torch.cuda.device_count()), tmp_path, "cuda")
     for name, case in CASES.items():

@@ -37,7 +37,8 @@ def trained(name, steps, dtype=torch.float32, device="cpu", **options):
     ("name", "device"),
     [
         ("adamw", "cpu"),
-        *(pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in ("adamw", "cpu_offload_adamw")),
+        pytest.param("adamw", "cuda", marks=pytest.mark.gpu),
+        pytest.param("cpu_offload_adamw", "cuda", marks=pytest.mark.gpu("torchao")),
     ],
 )
 def test_adamw_equals_torchs(name, device):

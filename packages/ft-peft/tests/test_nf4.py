@@ -58,7 +58,7 @@ def test_quantising_a_stream_equals_quantising_in_place():
     }
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu("bitsandbytes")
 def test_cuda_decodes_what_the_cpu_does():
     parts = nf4.encode(weight(576, 576).cuda())
     on_cpu = nf4.decode(*(part.cpu() for part in parts), 576, torch.float32)

@@ -30,6 +30,9 @@ class _Imagined(Sharded):
     def _mesh(self) -> Any:
         return self._made_mesh
 
+    def _gathers_ahead(self) -> bool:
+        return self._accelerator
+
     def _own_collectives(self) -> tuple[Any, Any] | None:
         return _Silent(), _Silent()
 

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -107,6 +108,9 @@ class Sharded:
             if type(unit).__bases__[-1] is nn.Embedding:  # Its gradient does not depend on its weight.
                 unit.set_unshard_in_backward(False)
 
+        if self._gathers_ahead():
+            _prefetch(blocks, units)
+
         def reshard_unless_training(*_: Any) -> None:
             # With no backward to come, FSDP would leave gathered parameters in the sharded ones' place.
             if not torch.is_grad_enabled():
@@ -114,6 +118,10 @@ class Sharded:
                     unit.reshard()
 
         model.register_forward_hook(reshard_unless_training)
+
+    def _gathers_ahead(self) -> bool:
+        """On a CPU a gather does not run beside the computation, so an early one would only take memory."""
+        return self.device.type != "cpu"
 
     def _own_collectives(self) -> tuple[Any, Any] | None:
         return (gloo.GatherInPlace(), gloo.SumInChunks()) if self.device.type == "cpu" else None
@@ -199,6 +207,20 @@ def _own_device(name: str) -> torch.device:
     device = torch.device(device.type, 0 if alone else processes.local_rank())
     module.set_device(device)
     return device
+
+
+def _prefetch(blocks: Sequence[Any], units: Sequence[Any]) -> None:
+    """Gather each block while the one before it computes. Backward does so by itself, in the order it has seen.
+
+    A block of another class may belong to a part of the model that does not run, and would stay gathered.
+    """
+    for block, following in itertools.pairwise(blocks):
+        if (
+            block in units
+            and following in units
+            and type(block).__bases__[-1] is type(following).__bases__[-1]
+        ):
+            block.set_modules_to_forward_prefetch([following])
 
 
 @contextlib.contextmanager

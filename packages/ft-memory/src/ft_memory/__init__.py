@@ -14,7 +14,9 @@ from ft_memory.optim.in_backward import step_in_backward
 from ft_memory.peak import peak_memory_bytes
 from ft_memory.precision import compute_in, has_native_bf16
 from ft_memory.streaming import StreamedWeights, stream_weights
+from ft_memory.tiling import tile_over_tokens
 from ft_memory.tracing import MemoryTrace, trace_memory
+from ft_memory.transfer import send
 
 __all__ = [
     "DistillationSums",
@@ -36,9 +38,11 @@ __all__ = [
     "peak_memory_bytes",
     "return_freed_memory",
     "reuse_freed_memory",
+    "send",
     "squared_gradient_norm",
     "step_in_backward",
     "stream_weights",
+    "tile_over_tokens",
     "trace_memory",
     "trim_heap",
 ]

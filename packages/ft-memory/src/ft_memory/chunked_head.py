@@ -10,6 +10,7 @@ from torch import Tensor
 from ft_memory import tiled
 from ft_memory.compiling import compiled
 from ft_memory.fakes import few
+from ft_memory.transfer import send
 
 # Each chunk reads the whole head twice, so fewer rows than this leave the matmuls waiting for memory.
 _CPU_CHUNK_TOKENS = 160
@@ -22,7 +23,7 @@ def target_rows(hidden: Tensor, targets: Tensor, ignore_index: int) -> tuple[Ten
         raise ValueError(f"hidden is {tuple(hidden.shape)}, so targets must be {tuple(hidden.shape[:-1])}.")
     targets = targets.flatten()
     rows = (targets != ignore_index).nonzero().flatten()
-    return rows.to(hidden.device), targets[rows, None].to(hidden.device, torch.long)
+    return send(rows, hidden.device), send(targets[rows, None].long(), hidden.device)
 
 
 def select(hidden: Tensor, rows: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ft_models import banded_attention
+from ft_models.transfer import send
 
 # The window of a layer that has none. A number, so that both kinds of layer share a compiled graph.
 UNLIMITED = 2**31 - 1
@@ -20,7 +21,9 @@ UNLIMITED = 2**31 - 1
 class Documents(NamedTuple):
     """Where documents lie in the stream. Tensors, so that a compiled block serves any number of them."""
 
+    # On the CPU, where a loop over the documents can read it without waiting for the device.
     offsets: Tensor
+    device_offsets: Tensor
     positions: Tensor
     longest: int
     # The first document's opening tokens that the others start with too, and so leave out. CPU only.
@@ -30,7 +33,8 @@ class Documents(NamedTuple):
     def of(cls, lengths: Sequence[int], device: torch.device, shared: int = 0) -> "Documents":
         positions = [torch.arange(shared if index else 0, length) for index, length in enumerate(lengths)]
         offsets = torch.tensor([0, *accumulate(map(len, positions))], dtype=torch.int32)
-        return cls(offsets.to(device), torch.cat(positions).to(device), max(lengths), torch.tensor(shared))
+        on_device = send(offsets.clone(), device), send(torch.cat(positions), device)
+        return cls(offsets, *on_device, max(lengths), torch.tensor(shared))
 
 
 def check_lengths(input_ids: Tensor, lengths: Sequence[int], most_tokens: int) -> None:
@@ -53,13 +57,13 @@ def attend(
     softcap: float | None = None,
 ) -> Tensor:
     """Each token sees the `window` tokens that end with itself. Scores are scaled, then soft-capped."""
-    offsets, positions, longest, shared = documents
+    offsets, device_offsets, positions, longest, shared = documents
     # None of torch's fused kernels soft-caps.
     if not query.is_cpu and softcap is None:
         if _has_flash_kernel(query):
             from ft_models.flash_attention import attend_flash  # Imports torch's compiler.
 
-            return attend_flash(query, key, value, offsets, longest, window, scale)
+            return attend_flash(query, key, value, device_offsets, longest, window, scale)
         if window >= longest:
             return attend_anywhere(query, key, value, offsets, positions, scale)
     return torch.ops.ft_models.attention(query, key, value, offsets, shared, window, scale, softcap)[0]

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ft_models.architecture import Mixture
+from ft_models.layers import Norm, unchanged
 
 
 class Router(nn.Module):
@@ -52,7 +53,8 @@ class SparseMLP(nn.Module):
         self.experts = Experts(hidden_size, mixture, dtype)
         self.gate = Router(hidden_size, mixture, dtype)
 
-    def forward(self, hidden: Tensor) -> Tensor:
+    def forward(self, hidden: Tensor, norm: Norm = unchanged) -> Tensor:
+        hidden = norm(hidden)
         return self.experts(hidden, *self.gate(hidden))
 
 

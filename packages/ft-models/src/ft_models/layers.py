@@ -1,5 +1,6 @@
 """RMSNorm and the gated activations, each saving only its inputs for backward."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,6 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 ACTIVATIONS = ("silu", "gelu_pytorch_tanh")
+Norm = Callable[[Tensor], Tensor]
+
+
+def unchanged(hidden: Tensor) -> Tensor:
+    return hidden
 
 
 class RMSNorm(nn.Module):

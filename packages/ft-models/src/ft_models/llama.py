@@ -13,7 +13,8 @@ from ft_models.architecture import ModelConfig
 from ft_models.attention import UNLIMITED, Documents, attend, check_lengths
 from ft_models.cache import Cache, LayerCache
 from ft_models.experts import SparseMLP
-from ft_models.layers import RMSNorm, gated
+from ft_models.layers import Norm, RMSNorm, gated, unchanged
+from ft_models.projection import project
 from ft_models.rope import Rope, rotate, rotation_matrix
 
 
@@ -54,9 +55,9 @@ class Attention(nn.Module):
             self.q_norm = _norm(config, dtype, config.head_dim)
             self.k_norm = _norm(config, dtype, config.head_dim)
 
-    def forward(self, hidden: Tensor, context: Context) -> Tensor:
+    def forward(self, hidden: Tensor, context: Context, norm: Norm = unchanged) -> Tensor:
         documents, cos, sin, rotation, window, cache = context
-        query, key, value = self._heads(hidden)
+        query, key, value = self._heads(hidden, norm)
         if self.qk_norm:
             query, key = self.q_norm(query), self.k_norm(key)
         if cache is not None and rotation is not None:
@@ -68,12 +69,12 @@ class Attention(nn.Module):
             cache.start(key, value)
         return self.o_proj(attend(query, key, value, documents, window, self.scale, self.softcap).flatten(1))
 
-    def _heads(self, hidden: Tensor) -> list[Tensor]:
+    def _heads(self, hidden: Tensor, norm: Norm) -> list[Tensor]:
         if self.fused:
-            query, key, value = self.qkv_proj(hidden).split(self.widths, -1)
+            query, key, value = project([self.qkv_proj], norm, hidden)[0].split(self.widths, -1)
             value = value.contiguous()  # Saved as a view, it would keep all three alive until backward.
         else:
-            query, key, value = self.q_proj(hidden), self.k_proj(hidden), self.v_proj(hidden)
+            query, key, value = project([self.q_proj, self.k_proj, self.v_proj], norm, hidden)
         return [stream.view(hidden.shape[0], -1, self.head_dim) for stream in (query, key, value)]
 
 
@@ -89,14 +90,15 @@ class MLP(nn.Module):
             self.up_proj = nn.Linear(hidden, inner, bias, dtype=dtype)
         self.down_proj = nn.Linear(inner, hidden, bias, dtype=dtype)
 
-    def forward(self, hidden: Tensor) -> Tensor:
-        # Not in local variables, which without gradients would hold them through the last projection.
-        return self.down_proj(gated(*self._gate_and_up(hidden), self.activation))
-
-    def _gate_and_up(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, hidden: Tensor, norm: Norm = unchanged) -> Tensor:
         if self.fused:
-            return self.gate_up_proj(hidden).chunk(2, -1)
-        return self.gate_proj(hidden), self.up_proj(hidden)
+            gate, up = project([self.gate_up_proj], norm, hidden)[0].chunk(2, -1)
+        else:
+            gate, up = project([self.gate_proj, self.up_proj], norm, hidden)
+        return project([self.down_proj], self._gated, gate, up)[0]
+
+    def _gated(self, gate: Tensor, up: Tensor) -> Tensor:
+        return gated(gate, up, self.activation)
 
 
 class Block(nn.Module):
@@ -118,11 +120,11 @@ class Block(nn.Module):
     def forward(self, hidden: Tensor, context: Context) -> Tensor:
         if self.sandwich_norms:
             hidden = hidden + self.post_attention_layernorm(
-                self.self_attn(self.input_layernorm(hidden), context)
+                self.self_attn(hidden, context, self.input_layernorm)
             )
-            return hidden + self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(hidden)))
-        hidden = hidden + self.self_attn(self.input_layernorm(hidden), context)
-        return hidden + self.mlp(self.post_attention_layernorm(hidden))
+            return hidden + self.post_feedforward_layernorm(self.mlp(hidden, self.pre_feedforward_layernorm))
+        hidden = hidden + self.self_attn(hidden, context, self.input_layernorm)
+        return hidden + self.mlp(hidden, self.post_attention_layernorm)
 
 
 class Decoder(nn.Module):
@@ -141,7 +143,7 @@ class Decoder(nn.Module):
         stepping = cache is not None and cache.length > len(input_ids)
 
         def angles(rope: Rope) -> tuple[Tensor, Tensor, Tensor | None]:
-            tables = rope.tables(documents.positions, config.head_dim, documents.offsets)
+            tables = rope.tables(documents.positions, config.head_dim, documents.device_offsets)
             cos, sin = (table.to(hidden.dtype) for table in tables)
             return cos, sin, rotation_matrix(cos, sin, config.head_dim) if stepping else None
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ft_models.settings import NotNative, Settings
+from ft_models.transfer import send
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Rope:
                 last = positions[offsets[1:] - 1].repeat_interleave(
                     offsets.diff(), output_size=len(positions)
                 )
-            short, long = (frequencies.new_tensor(x) for x in (self.stretches.short, self.stretches.long))
+            short, long = send(torch.tensor([self.stretches.short, self.stretches.long]), positions.device)
             frequencies = frequencies / torch.where(last[:, None, None] >= self.stretches.limit, long, short)
         angles = positions.float()[:, None, None] * frequencies
         return angles.cos() * self.amplitude, angles.sin() * self.amplitude

@@ -1,6 +1,7 @@
 """LoRA, DoRA, NF4 and QAT for any torch model, with merging and PEFT-format files."""
 
 from ft_peft.files import load_adapter, save_adapter
+from ft_peft.float8 import use_float8
 from ft_peft.lora import adapters_off, add_lora, initial_factors, initial_magnitudes
 from ft_peft.merge import merge_lora, merged_weights
 from ft_peft.qat import prepare_qat, set_fake_quantization
@@ -27,4 +28,5 @@ __all__ = [
     "save_quantized",
     "set_fake_quantization",
     "train_rows",
+    "use_float8",
 ]

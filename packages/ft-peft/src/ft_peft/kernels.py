@@ -69,18 +69,34 @@ def merged_tiles(
 
 def _linear(x: Tensor, stored: list[Tensor], low: Tensor | None, up: Tensor | None) -> Tensor:
     """x W^T + low up"""
+    # The small product first: the large one adds to it while it computes, at no cost.
+    adds = low is not None and up is not None
     output = x.new_empty(len(x), len(stored[0]))
+    if low is not None and up is not None:
+        torch.mm(low, up, out=output)
     for rows, tile in tiles(stored, x.shape[1], x.dtype):
-        torch.mm(x, tile.T, out=output[:, rows])
-    return output if low is None or up is None else output.addmm_(low, up)
-
-
-def _linear_backward(grad: Tensor, stored: list[Tensor], columns: int) -> Tensor:
-    """grad W"""
-    output = grad.new_empty(len(grad), columns)
-    for rows, tile in tiles(stored, columns, grad.dtype):
-        output.addmm_(grad[:, rows], tile, beta=1 if rows.start else 0)
+        output[:, rows].addmm_(x, tile.T, beta=int(adds))
     return output
+
+
+def _linear_backward(
+    grads: list[Tensor], stored: list[Tensor], low: Tensor | None, down: Tensor | None, columns: int
+) -> Tensor:
+    """low down + the sum of grad W over several weights, whose tensors follow each other in `stored`"""
+    adds = low is not None and down is not None
+    output = grads[0].new_empty(len(grads[0]), columns)
+    if low is not None and down is not None:
+        torch.mm(low, down, out=output)
+    for grad, weight in zip(grads, in_groups(stored, len(grads)), strict=True):
+        for rows, tile in tiles(weight, columns, grad.dtype):
+            output.addmm_(grad[:, rows], tile, beta=int(adds))
+            adds = True
+    return output
+
+
+def in_groups(items: Sequence[Any], count: int) -> list[list[Any]]:
+    size = len(items) // count
+    return [list(items[index * size : (index + 1) * size]) for index in range(count)]
 
 
 def _rounded_linear(
@@ -131,9 +147,9 @@ linear = _operator(
     lambda x, stored, low, up: x.new_empty(x.shape[0], stored[0].shape[0]),
 )
 linear_backward = _operator(
-    "linear_backward(Tensor grad, Tensor[] stored, SymInt columns) -> Tensor",
+    "linear_backward(Tensor[] grads, Tensor[] stored, Tensor? low, Tensor? down, SymInt columns) -> Tensor",
     _linear_backward,
-    lambda grad, stored, columns: grad.new_empty(grad.shape[0], columns),
+    lambda grads, stored, low, down, columns: grads[0].new_empty(grads[0].shape[0], columns),
 )
 # An overload, since selective checkpointing knows a product by its name.
 rounded_linear = _operator(

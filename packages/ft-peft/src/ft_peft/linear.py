@@ -1,13 +1,12 @@
-"""The one layer behind LoRA, DoRA, NF4 and QAT, and its fused forward and backward."""
+"""The one layer behind LoRA, DoRA, NF4, QAT and float8."""
 
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ft_peft import kernels
+from ft_peft import fused, kernels
 from ft_peft.rounding import RoundedProduct, Rounding
 
 NF4_PARTS = ("weight", "weight_block_codes", "weight_row_scales")
@@ -40,6 +39,7 @@ class AdaptedLinear(nn.Linear):
     bypassed = False
     rounding: Rounding | None = None
     rounds = False
+    float8: Callable[[Tensor, Tensor], Tensor] | None = None
 
     @property
     def stored(self) -> list[Tensor]:
@@ -47,34 +47,66 @@ class AdaptedLinear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         x = input.reshape(-1, self.in_features)
-        if not x.is_meta and torch.is_autocast_enabled(x.device.type):
+        if _autocasts(x):
             x = x.to(torch.get_autocast_dtype(x.device.type))
         adapts = self.adapted and not self.bypassed
         if self.rounds and self.rounding is not None:
             output = self._rounded(x, self.rounding, adapts)
         else:
-            output = self._adapted(x) if adapts else self._base(x)
-        if self.bias is not None:
-            output = output + self.bias.to(x.dtype)
+            output = self._adapted(x) if adapts else self._product(x)
+        output = self._biased(output)
         return output if input.ndim == 2 else output.view(*input.shape[:-1], self.out_features)
 
-    def _base(self, x: Tensor) -> Tensor:
-        return _Fused.apply(x, None, None, None, *self.stored)
+    @staticmethod
+    def forward_together(layers: Sequence[nn.Module], input: Tensor) -> list[Tensor]:
+        """Each layer's output for one input. Plain adapters share the work on it."""
+        plain = [layer for layer in layers if isinstance(layer, AdaptedLinear) and layer._joins()]
+        alike = len(plain) == len(layers) and all(layer.quantized == plain[0].quantized for layer in plain)
+        if not alike or input.ndim != 2 or _autocasts(input):
+            return [layer(input) for layer in layers]
+        outputs = fused.products(
+            input, [layer.stored for layer in plain], [layer._factors() for layer in plain]
+        )
+        return [plain[index]._biased(output) for index, output in enumerate(outputs)]
+
+    def _joins(self) -> bool:
+        """Whether its call comes down to one product and a bias."""
+        hooked = (
+            self._forward_hooks or self._forward_pre_hooks or self._backward_hooks or self._backward_pre_hooks
+        )
+        special = self.bypassed or self.dora or self.rounds or self.float8 or (self.training and self.dropout)
+        return self.adapted and not special and not hooked
+
+    def _factors(self) -> fused.Factors:
+        return self.lora_A.weight, self.lora_B.weight * self.scale
+
+    def _biased(self, output: Tensor) -> Tensor:
+        return output if self.bias is None else output + self.bias.to(output.dtype)
+
+    def _product(
+        self, x: Tensor, factors: fused.Factors | None = None, dropped: Tensor | None = None
+    ) -> Tensor:
+        if self.float8 is None or not self.training:
+            return fused.products(x, [self.stored], [factors] if factors else [], dropped)[0]
+        output = self.float8(x, self.weight.to(x.dtype))
+        if factors is None:
+            return output
+        a, b = factors
+        return output + (x if dropped is None else dropped) @ a.to(x.dtype).T @ b.to(x.dtype).T
 
     def _adapted(self, x: Tensor) -> Tensor:
-        a, b = self.lora_A.weight, self.lora_B.weight * self.scale
+        factors = self._factors()
         dropped = F.dropout(x, self.dropout) if self.training and self.dropout else None
         if not self.dora:
-            return _Fused.apply(x, dropped, a.to(x.dtype), b.to(x.dtype), *self.stored)
-        kept = x if dropped is None else dropped
-        output = self._gained(_Fused.apply(kept, None, a.to(x.dtype), b.to(x.dtype), *self.stored), a, b)
+            return self._product(x, factors, dropped)
+        output = self._gained(self._product(x if dropped is None else dropped, factors), *factors)
         # As in PEFT, what dropout removed still passes through the unscaled base.
-        return output if dropped is None else output + self._base(x - dropped)
+        return output if dropped is None else output + self._product(x - dropped)
 
     def _rounded(self, x: Tensor, rounding: Rounding, adapts: bool) -> Tensor:
         if not adapts:
             return RoundedProduct.apply(x, rounding, None, None, *self.stored)
-        a, b = self.lora_A.weight, self.lora_B.weight * self.scale
+        a, b = self._factors()
         output = RoundedProduct.apply(x, rounding, a, b, *self.stored)
         if self.training and self.dropout:
             # The adapter is inside the rounded weight, so what dropout changes is added on its own.
@@ -92,47 +124,15 @@ class AdaptedLinear(nn.Linear):
         return super().extra_repr() + (", nf4" if self.quantized else "") + adapter
 
 
+def _autocasts(x: Tensor) -> bool:
+    return not x.is_meta and torch.is_autocast_enabled(x.device.type)
+
+
 def dora_gains(magnitudes: Tensor, stored: list[Tensor], a: Tensor, b: Tensor) -> Tensor:
     """What each row of W + b a is multiplied by. DoRA's paper treats its norm as a constant in backward."""
     with torch.no_grad(), torch.autocast(a.device.type, enabled=False):
         norms = kernels.row_norms(stored, a, b)
     return magnitudes / norms.clamp(min=torch.finfo(norms.dtype).tiny)
-
-
-class _Fused(torch.autograd.Function):
-    """x W^T + (dropped or x) a^T b^T, accumulated in one output and one input gradient.
-
-    Products with the adapter keep the rank as their leading dimension, the layout that BLAS runs fastest.
-    """
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, dropped: Tensor | None, a: Tensor | None, b: Tensor | None, *stored: Tensor
-    ) -> Tensor:
-        low = None if a is None else a @ (x if dropped is None else dropped).T
-        needs_x = ctx.needs_input_grad[4] or (a is not None and dropped is None)
-        ctx.save_for_backward(x if needs_x else None, dropped, a, b, low, *stored)
-        ctx.columns = x.shape[1]
-        if low is None or b is None:
-            return kernels.linear(x, list(stored), None, None)
-        return kernels.linear(x, list(stored), low.T, b.T)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, dropped, a, b, low, *stored = ctx.saved_tensors
-        wants_x, wants_dropped, wants_a, wants_b, wants_weight = ctx.needs_input_grad[:5]
-        grad_x = kernels.linear_backward(grad, stored, ctx.columns) if wants_x else None
-        grad_weight = (grad.T @ x).to(stored[0].dtype) if wants_weight else None
-        grad_dropped = grad_a = grad_b = None
-        if a is not None:
-            grad_low = b.T.contiguous() @ grad.T
-            grad_a = grad_low @ (x if dropped is None else dropped) if wants_a else None
-            grad_b = (low @ grad).T if wants_b else None
-            if wants_dropped:
-                grad_dropped = grad_low.T @ a
-            elif grad_x is not None and dropped is None:
-                grad_x.addmm_(grad_low.T, a)
-        return grad_x, grad_dropped, grad_a, grad_b, grad_weight, *[None] * (len(stored) - 1)
 
 
 def select_layers(model: nn.Module, targets: str | Collection[str]) -> dict[str, nn.Linear]:

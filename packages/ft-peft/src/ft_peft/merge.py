@@ -14,7 +14,7 @@ from ft_peft.lora import parameter_name
 from ft_peft.rows import ROWS, merge_rows, padded
 
 _ADDED = ("lora_A", "lora_B", "lora_magnitude_vector", *NF4_PARTS[1:])
-_SETTINGS = ("quantized", "adapted", "dora", "alpha", "scale", "dropout")
+_SETTINGS = ("quantized", "adapted", "dora", "alpha", "scale", "dropout", "float8")
 
 
 @torch.no_grad()

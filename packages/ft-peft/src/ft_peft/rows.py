@@ -29,17 +29,20 @@ class TrainedRows(nn.Module):
         self.trainable_tokens_delta = nn.Parameter(values)
 
     def _placed(self, like: Tensor) -> tuple[Tensor, Tensor]:
-        return torch.tensor(self.ids, device=like.device), self.trainable_tokens_delta.to(like.dtype)
+        return self._ids_on(like.device), self.trainable_tokens_delta.to(like.dtype)
+
+    def _ids_on(self, device: torch.device) -> Tensor:
+        return torch.tensor(self.ids).to(device, non_blocking=True)
 
     def after_embedding(self, embedding: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
         if self.bypassed:
             return output
-        ids, order = torch.tensor(self.ids, device=output.device).sort()
+        ids, order = self._ids_on(output.device).sort()
         slots = torch.searchsorted(ids, args[0].contiguous()).clamp(max=len(ids) - 1)
         # Every position looks a row up, so the graph, and with it the collectives, never depend on the data.
         own = F.embedding(order[slots], self.trainable_tokens_delta).to(output.dtype)
         # Gemma in transformers scales inside the embedding.
-        own = own * torch.as_tensor(getattr(embedding, "embed_scale", 1.0)).to(own)
+        own = own * torch.as_tensor(getattr(embedding, "embed_scale", 1.0)).to(own.dtype)
         return torch.where((ids[slots] == args[0])[..., None], own, output)
 
     def after_head(self, head: nn.Module, args: tuple[Tensor, ...], logits: Tensor) -> Tensor:

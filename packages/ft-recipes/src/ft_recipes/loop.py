@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, fields
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -52,6 +52,14 @@ class StepRecord:
         return cls(**known, figures={key: value for key, value in line.items() if key not in known})
 
 
+class _Work(NamedTuple):
+    """One step's rows, and this process's share of them."""
+
+    rows: Rows
+    examples: list[Example]
+    batches: list[MicroBatch]
+
+
 @dataclass
 class Loop:
     model: nn.Module
@@ -65,18 +73,22 @@ class Loop:
     _updating: bool = False
 
     def train(self, data: Dataset, schedule: Schedule, first_step: int) -> Iterator[StepRecord]:
+        upcoming = None
         for step in range(first_step, schedule.steps + 1):
             started = time.perf_counter()
             lr = schedule.learning_rate(step)
             for group in self.optimizer.param_groups:
                 group["lr"] = lr
-            rows = [data[row] for row in schedule.rows(step)]
-            examples = [example for row in rows for example in row]
-            grad_norm, loss, *figures = self._step_until_it_fits(rows, step).tolist()
+            work = upcoming or self._work([data[row] for row in schedule.rows(step)])
+            sums = self._step_until_it_fits(work, step)
+            # A GPU is still busy with this step. Reading its sums is the only time that the host waits for it.
+            if step < schedule.steps:
+                upcoming = self._work([data[row] for row in schedule.rows(step + 1)])
+            grad_norm, loss, *figures = sums.tolist()
             yield StepRecord(
                 *(step, loss, lr, grad_norm),
-                tokens=sum(len(example.ids) for example in examples),
-                target_tokens=count_targets(examples),
+                tokens=sum(len(example.ids) for example in work.examples),
+                target_tokens=count_targets(work.examples),
                 peak_memory_bytes=max(
                     self.placement.exchange(ft_memory.peak_memory_bytes(self.placement.device))
                 ),
@@ -84,22 +96,27 @@ class Loop:
                 figures=dict(zip(self.objective.figures, figures, strict=True)),
             )
 
-    def _step_until_it_fits(self, rows: Rows, step: int) -> Tensor:
-        count = self.objective.count([example for row in rows for example in row])
+    def _work(self, rows: Rows) -> _Work:
+        batches = self.cut(rows, self.mechanics.one_pass_tokens)
+        if len(batches) > 1 and self.mechanics.one_pass_tokens > self.mechanics.micro_batch_tokens:
+            batches = self.cut(rows, self.mechanics.micro_batch_tokens)
+        return _Work(rows, [example for row in rows for example in row], batches)
+
+    def _step_until_it_fits(self, work: _Work, step: int) -> Tensor:
+        count = self.objective.count(work.examples)
         while True:
             # Dropout then depends on the step alone, so a resume has no generator state to restore.
             seed = np.random.SeedSequence([self.config.seed, step, self.placement.rank])
             torch.manual_seed(int(seed.generate_state(1, np.uint64)[0]))
-            batches = self.cut(rows, self.mechanics.one_pass_tokens)
-            if len(batches) > 1 and self.mechanics.one_pass_tokens > self.mechanics.micro_batch_tokens:
-                batches = self.cut(rows, self.mechanics.micro_batch_tokens)
             try:
-                return self.update(batches, count, step)
+                return self.update(work.batches, count, step)
             except Exception as error:
                 # Weights that have moved cannot be moved back.
-                if self._updating or not self.recover(self, error, max(len(batch.ids) for batch in batches)):
+                largest = max(len(batch.ids) for batch in work.batches)
+                if self._updating or not self.recover(self, error, largest):
                     raise
             self.optimizer.zero_grad()
+            work = self._work(work.rows)
 
     def update(self, batches: list[MicroBatch], count: int, step: int) -> Tensor:
         """Take one optimizer step, and return its gradient norm, its loss and the objective's figures."""
@@ -121,7 +138,7 @@ class Loop:
             shares.append(share.detach())
         if not in_backward:
             squares.append(ft_memory.squared_gradient_norm(self.model.parameters()))
-        square = torch.stack(squares).sum().to(self.placement.device) / self.placement.replicas
+        square = ft_memory.send(torch.stack(squares).sum(), self.placement.device) / self.placement.replicas
         sums = self.placement.sum(torch.cat([square[None], torch.stack(shares).sum(0)]))
         norm = sums[0].sqrt_()
         if not in_backward:
@@ -154,7 +171,7 @@ class Loop:
         if self.objective.rows_apart and self.placement.device.type == "cpu":
             most_tokens = 1
         batches = micro_batches(groups, most_tokens, self.placement.rank, self.placement.world_size)
-        return [batch._replace(ids=batch.ids.to(self.placement.device)) for batch in batches]
+        return [batch._replace(ids=ft_memory.send(batch.ids, self.placement.device)) for batch in batches]
 
 
 def in_portions(data: Dataset) -> Iterator[Rows]:

@@ -9,7 +9,7 @@ import torch
 import torch.utils.checkpoint
 
 import ft_memory
-from ft_models import Architecture, build_model
+from ft_models import Architecture, ModelConfig, build_model
 from ft_recipes.config import Config
 from ft_recipes.errors import InputError
 from ft_recipes.planning.workload import Workload
@@ -41,6 +41,7 @@ class Mechanics:
     offloading: bool
     optimizer_in_bwd: bool
     stream_weights: bool
+    mlp_tile_tokens: int | None = None
 
     def settings(self) -> dict[str, Any]:
         """The config keys that ask for these mechanics, with no `auto` left."""
@@ -49,6 +50,7 @@ class Mechanics:
             "compile": self.compile,
             "enable_activation_checkpointing": self.checkpointed_blocks > 0,
             "checkpointed_blocks": self.checkpointed_blocks or None,
+            "mlp_tile_tokens": self.mlp_tile_tokens,
             "enable_activation_offloading": self.offloading,
             "optimizer_in_bwd": self.optimizer_in_bwd,
             "stream_weights": self.stream_weights,
@@ -124,6 +126,15 @@ def choose_mechanics(
         raise InputError(f"compile=true needs {missing}. Install it, or set compile=false.")
     if config.offload_with_stream is True and device.type != "cuda":
         raise InputError(f"offload_with_stream=true needs CUDA, and the device is {device}. Remove it.")
+    if config.float8 and not (_has_float8(device, here) and compute_dtype == torch.bfloat16):
+        raise InputError(
+            "float8=true needs bf16 compute on a CUDA device of capability 8.9 or more, such as an L4 or an H100. "
+            f"This run computes in {str(compute_dtype).removeprefix('torch.')} on {device}. Remove it."
+        )
+    if isinstance(config.mlp_tile_tokens, int) and not isinstance(model, ModelConfig):
+        raise InputError(
+            f"mlp_tile_tokens works on ft's own model families, and transformers builds {config.model}. Remove it."
+        )
     checkpointing = (
         config.enable_activation_checkpointing is True
         or config.checkpointed_blocks
@@ -156,7 +167,12 @@ def choose_mechanics(
         offloading=config.enable_activation_offloading is True,
         optimizer_in_bwd=config.optimizer_in_bwd is True,
         stream_weights=config.stream_weights is True,
+        mlp_tile_tokens=None if config.mlp_tile_tokens == "auto" else config.mlp_tile_tokens,
     )
+
+
+def _has_float8(device: torch.device, here: bool) -> bool:
+    return device.type == "cuda" and (not here or torch.cuda.get_device_capability(device) >= (8, 9))
 
 
 def activations_per_token(model: Architecture, checkpointed: int) -> int:

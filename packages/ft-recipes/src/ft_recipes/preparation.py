@@ -1,11 +1,12 @@
 """From an architecture to a model that is ready to train: the one order of all transforms."""
 
 import itertools
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import ft_memory
 import ft_models
@@ -16,6 +17,8 @@ from ft_recipes.config import Config
 from ft_recipes.errors import InputError
 from ft_recipes.mechanics import Mechanics
 from ft_recipes.placement import Placement
+
+logger = logging.getLogger(__name__)
 
 
 def build_trainable(
@@ -46,8 +49,13 @@ def apply_techniques(
     """To a model from `build_trainable`."""
     blocks = ft_memory.find_blocks(model)
     stored = model.get_output_embeddings().weight.dtype
+    trains = any(parameter.requires_grad for parameter in model.parameters())
+    if config.float8 and trains and placement.device.type == "cuda":  # A trace only claims to be on a GPU.
+        _use_float8(model, blocks)
     if mechanics.compute_dtype != stored or (stored == torch.bfloat16 and placement.device.type == "cpu"):
         ft_memory.compute_in(model, mechanics.compute_dtype)
+    if mechanics.mlp_tile_tokens:
+        tile_mlps(blocks, mechanics.mlp_tile_tokens)
     ft_memory.checkpoint_blocks(
         blocks[: mechanics.checkpointed_blocks], selective=config.selective_checkpointing
     )
@@ -57,6 +65,24 @@ def apply_techniques(
         use_stream = config.offload_with_stream is not False
         ft_memory.offload_activations(model, blocks, use_stream=use_stream, scratch_dir=scratch_dir)
     placement.shard(model, blocks)
+
+
+def tile_mlps(blocks: Sequence[nn.Module], tile_tokens: int) -> None:
+    mlps = [mlp for block in blocks if isinstance(mlp := getattr(block, "mlp", None), nn.Module)]
+    ft_memory.tile_over_tokens(mlps, tile_tokens)
+
+
+def _use_float8(model: nn.Module, blocks: Sequence[nn.Module]) -> None:
+    inside = {module for block in blocks for module in block.modules() if isinstance(module, nn.Linear)}
+    paths = [path for path, module in model.named_modules() if module in inside]
+    try:
+        odd = ft_peft.use_float8(model, paths)
+    except ValueError as error:
+        raise InputError(f"float8: {error}") from None
+    if odd:
+        logger.warning(
+            "float8 leaves out %d layers, such as %s: 16 does not divide their sizes.", len(odd), odd[0]
+        )
 
 
 def materialise(
@@ -94,6 +120,7 @@ def _tune_heap(model: ft_models.Model, mechanics: Mechanics, placement: Placemen
         model.register_forward_pre_hook(lambda *_: ft_memory.trim_heap(), prepend=True)
     saves_memory = (
         mechanics.checkpointed_blocks
+        or mechanics.mlp_tile_tokens
         or mechanics.offloading
         or mechanics.stream_weights
         or mechanics.optimizer_in_bwd

@@ -17,7 +17,15 @@ logger = logging.getLogger(__name__)
 _GLOBAL_BATCH = "global batch (batch_size x gradient_accumulation_steps x processes)"
 _MODEL, _TEACHER, _DATA, _VALIDATION = "base model", "teacher", "training data", "validation data"
 # These leave the saved tensors and the position in the data meaningful.
-_MAY_CHANGE = ("epochs", "max_steps", "clip_grad_norm", "lr_scheduler.", "optimizer.", "lora.dropout")
+_MAY_CHANGE = (
+    "epochs",
+    "max_steps",
+    "clip_grad_norm",
+    "lr_scheduler.",
+    "optimizer.",
+    "lora.dropout",
+    "float8",
+)
 
 
 def result_settings(
@@ -35,6 +43,7 @@ def result_settings(
     dumped = config.model_dump()
     for key in ("seed", "shuffle", "epochs", "max_steps", "max_steps_per_epoch", "clip_grad_norm"):
         settings[key] = dumped[key]
+    settings["float8"] = config.float8 or None
     settings["added_tokens"] = config.added_tokens or None
     for section in ("lora", "optimizer", "lr_scheduler", "vision", "distill", "qat", "dpo", "options"):
         settings |= {f"{section}.{key}": value for key, value in (dumped[section] or {}).items()}

@@ -35,7 +35,9 @@ class Piece:
     resting: dict[str, Tensor] = field(default_factory=dict)
 
     def of(self, tensor: Tensor) -> Tensor:
-        return torch.atleast_1d(local(tensor))[self.rows]
+        held = local(tensor)
+        # Most pieces are whole, and on a GPU each needless operation here is time that it stands idle.
+        return held if held.shape == self.stand_in.shape else torch.atleast_1d(held)[self.rows]
 
     @property
     def span(self) -> range:
@@ -92,8 +94,12 @@ class PiecewiseOptimizer(LightOptimizer):
     def _step_pieces(self, pieces: list[Piece]) -> None:
         for piece in pieces:
             assert piece.parameter.grad is not None
-            piece.stand_in.data = self._widened(piece, "weight", piece.of(piece.parameter))
-            piece.stand_in.grad = self._widened(piece, "grad", piece.of(piece.parameter.grad)).contiguous()
+            weight, grad = piece.of(piece.parameter), piece.of(piece.parameter.grad)
+            if not piece.narrow:
+                piece.stand_in.data, piece.stand_in.grad = weight, grad.contiguous()
+                continue
+            piece.stand_in.data = self._widened(piece, "weight", weight)
+            piece.stand_in.grad = self._widened(piece, "grad", grad).contiguous()
             for key in self._narrow_state(piece):
                 state = self.inner.state[piece.stand_in]
                 if key not in state:  # Made narrow at once: fp32 ones would leave holes of twice their size.

@@ -71,6 +71,17 @@ def check_rules(recipe: Recipe, config: Config) -> None:
             "checkpointed_blocks and selective_checkpointing need enable_activation_checkpointing, which is false.",
         ),
         (
+            isinstance(config.mlp_tile_tokens, int) and config.compile is True,
+            "mlp_tile_tokens does not combine with compile=true, which would need a graph for each number of "
+            "tiles. Remove one of them.",
+        ),
+        (
+            config.float8
+            and bool((config.lora and config.lora.quantize_base) or {"qat", "dpo"} & set(recipe.keys)),
+            "float8 does not combine with lora.quantize_base or QAT, which round the weights their own way, or with "
+            "DPO, whose reference would be rounded otherwise than the model. Remove it.",
+        ),
+        (
             config.offload_with_stream != "auto" and config.enable_activation_offloading is not True,
             "offload_with_stream has no effect without enable_activation_offloading=true.",
         ),

@@ -148,6 +148,7 @@ class Config(Section):
     shuffle: bool = True
     seed: Annotated[Natural, Field(lt=2**32)] = 0
     dtype: Dtype = "auto"
+    float8: bool = False
 
     device: str = "auto"
     compute_dtype: Dtype = "auto"
@@ -156,6 +157,7 @@ class Config(Section):
     enable_activation_checkpointing: Switch = "auto"
     checkpointed_blocks: Count | None = None
     selective_checkpointing: bool = False
+    mlp_tile_tokens: Literal["auto"] | Count | None = "auto"
     enable_activation_offloading: Switch = "auto"
     offload_with_stream: Switch = "auto"
     optimizer_in_bwd: Switch = "auto"

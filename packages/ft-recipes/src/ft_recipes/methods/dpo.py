@@ -68,7 +68,7 @@ class Preference(Objective):
         beta, smoothing = self._settings.beta, self._settings.label_smoothing
         if self._settings.loss == "ipo":
             tokens = _per_document((batch.targets != IGNORE).long(), batch).clamp(min=1)
-            chosen, rejected = (log_ratios / tokens.view(-1, 2).to(log_ratios)).T
+            chosen, rejected = (log_ratios / ft_memory.send(tokens.view(-1, 2), log_ratios.device)).T
             return (chosen - rejected - 1 / (2 * beta)).square()
         margins = beta * (log_ratios[:, 0] - log_ratios[:, 1])
         return -(1 - smoothing) * F.logsigmoid(margins) - smoothing * F.logsigmoid(-margins)
@@ -124,9 +124,8 @@ class PreferenceWithStoredReference(Preference):
     def reference(self, model: nn.Module, batch: MicroBatch) -> Tensor:
         if self._setup.inputs is None or not batch.examples:  # A trace's rows and a filler have no scores.
             return torch.zeros(len(batch.lengths), device=batch.ids.device)
-        return torch.tensor(
-            [self._scores[_key(example)] for example in batch.examples], device=batch.ids.device
-        )
+        scores = torch.tensor([self._scores[_key(example)] for example in batch.examples])
+        return ft_memory.send(scores, batch.ids.device)
 
 
 def _per_document(values: Tensor, batch: MicroBatch) -> Tensor:

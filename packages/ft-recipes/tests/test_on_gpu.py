@@ -1,0 +1,189 @@
+"""A run on a GPU gives the CPU's result, and the host never waits for it inside a step."""
+
+import contextlib
+import functools
+import json
+import shutil
+
+import pytest
+import torch
+
+import ft_memory
+import ft_recipes
+from ft_recipes.loop import Loop
+
+pytestmark = pytest.mark.gpu
+CUDA = "device=cuda"
+NF4, CHECKPOINT = "lora.quantize_base=nf4", "enable_activation_checkpointing=true"
+LEAN = [CHECKPOINT, "enable_activation_offloading=true", "optimizer_in_bwd=true"]
+BF16 = ["dtype=bf16", "report_samples=0"]
+
+
+def case(name, recipe, maths=(), mechanics=(), needs=()):
+    return pytest.param(f"{recipe}-single", maths, mechanics, id=name, marks=pytest.mark.gpu(*needs))
+
+
+CASES = [
+    case("lora", "lora"),
+    case("lora-lean", "lora", [], [*LEAN, "stream_weights=true"]),
+    case("lora-offloaded", "lora", [], ["enable_activation_offloading=true", "micro_batch_tokens=60"]),
+    case("lora-selective", "lora", [], ["selective_checkpointing=true"]),
+    case("lora-tiled", "lora", [], [CHECKPOINT, "mlp_tile_tokens=24"]),
+    case("added-tokens", "lora", ["added_tokens=[ab,cd]"]),
+    case("qdora", "lora", [NF4, "lora.dora=true"], ["stream_weights=true"], needs=["bitsandbytes"]),
+    case("full", "full", ["clip_grad_norm=0.5"]),
+    case("full-lean", "full", [], LEAN),
+    case("qat", "qat", ["qat.scheme=int4_weight"], needs=["torchao"]),
+    case("distill", "distill"),
+    case("dpo", "dpo"),
+    case("dpo-full", "dpo", ["lora=null", "optimizer.lr=1e-3", "dpo.loss=ipo"]),
+]
+
+
+@pytest.fixture(autouse=True)
+def _offload_even_tiny_tensors(monkeypatch):
+    monkeypatch.setattr(
+        ft_memory, "offload_activations", functools.partial(ft_memory.offload_activations, min_bytes=1)
+    )
+
+
+@pytest.fixture(scope="module")
+def run(train, tiny_model, tmp_path_factory):
+    pairs = tmp_path_factory.mktemp("pairs") / "pairs.jsonl"
+    rows = [{"prompt": f"q{n}", "chosen": "ab" * (n + 1), "rejected": "hgf" * (7 - n)} for n in range(7)]
+    pairs.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    own = {
+        "dpo-single": [f"dataset.path={pairs}"],
+        "distill-single": [f"teacher={tiny_model(hidden_size=128, num_hidden_layers=1)}"],
+    }
+    return lambda recipe, *keys, **options: train(*own.get(recipe, []), *keys, recipe=recipe, **options)
+
+
+@pytest.fixture
+def without_waiting(monkeypatch):
+    """From the second step on, torch raises an error wherever the host waits for the GPU."""
+    real = Loop.update
+
+    def update(loop, batches, count, step):
+        torch.cuda.set_sync_debug_mode("error" if step > 1 else "default")
+        try:
+            return real(loop, batches, count, step)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(Loop, "update", update)
+
+
+def assert_close_in_bf16(run, expected, loss=0.02, norm=0.06):
+    assert run.column("loss") == pytest.approx(expected.column("loss"), rel=loss, abs=0.02)
+    assert run.column("grad_norm") == pytest.approx(expected.column("grad_norm"), rel=norm)
+
+
+@pytest.mark.parametrize(("recipe", "maths", "mechanics"), CASES)
+def test_fp32_equals_the_cpu(run, without_waiting, recipe, maths, mechanics):
+    on_gpu = run(recipe, *maths, *mechanics, CUDA)
+    on_gpu.assert_same_training(run(recipe, *maths), tolerance=5e-3 if "qat" in recipe else 5e-4)
+
+
+@pytest.mark.parametrize(("recipe", "maths", "mechanics"), CASES[:-1])
+def test_bf16_follows_the_cpu(run, without_waiting, recipe, maths, mechanics):
+    on_cpu = run(recipe, *maths, *BF16, "compute_dtype=fp32")
+    assert_close_in_bf16(run(recipe, *maths, *mechanics, *BF16, CUDA), on_cpu, norm=0.1)
+
+
+def test_the_check_for_waiting_can_fail(run, without_waiting, monkeypatch):
+    real = Loop.measure
+    monkeypatch.setattr(Loop, "measure", lambda loop, batch: (sums := real(loop, batch)) + 0 * sums.item())
+    with pytest.raises(RuntimeError, match="synchronizing"):
+        run("lora-single", CUDA)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "maths", "mechanics"),
+    [
+        case("lora", "lora"),
+        case("qlora-lean", "lora", [NF4], [*LEAN, "stream_weights=true"], needs=["bitsandbytes"]),
+        case("full", "full", [], ["selective_checkpointing=true"]),
+    ],
+)
+def test_compiled_blocks_follow_the_cpu_in_few_graphs(run, recipe, maths, mechanics):
+    from torch._dynamo.utils import counters
+
+    torch._dynamo.reset()
+    counters.clear()
+    keys = *maths, *BF16, "batch_size=2", "epochs=2"
+    compiled = run(recipe, *keys, *mechanics, CUDA, "compile=true")
+
+    assert_close_in_bf16(compiled, run(recipe, *keys, "compute_dtype=fp32"), norm=0.1)
+    assert 2 <= counters["stats"]["unique_graphs"] <= 5
+    assert not counters["graph_break"]
+
+
+def test_each_family_follows_the_cpu(train, base_settings, family_model, family):
+    keys = f"model={family_model(family)}", base_settings[1].replace("dataset.", "dataset_val.")
+    on_gpu = train(*keys, CUDA)
+    on_gpu.assert_same_training(train(*keys), tolerance=1e-3)
+    assert_close_in_bf16(train(*keys, *BF16, CUDA), on_gpu, norm=0.15)
+
+
+def test_a_card_without_the_flash_kernel_gives_the_same(train, without_waiting, monkeypatch):
+    flash = train(*BF16, CUDA)
+    monkeypatch.setattr("ft_models.attention._has_flash_kernel", lambda _: False)
+    assert_close_in_bf16(train(*BF16, CUDA), flash)
+
+
+@pytest.mark.gpu("torchao")
+@pytest.mark.parametrize("recipe", ["lora-single", "full-single"])
+def test_float8_follows_bf16(train, without_waiting, recipe):
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs float8 hardware")
+    narrow, wide = (train(*BF16, CUDA, *keys, recipe=recipe) for keys in (["float8=true"], []))
+
+    assert narrow.column("loss") != wide.column("loss")
+    assert_close_in_bf16(narrow, wide, loss=0.05, norm=0.2)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "adamw",
+        pytest.param("cpu_offload_adamw", marks=pytest.mark.gpu("torchao")),
+        pytest.param("adamw_8bit", marks=pytest.mark.gpu("bitsandbytes")),
+        pytest.param("paged_adamw_8bit", marks=pytest.mark.gpu("bitsandbytes")),
+    ],
+)
+def test_a_resumed_run_equals_an_unbroken_one(train, tmp_path, name):
+    keys = CUDA, f"optimizer.name={name}", "epochs=2", "resume_from_checkpoint=true"
+    whole = train(*keys, recipe="full-single")
+    later = shutil.ignore_patterns("step-6", "model", "summary.json")
+    shutil.copytree(whole.folder, tmp_path / "run", ignore=later)
+    steps = []
+    resumed = train(*keys, recipe="full-single", folder=tmp_path / "run", on_step=steps.append)
+
+    assert [record.step for record in steps] == [4, 5, 6]
+    resumed.assert_same_training(whole, tolerance=1e-3)
+
+
+def test_a_step_that_really_runs_out_of_memory_is_tried_again(
+    base_settings, tiny_model, write_rows, tmp_path
+):
+    wide = tiny_model(intermediate_size=8192, num_hidden_layers=8)
+    rows = write_rows(tmp_path / "rows.jsonl", [1000] * 4)
+    keys = [*base_settings, f"model={wide}", f"dataset.path={rows}", "batch_size=4", CUDA]
+
+    def first_loss():
+        run = ft_recipes.Run("lora-single", ft_recipes.load_config("lora-single", None, keys))
+        with contextlib.closing(run.rehearse(tmp_path)) as steps:
+            return next(steps).loss, run.mechanics
+
+    roomy, plain = first_loss()
+    torch.cuda.empty_cache()
+    allowed = torch.cuda.memory_reserved() + 600 * 2**20
+    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
+    try:
+        tight, leaner = first_loss()
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+    assert leaner != plain
+    assert tight == pytest.approx(roomy, abs=1e-4)
