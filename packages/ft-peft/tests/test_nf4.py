@@ -1,10 +1,11 @@
-import bitsandbytes.functional as bnb
 import pytest
 import torch
 from torch import nn
 
 import ft_peft
 from ft_peft import nf4
+
+bnb = pytest.importorskip("bitsandbytes.functional")
 
 
 def weight(rows, columns):

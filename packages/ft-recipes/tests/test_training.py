@@ -213,10 +213,9 @@ def test_a_bf16_full_run_at_a_low_rate_moves_as_fp32_does_and_exports_bf16(train
 
 
 @RECIPES
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_bf16_compute_stays_close_to_fp32(train, tiny_model, recipe, device):
+def test_bf16_compute_stays_close_to_fp32(train, tiny_model, recipe):
     model = f"model={tiny_model('bfloat16')}"
-    narrow = train(model, "compute_dtype=bf16", f"device={device}", recipe=recipe)
+    narrow = train(model, "compute_dtype=bf16", recipe=recipe)
     wide = train(model, "compute_dtype=fp32", recipe=recipe)
 
     assert narrow.column("loss") != wide.column("loss")

@@ -91,14 +91,15 @@ class Sharded:
         if self._cpu_offload:
             options["offload_policy"] = CPUOffloadPolicy(pin_memory=self.device.type != "cpu")
         regather = self._sharding != "grad_op"
-        units = [
-            fully_shard(unit, reshard_after_forward=regather, **options) for unit in _units(model, blocks)
-        ]
-        with _head_inside_last_norm(model) as norm:
-            if norm is not None:
-                units.append(fully_shard(norm, reshard_after_forward=False, **options))
-                options["ignored_params"] = set(norm.parameters())
-        units.append(fully_shard(model, reshard_after_forward=False, **options))
+        with _integer_parameters_allowed():
+            units = [
+                fully_shard(unit, reshard_after_forward=regather, **options) for unit in _units(model, blocks)
+            ]
+            with _head_inside_last_norm(model) as norm:
+                if norm is not None:
+                    units.append(fully_shard(norm, reshard_after_forward=False, **options))
+                    options["ignored_params"] = set(norm.parameters())
+            units.append(fully_shard(model, reshard_after_forward=False, **options))
         for unit in units:
             unit.set_gradient_divide_factor(1)
             unit.set_force_sum_reduction_for_comms(True)
@@ -207,6 +208,19 @@ def _own_device(name: str) -> torch.device:
     device = torch.device(device.type, 0 if alone else processes.local_rank())
     module.set_device(device)
     return device
+
+
+@contextlib.contextmanager
+def _integer_parameters_allowed() -> Iterator[None]:
+    """torch 2.11 makes each shard a trainable parameter before it sets `requires_grad`, which NF4 codes cannot be."""
+    make = nn.Parameter.__new__
+    defaults = make.__defaults__
+    if torch.__version__ < "2.16":
+        make.__defaults__ = (None, False)
+    try:
+        yield
+    finally:
+        make.__defaults__ = defaults
 
 
 def _prefetch(blocks: Sequence[Any], units: Sequence[Any]) -> None:

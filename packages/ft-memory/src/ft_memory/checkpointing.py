@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 from ft_memory.blocks import Forward, wrap_forward
 
 _MATMULS = {"addmm", "baddbmm", "bmm", "linear", "mm", "_scaled_mm"}
+_INSIDE: dict[Forward, Forward] = {}
 
 
 def checkpoint_blocks(blocks: Iterable[nn.Module], *, selective: bool = False) -> None:
@@ -48,7 +49,14 @@ def _checkpointed(forward: Forward, selective: bool) -> Forward:
         # The reentrant kind gives no gradients to a block whose input needs none.
         return checkpoint(run, *args, *[kwargs[name] for name in names], use_reentrant=False, **options)
 
+    if not selective:
+        _INSIDE[checkpointed] = forward
     return checkpointed
+
+
+def beneath_checkpointing(wrap: Callable[[Forward], Forward], forward: Forward) -> Forward:
+    """`wrap(forward)`, but if `forward` is checkpointed as a whole, with the checkpointing kept outermost."""
+    return _checkpointed(wrap(_INSIDE[forward]), False) if forward in _INSIDE else wrap(forward)
 
 
 def _keep_expensive(_: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:

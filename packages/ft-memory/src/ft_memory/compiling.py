@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from ft_memory.blocks import Forward, wrap_forward
+from ft_memory.checkpointing import beneath_checkpointing
 
 _SETTINGS = {
     # transformers' layers set a context variable, which need not be set again when they are recomputed.
@@ -19,12 +20,16 @@ _SETTINGS = {
     # One run needs up to three graphs, and the limit counts those of every model in the process.
     "recompile_limit": 64,
 }
+# A norm's or an activation's result is cheaper to make again in backward than to keep, even for a matmul.
+_PARTITIONING = {"ban_recompute_materialized_backward": False, "ban_recompute_used_far_apart": False}
 
 
 def compile_blocks(blocks: Iterable[nn.Module]) -> None:
     """Compile each block's `forward` for inputs of any length. Its hooks stay outside the graph."""
+    # Inside a graph, torch 2.11 keeps whatever an autograd function computes, so checkpointing would save nothing.
+    wrap = functools.partial(beneath_checkpointing, compiled) if torch.__version__ < "2.16" else compiled
     for block in blocks:
-        wrap_forward(block, compiled)
+        wrap_forward(block, wrap)
 
 
 @functools.cache
@@ -34,7 +39,7 @@ def compiled(function: Forward) -> Forward:
     graphs = torch.compile(function, dynamic=True, fullgraph=True, options={"fallback_random": True})
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        with torch._dynamo.config.patch(_SETTINGS):
+        with torch._dynamo.config.patch(_SETTINGS), torch._functorch.config.patch(_PARTITIONING):
             return graphs(*args, **kwargs)
 
     return run

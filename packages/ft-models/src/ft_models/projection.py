@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.utils.checkpoint
 from torch import Tensor, nn
 
 
@@ -13,11 +12,10 @@ def project(layers: Sequence[nn.Module], make: Callable[..., Tensor], *sources: 
 
     A norm or an activation saves its sources anyway, so this spares a third of a block's activations.
     """
-    if not torch.is_grad_enabled():
-        return _outputs(layers, make(*sources))
-    if torch.compiler.is_compiling():
-        return _outputs(layers, torch.utils.checkpoint.checkpoint(make, *sources, use_reentrant=False))
     made = make(*sources)
+    # A compiler decides by itself what to keep.
+    if not torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return _outputs(layers, made)
     # Checkpointing and offloading decide about saved tensors by hooks too, and only the innermost are called.
     if torch._C._autograd._top_saved_tensors_default_hooks(False) is not None:
         return _outputs(layers, made)

@@ -74,8 +74,8 @@ class AdaptedLinear(nn.Linear):
         hooked = (
             self._forward_hooks or self._forward_pre_hooks or self._backward_hooks or self._backward_pre_hooks
         )
-        special = self.bypassed or self.dora or self.rounds or self.float8 or (self.training and self.dropout)
-        return self.adapted and not special and not hooked
+        special = self.bypassed or self.dora or self.rounds or self.float8 is not None
+        return self.adapted and not (special or hooked or (self.training and self.dropout))
 
     def _factors(self) -> fused.Factors:
         return self.lora_A.weight, self.lora_B.weight * self.scale
