@@ -4,11 +4,11 @@ import tempfile
 from pathlib import Path
 
 from tools.benchmark.machine import has_native_bf16
-from tools.benchmark.options import benchmark_parser
+from tools.benchmark.options import FT_LORA, benchmark_parser
 from tools.benchmark.pairs import read_pairs
 from tools.benchmark.report import Columns, publish
 from tools.benchmark.rows import write_rows
-from tools.benchmark.runs import Command, Run, ft_command
+from tools.benchmark.runs import Run, ft_command, worker_command
 from tools.benchmark.turns import run_in_turns
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -31,10 +31,6 @@ COLUMNS: Columns = {
 
 def answer_tokens(run: Run) -> int:
     return run.summary.get("target_tokens") or sum(step["target_tokens"] for step in run.steps)
-
-
-def trl_command(*arguments: str) -> Command:
-    return lambda folder: ["tools.benchmark.trl_dpo_worker", *arguments, f"--output-dir={folder}"]
 
 
 def ratios(runs: dict[str, Run]) -> dict[str, float]:
@@ -65,9 +61,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         train = write_rows(Path(folder, "train.jsonl"), pairs)
         data = [f"model={args.model}", f"dataset.path={train}", f"batch_size={STEP_PAIRS}", "shuffle=false"]
-        settings = ["lora.rank=8", "lora.alpha=16", f"optimizer.lr={LR}", "lr_scheduler.name=constant"]
+        settings = [*FT_LORA, f"optimizer.lr={LR}", "lr_scheduler.name=constant"]
         commands = {name: ft_command("dpo-single", *data, *settings, *keys) for name, keys in FT.items()} | {
-            name: trl_command(*flags, f"--model={args.model}", f"--train={train}", f"--lr={LR}")
+            name: worker_command(
+                "trl_dpo_worker", *flags, f"--model={args.model}", f"--train={train}", f"--lr={LR}"
+            )
             for name, flags in trl.items()
         }
         runs = run_in_turns({name: commands[name] for name in args.only}, args.steps)

@@ -3,11 +3,11 @@
 import tempfile
 from pathlib import Path
 
-from tools.benchmark.alpaca import MODEL, STEP_ROWS, read_rows
+from tools.benchmark.alpaca import MODEL, STEP_ROWS, add_data_option, read_rows
 from tools.benchmark.options import benchmark_parser
 from tools.benchmark.report import SPEED_AND_MEMORY, compare, publish, require_same_tokens
 from tools.benchmark.rows import write_rows
-from tools.benchmark.runs import Command
+from tools.benchmark.runs import worker_command
 from tools.benchmark.turns import run_in_turns
 
 CANDIDATES = {
@@ -18,13 +18,9 @@ CANDIDATES = {
 }
 
 
-def worker(*arguments: str) -> Command:
-    return lambda folder: ["tools.benchmark.trainer_worker", *arguments, f"--output-dir={folder}"]
-
-
 def main() -> None:
     parser = benchmark_parser(__doc__, CANDIDATES)
-    parser.add_argument("--data", type=Path, required=True, help="a JSON list of instruction, input, output")
+    add_data_option(parser)
     parser.add_argument("--steps", type=int, default=3, choices=range(1, 17), metavar="1..16")
     parser.add_argument("--model", default=MODEL)
     args = parser.parse_args()
@@ -33,7 +29,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         train = write_rows(Path(folder, "train.jsonl"), rows)
         settings = [f"--model={args.model}", f"--train={train}", f"--accumulation={STEP_ROWS}"]
-        runs = run_in_turns({name: worker(*CANDIDATES[name], *settings) for name in args.only}, args.steps)
+        commands = {
+            name: worker_command("trainer_worker", *CANDIDATES[name], *settings) for name in args.only
+        }
+        runs = run_in_turns(commands, args.steps)
     ratios = compare(runs, "ft", "peft") | compare(runs, "ft-checkpointing", "peft-checkpointing")
     publish(f"{args.model} in a Trainer, {len(rows)} Alpaca rows", runs, SPEED_AND_MEMORY, ratios, args.json)
     require_same_tokens(runs)

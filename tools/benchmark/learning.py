@@ -4,7 +4,7 @@ import csv
 import tempfile
 from pathlib import Path
 
-from tools.benchmark.options import benchmark_parser
+from tools.benchmark.options import FT_LORA, benchmark_parser
 from tools.benchmark.report import Columns, publish, require_same_tokens
 from tools.benchmark.rows import write_rows
 from tools.benchmark.runs import Run, run_alone, run_ft, trl_command
@@ -31,7 +31,7 @@ def split(path: Path) -> tuple[list[dict[str, str]], list[dict[str, str]]]:
 
 def train_ft(train: Path, val: Path) -> Run:
     data = [f"model={MODEL}", f"dataset.path={train}", f"dataset_val.path={val}", f"batch_size={BATCH}"]
-    settings = ["lora.rank=8", "lora.alpha=16", f"optimizer.lr={LR}", "lr_scheduler.name=constant"]
+    settings = [*FT_LORA, f"optimizer.lr={LR}", "lr_scheduler.name=constant"]
     return run_ft("lora-single", *data, *settings)
 
 

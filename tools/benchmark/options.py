@@ -1,8 +1,11 @@
-"""The command-line options that every benchmark has."""
+"""The command-line options that every benchmark has, and those that every peer's worker has."""
 
 import argparse
 from collections.abc import Collection
 from pathlib import Path
+
+LORA_RANK, LORA_ALPHA = 8, 16
+FT_LORA = [f"lora.rank={LORA_RANK}", f"lora.alpha={LORA_ALPHA}", "lora.targets=all"]
 
 
 def benchmark_parser(description: str | None, candidates: Collection[str]) -> argparse.ArgumentParser:
@@ -22,3 +25,22 @@ def benchmark_parser(description: str | None, candidates: Collection[str]) -> ar
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every figure to this file")
     return parser
+
+
+def worker_parser(description: str | None, *more_flags: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--model", required=True)
+    parser.add_argument("--train", type=Path, required=True, help="JSON Lines")
+    parser.add_argument("--output-dir", type=Path, required=True, help="for metrics.jsonl and summary.json")
+    parser.add_argument("--batch-size", type=int, default=1)
+    parser.add_argument("--accumulation", type=int, default=1)
+    parser.add_argument("--lr", type=float, default=3e-4)
+    for flag in ("--checkpointing", *more_flags):
+        parser.add_argument(flag, action="store_true")
+    return parser
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is below 1")
+    return int(text)

@@ -1,7 +1,7 @@
 """Prints a benchmark's results as Markdown and saves them as JSON."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -33,30 +33,37 @@ def compare(runs: Mapping[str, Run], name: str, *baselines: str) -> dict[str, fl
     }
 
 
-def require_same_tokens(runs: Mapping[str, Run]) -> None:
+def require_same_tokens(runs: Mapping[str, Run], expected: int | None = None) -> None:
     """Candidates that did different work cannot be compared."""
-    counts = {name: run.tokens for name, run in runs.items()}
+    counts = {name: run.tokens for name, run in runs.items()} | ({"the rows": expected} if expected else {})
     if len(set(counts.values())) > 1:
         raise SystemExit(f"The candidates counted different tokens, so the ratios do not hold: {counts}")
+
+
+def print_table(
+    title: str, headings: Sequence[str], cells: Mapping[str, Sequence[str]], ratios: Mapping[str, float]
+) -> None:
+    """The keys of `cells` are the first column."""
+    print(f"## {title}\n")
+    print(f"{describe_hardware()}; {', '.join(f'{name} {number}' for name, number in versions().items())}.\n")
+    print(f"| {' | '.join(headings)} |\n|---|{'--:|' * (len(headings) - 1)}")
+    for name, row in cells.items():
+        print(f"| {name} | {' | '.join(row)} |")
+    if ratios:
+        print("\n" + "\n".join(f"- {label}: {ratio:.2f}×" for label, ratio in ratios.items()))
 
 
 def publish(
     title: str, runs: Mapping[str, Run], columns: Columns, ratios: Mapping[str, float], json_file: Path | None
 ) -> None:
-    hardware, libraries = describe_hardware(), versions()
-    print(f"## {title}\n")
-    print(f"{hardware}; {', '.join(f'{name} {number}' for name, number in libraries.items())}.\n")
-    print(f"| Candidate | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}")
-    for name, run in runs.items():
-        print(f"| {name} | {' | '.join(cell(run) for cell in columns.values())} |")
-    if ratios:
-        print("\n" + "\n".join(f"- {label}: {ratio:.2f}×" for label, ratio in ratios.items()))
+    cells = {name: [cell(run) for cell in columns.values()] for name, run in runs.items()}
+    print_table(title, ["Candidate", *columns], cells, ratios)
     if json_file:
         results = {name: asdict(run) for name, run in runs.items()}
         record = {
             "title": title,
-            "hardware": hardware,
-            "versions": libraries,
+            "hardware": describe_hardware(),
+            "versions": versions(),
             "runs": results,
             "ratios": ratios,
         }

@@ -1,15 +1,20 @@
-"""Writes the training files that candidates read."""
+"""Writes and reads the training files that candidates read."""
 
 import json
 import random
 import string
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 
-def write_rows(path: Path, rows: Iterable[Mapping[str, str]]) -> Path:
+def write_rows(path: Path, rows: Iterable[Mapping[str, Any]]) -> Path:
     path.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
     return path
+
+
+def read_jsonl(path: Path) -> list[Any]:
+    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 def write_text_rows(path: Path, lengths: Iterable[int]) -> Path:

@@ -6,13 +6,27 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from tools.benchmark.rows import read_jsonl
 
 ROOT = Path(__file__).parents[2]
 # From an output folder to a module and its arguments.
 Command = Callable[[Path], list[str]]
+
+
+@dataclass(frozen=True)
+class InEnvironment:
+    """A command with an interpreter or environment variables of its own."""
+
+    command: Command
+    python: str = sys.executable
+    variables: Mapping[str, str] = field(default_factory=dict)
+
+    def __call__(self, folder: Path) -> list[str]:
+        return self.command(folder)
 
 
 @dataclass(frozen=True)
@@ -24,7 +38,7 @@ class Run:
 
     @classmethod
     def read(cls, folder: Path) -> "Run":
-        lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+        lines = read_jsonl(folder / "metrics.jsonl")
         summary = json.loads((folder / "summary.json").read_text())
         return cls(summary, [line for line in lines if "loss" in line])
 
@@ -54,14 +68,19 @@ def ft_command(recipe: str, *arguments: str, module: str = "ft_cli") -> Command:
     return lambda folder: [module, "run", recipe, *arguments, "device=cpu", f"output_dir={folder}"]
 
 
+def worker_command(worker: str, *arguments: str) -> Command:
+    return lambda folder: [f"tools.benchmark.{worker}", *arguments, f"--output-dir={folder}"]
+
+
 def trl_command(*arguments: str) -> Command:
-    return lambda folder: ["tools.benchmark.trl_worker", *arguments, f"--output-dir={folder}"]
+    return worker_command("trl_worker", *arguments)
 
 
 def start(command: Command, folder: Path, env: Mapping[str, str] | None = None) -> subprocess.Popen[bytes]:
+    own = command if isinstance(command, InEnvironment) else InEnvironment(command)
+    variables = {**os.environ, **own.variables, **(env or {})}
     # The child's results go to stderr so that stdout holds the report alone.
-    arguments = [sys.executable, "-m", *command(folder)]
-    return subprocess.Popen(arguments, cwd=ROOT, env={**os.environ, **(env or {})}, stdout=sys.stderr)
+    return subprocess.Popen([own.python, "-m", *command(folder)], cwd=ROOT, env=variables, stdout=sys.stderr)
 
 
 def finish(process: subprocess.Popen[bytes], folder: Path) -> Run:

@@ -1,12 +1,23 @@
+import argparse
 import json
 
 import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from tools.benchmark import alpaca, learning
+from tools.benchmark.candidates import groups, parse_variant, ratios, standard_candidates
 from tools.benchmark.compile_times import steady_seconds
+from tools.benchmark.flops import training_flops
+from tools.benchmark.long_context import SHORT_ROW, growth_cells
+from tools.benchmark.matmul_rate import Sample, average_rate
 from tools.benchmark.options import benchmark_parser
 from tools.benchmark.report import SPEED_AND_MEMORY, publish, require_same_tokens
 from tools.benchmark.runs import Run
+from tools.benchmark.shapes import llama
+from tools.benchmark.torchtune_environment import torchtune_python
+
+CANDIDATES = standard_candidates(step_rows=4, native_bf16=False)
 
 
 def run(speed, peak, tokens=1000):
@@ -28,8 +39,11 @@ def test_ft_is_compared_with_the_fastest_and_the_leanest_peer_of_its_kind():
         "trl-lora-1x4": run(100, 25),
         "trl-lora-1x4-checkpointing": run(80, 20),
         "trl-full-1x4": run(120, 15),
+        "torchtune-lora-1x4": run(125, 16),
     }
-    assert alpaca.ratios(runs) == {
+    assert ratios(runs, CANDIDATES) == {
+        "Tokens/s, ft-lora over torchtune-lora-1x4": 1.6,
+        "Peak memory, ft-lora over torchtune-lora-1x4": 0.625,
         "Tokens/s, ft-lora over trl-lora-1x4": 2.0,
         "Peak memory, ft-lora over trl-lora-1x4-checkpointing": 0.5,
         "Tokens/s, ft-qlora over ft-lora": 0.9,
@@ -40,18 +54,98 @@ def test_ft_is_compared_with_the_fastest_and_the_leanest_peer_of_its_kind():
 
 
 def test_no_ratio_without_both_sides():
-    assert alpaca.ratios({"ft-lora": run(200, 10), "trl-full-1x4": run(100, 20)}) == {}
+    assert ratios({"ft-lora": run(200, 10), "trl-full-1x4": run(100, 20)}, CANDIDATES) == {}
 
 
 def test_different_token_counts_fail_the_benchmark():
     require_same_tokens({"a": run(1, 1), "b": run(2, 2)})
     with pytest.raises(SystemExit, match="1001"):
         require_same_tokens({"a": run(1, 1), "b": run(1, 1, tokens=1001)})
+    with pytest.raises(SystemExit, match="999"):
+        require_same_tokens({"a": run(1, 1)}, expected=999)
 
 
 def test_peers_run_in_bf16_only_where_it_is_native():
-    assert not any("--bf16" in arguments for arguments in alpaca.trl_candidates(False).values())
-    assert "--bf16" in alpaca.trl_candidates(True)["trl-lora-1x4-bf16"]
+    assert not any("--bf16" in each.arguments for each in CANDIDATES.values())
+    assert "--bf16" in standard_candidates(4, native_bf16=True)["trl-lora-1x4-bf16"].arguments
+
+
+def test_a_variant_takes_turns_with_its_kind_and_is_compared_with_the_defaults():
+    variants = dict(map(parse_variant, ["small=micro_batch_tokens=64 OMP_NUM_THREADS=1", "all=full-single"]))
+    candidates = {name: CANDIDATES[name] for name in ("ft-lora", "ft-full", "trl-lora-4")} | variants
+
+    assert variants["small"].arguments == [*CANDIDATES["ft-lora"].arguments, "micro_batch_tokens=64"]
+    assert variants["small"].variables == {"OMP_NUM_THREADS": "1"}
+    assert groups(candidates) == [["ft-lora", "small"], ["ft-full", "all"], ["trl-lora-4"]]
+    assert ratios({"ft-lora": run(100, 10), "small": run(110, 5), "all": run(1, 1)}, candidates) == {
+        "Tokens/s, small over ft-lora": 1.1,
+        "Peak memory, small over ft-lora": 0.5,
+    }
+
+
+def test_a_variant_needs_a_name():
+    with pytest.raises(argparse.ArgumentTypeError, match="64 is not key=value"):
+        parse_variant("micro_batch_tokens=64")
+
+
+def plain_loss(config, row, lora_rank):
+    """A Llama's matmuls, with no masked score and no logit that is not a target's."""
+    width, inner, heads = config["hidden_size"], config["intermediate_size"], config["num_attention_heads"]
+    key_heads, tokens = config["num_key_value_heads"], len(row["input_ids"])
+
+    def linear(x, outputs, rank=lora_rank):
+        y = x @ torch.randn(x.shape[1], outputs, requires_grad=lora_rank is None)
+        if rank:
+            a, b = (torch.randn(shape, requires_grad=True) for shape in ((x.shape[1], rank), (rank, outputs)))
+            y = y + x @ a @ b
+        return y
+
+    def split(x, count):
+        vectors = linear(x, count * width // heads).view(tokens, count, -1)
+        return vectors.transpose(0, 1).repeat_interleave(heads // count, 0)
+
+    x = torch.randn(tokens, width, requires_grad=True)
+    for _ in range(config["num_hidden_layers"]):
+        q, k, v = split(x, heads), split(x, key_heads), split(x, key_heads)
+        mixed = [(q[:, [i]] @ k[:, : i + 1].mT).softmax(-1) @ v[:, : i + 1] for i in range(tokens)]
+        x = x + linear(torch.cat(mixed, 1).transpose(0, 1).flatten(1), width)
+        x = x + linear(linear(x, inner).sigmoid() * linear(x, inner), width)
+    return linear(x[:-1][torch.tensor(row["labels"][1:]) != -100], config["vocab_size"], rank=None).sum()
+
+
+@pytest.mark.parametrize("lora_rank", [None, 3])
+def test_flops_are_what_torch_counts_for_a_plain_model(lora_rank):
+    config = llama(width=16, inner=40, blocks=2, heads=4, key_heads=2, vocabulary=50, tied=True)
+    rows = [
+        {"input_ids": [1, 2, 3, 4, 5], "labels": [-100, -100, 3, 4, -100]},
+        {"input_ids": [6, 7, 8], "labels": [-100, 7, 8]},
+    ]
+    with FlopCounterMode(display=False) as counter:
+        for row in rows:
+            plain_loss(config, row, lora_rank).backward()
+    assert training_flops(config, rows, lora_rank) == counter.get_total_flops()
+
+
+def test_matmul_rate_is_the_best_shapes_mean_over_time():
+    samples = [Sample(10, [100, 300]), Sample(11, [100, 50]), Sample(14, [200, 50])]
+    assert average_rate(samples) == (1 * 100 + 3 * 150) / 4
+
+
+def test_growth_is_taken_above_each_kinds_own_fixed_part():
+    peaks = {
+        SHORT_ROW: {"measured": 600 << 20, "planned": 700 << 20},
+        SHORT_ROW + 1024: {"measured": 650 << 20, "planned": 740 << 20},
+    }
+    assert growth_cells(peaks, SHORT_ROW + 1024) == ["650", "50.0", "740", "40.0"]
+
+
+def test_torchtune_is_skipped_rather_than_installed_over_other_files(tmp_path, monkeypatch, capsys):
+    (tmp_path / "pyvenv.cfg").write_text("mine")
+    monkeypatch.setenv("FT_TORCHTUNE_ENV", str(tmp_path))
+
+    assert torchtune_python() is None
+    assert "Skipping torchtune" in capsys.readouterr().err
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["mine"]
 
 
 def test_steady_time_leaves_out_compilation_and_late_recompilation():
