@@ -52,6 +52,8 @@ def main() -> None:
     names = [name for name in args.only if name == "default" or args.overrides]
     if not names:
         parser.error("`changed` needs at least one key=value")
+    if args.overrides and "changed" not in names:
+        parser.error("key=value settings are for `changed`, which --only leaves out")
     if min(args.lengths) <= SHORT_ROW:
         parser.error(f"--lengths must be above the {SHORT_ROW} tokens that show the fixed part")
 
