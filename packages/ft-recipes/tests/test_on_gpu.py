@@ -128,7 +128,7 @@ def test_each_family_follows_the_cpu(train, base_settings, family_model, family)
 
 def test_a_card_without_the_flash_kernel_gives_the_same(train, without_waiting, monkeypatch):
     flash = train(*BF16, CUDA)
-    monkeypatch.setattr("ft_models.attention._has_flash_kernel", lambda _: False)
+    monkeypatch.setattr("ft_models.attention.has_flash_kernel", lambda *_: False)
     assert_close_in_bf16(train(*BF16, CUDA), flash)
 
 

@@ -39,7 +39,12 @@ def compiled(function: Forward) -> Forward:
     graphs = torch.compile(function, dynamic=True, fullgraph=True, options={"fallback_random": True})
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        with torch._dynamo.config.patch(_SETTINGS), torch._functorch.config.patch(_PARTITIONING):
+        with (
+            torch._dynamo.config.patch(_SETTINGS),
+            torch._functorch.config.patch(_PARTITIONING),
+            # Sizes that happen to be equal in the first pass would need a new graph once they differ.
+            torch.fx.experimental._config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+        ):
             return graphs(*args, **kwargs)
 
     return run

@@ -70,5 +70,9 @@ def cross_entropy_(logits: Tensor, targets: Tensor) -> Tensor:
     logits.sub_(logits.amax(1, keepdim=True))
     chosen = logits.gather(1, targets)
     total = logits.exp_().sum(1, keepdim=True)
-    logits.div_(total).scatter_add_(1, targets, torch.full_like(chosen, -1))
+    logits.div_(total)
+    if torch.compiler.is_compiling():  # A scatter would make it write all logits out in fp32.
+        logits.sub_((torch.arange(logits.shape[1], device=logits.device) == targets).float())
+    else:
+        logits.scatter_add_(1, targets, torch.full_like(chosen, -1))
     return total.log() - chosen

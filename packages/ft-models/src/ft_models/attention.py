@@ -60,7 +60,7 @@ def attend(
     offsets, device_offsets, positions, longest, shared = documents
     # None of torch's fused kernels soft-caps.
     if not query.is_cpu and softcap is None:
-        if _has_flash_kernel(query):
+        if has_flash_kernel(query, query.shape[-1]):
             from ft_models.flash_attention import attend_flash  # Imports torch's compiler.
 
             return attend_flash(query, key, value, device_offsets, longest, window, scale)
@@ -69,13 +69,13 @@ def attend(
     return torch.ops.ft_models.attention(query, key, value, offsets, shared, window, scale, softcap)[0]
 
 
-def _has_flash_kernel(query: Tensor) -> bool:
+def has_flash_kernel(query: Tensor, head_dim: int) -> bool:
     """A CUDA tensor on a machine with no GPU is a fake one, whose memory is planned for a recent card."""
     return (
         query.is_cuda
         and query.dtype != torch.float32
-        and query.shape[-1] % 8 == 0
-        and query.shape[-1] <= 256
+        and head_dim % 8 == 0
+        and head_dim <= 256
         and (not torch.cuda.is_available() or torch.cuda.get_device_properties(query.device).major >= 8)
     )
 

@@ -1,4 +1,4 @@
-"""Variable-length flash attention on CUDA. It has never run on a GPU."""
+"""Variable-length flash attention on CUDA."""
 
 import inspect
 from typing import Any

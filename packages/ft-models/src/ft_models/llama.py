@@ -128,6 +128,9 @@ class Block(nn.Module):
 
 
 class Decoder(nn.Module):
+    replay: Callable[[Tensor, list[Context]], Tensor] | None = None
+    """Runs the blocks of a training pass in place of the loop below."""
+
     def __init__(self, config: ModelConfig, dtype: torch.dtype) -> None:
         super().__init__()
         self.config = config
@@ -149,9 +152,13 @@ class Decoder(nn.Module):
 
         full = angles(config.rope)
         local = full if config.local_rope is None else angles(config.local_rope)
-        for index, block in enumerate(self.layers):
+        contexts = []
+        for index in range(len(self.layers)):
             window, own_cache = config.window(index), None if cache is None else cache.layers[index]
-            context = Context(documents, *(local if window else full), window or UNLIMITED, own_cache)
+            contexts.append(Context(documents, *(local if window else full), window or UNLIMITED, own_cache))
+        if self.replay is not None and self.training and torch.is_grad_enabled() and cache is None:
+            return self.norm(self.replay(hidden, contexts))
+        for block, context in zip(self.layers, contexts, strict=True):
             hidden = block(hidden, context)
         return self.norm(hidden)
 

@@ -1,0 +1,182 @@
+"""Replaying the decoder's blocks as CUDA graphs, where launching their kernels takes longer than running them.
+
+A graph has fixed sizes, so each pass is padded to the largest so far, with documents that get no gradient.
+"""
+
+import logging
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ft_models.attention import has_flash_kernel
+from ft_models.capture import Passes, Recording, Trial
+from ft_models.llama import CausalLM, Context
+from ft_models.transfer import send
+
+logger = logging.getLogger(__name__)
+
+_TOKEN_STEP, _FEWEST_SLOTS = 512, 8
+_WORTHWHILE_TIME = 0.9
+# Far above rounding. It is there to catch a kernel that mishandles empty documents or being recorded.
+_NORM_TOLERANCE = 0.1
+
+
+def replay_obstacle(model: nn.Module) -> str | None:
+    """Why `replay_blocks` cannot work on this model, if it cannot."""
+    if not isinstance(model, CausalLM):
+        return "transformers builds this model"
+    if model.config.experts is not None:
+        return "the work of a mixture of experts depends on its routing"
+    if model.config.attn_logit_softcapping is not None:
+        return "soft-capped attention loops over the documents"
+    return None
+
+
+def replay_blocks(model: nn.Module, when: str = "faster") -> None:
+    """Run the blocks of training passes as CUDA graphs: "always", "never", or if a trial shows that to be "faster".
+
+    The blocks must do the same in every pass: no dropout, hooks, checkpointing or sharding. Each forward needs its
+    backward before the next. It applies where attention has its flash kernel, and holds one pass's memory for good.
+    """
+    if when not in ("always", "faster", "never"):
+        raise ValueError(f'when must be "always", "faster" or "never", not {when!r}.')
+    if obstacle := replay_obstacle(model):
+        raise ValueError(f"CUDA graphs cannot be used, as {obstacle}.")
+    assert isinstance(model, CausalLM)
+    model.model.replay = None if when == "never" else _Replay(model, always=when == "always")
+
+
+class Capacity(NamedTuple):
+    tokens: int = 0
+    longest: int = 0
+    slots: int = 0
+
+    def holds(self, lengths: Sequence[int]) -> bool:
+        fits = sum(lengths) <= self.tokens and max(lengths) <= self.longest
+        return fits and len(self._padded(lengths)) <= self.slots
+
+    def grown_for(self, lengths: Sequence[int]) -> "Capacity":
+        tokens, longest = (-(size // -_TOKEN_STEP) * _TOKEN_STEP for size in (sum(lengths), max(lengths)))
+        grown = Capacity(max(self.tokens, tokens), max(self.longest, longest))
+        slots = len(lengths) + -(grown.tokens // -grown.longest)
+        return grown._replace(slots=max(self.slots, _FEWEST_SLOTS, 1 << (slots - 1).bit_length()))
+
+    def offsets(self, lengths: Sequence[int]) -> Tensor:
+        """Of the documents, then of the padding, then of empty documents."""
+        padded = self._padded(lengths)
+        return torch.tensor([0, *accumulate(padded + [0] * (self.slots - len(padded)))], dtype=torch.int32)
+
+    def _padded(self, lengths: Sequence[int]) -> list[int]:
+        """Attention leaves a token outside every document unwritten, and a NaN there would reach the gradients."""
+        whole, rest = divmod(self.tokens - sum(lengths), self.longest)
+        return [*lengths, *[self.longest] * whole, *[rest] * (rest > 0)]
+
+
+class _Blocks(nn.Module):
+    def __init__(self, layers: nn.ModuleList) -> None:
+        super().__init__()
+        self.layers = layers
+
+    def forward(self, hidden: Tensor, contexts: Sequence[Context]) -> Tensor:
+        for block, context in zip(self.layers, contexts, strict=True):
+            hidden = block(hidden, context)
+        return hidden
+
+
+def _tables(contexts: Sequence[Context]) -> list[Tensor]:
+    """The distinct cosines and sines."""
+    return list({id(table): table for context in contexts for table in (context.cos, context.sin)}.values())
+
+
+class _Replay:
+    def __init__(self, model: CausalLM, always: bool) -> None:
+        self._blocks, self._head_dim = _Blocks(model.model.layers), model.config.head_dim
+        self._always, self._given_up = always, False
+        self._capacity = Capacity()
+        self._recording: Recording | None = None
+        self._contexts: list[Context] = []
+        self._parameters: list[nn.Parameter] = []
+        self._recorded_state: object = None
+        self._stream: torch.cuda.Stream | None = None
+
+    def __call__(self, hidden: Tensor, contexts: Sequence[Context]) -> Tensor:
+        if self._given_up or not has_flash_kernel(hidden, self._head_dim):
+            return self._blocks(hidden, contexts)
+        lengths = contexts[0].documents.offsets.diff().tolist()
+        if not self._capacity.holds(lengths) or self._state(hidden) != self._recorded_state:
+            self._record(hidden, contexts, lengths)
+        if self._recording is None:
+            return self._blocks(hidden, contexts)
+        self._set(contexts, lengths)
+        return self._recording(hidden)
+
+    def _state(self, hidden: Tensor) -> object:
+        """What a recording takes for granted."""
+        return hidden.dtype, hidden.requires_grad, [(p.data_ptr(), p.requires_grad) for p in self._parameters]
+
+    def _set(self, contexts: Sequence[Context], lengths: Sequence[int]) -> None:
+        offsets = self._contexts[0].documents.device_offsets
+        offsets.copy_(send(self._capacity.offsets(lengths), offsets.device))
+        for padded, table in zip(_tables(self._contexts), _tables(contexts), strict=True):
+            padded[: len(table)] = table
+
+    def _record(self, hidden: Tensor, contexts: Sequence[Context], lengths: Sequence[int]) -> None:
+        self._recording, self._recorded_state = None, None
+        self._capacity = self._capacity.grown_for(lengths)
+        self._contexts = self._padded_contexts(contexts, lengths)
+        self._set(contexts, lengths)
+        self._stream = self._stream or torch.cuda.Stream(hidden.device)
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()  # What is cached for one stream does not serve another.
+        with torch.cuda.stream(self._stream):
+            recording, plain, replayed = self._try(hidden, contexts, self._stream)
+        torch.cuda.synchronize()
+        if not torch.allclose(replayed.norms, plain.norms, rtol=_NORM_TOLERANCE, atol=1e-6, equal_nan=True):
+            logger.warning(
+                "CUDA graphs give another result on this machine, so the run goes on without them."
+            )
+            self._given_up = True
+        elif not self._always and replayed.seconds > _WORTHWHILE_TIME * plain.seconds:
+            logger.info("The GPU is kept busy without CUDA graphs, so the run goes on without them.")
+            self._given_up = True
+        else:
+            self._recording, self._parameters = recording, list(self._blocks.parameters())
+            self._recorded_state = self._state(hidden)
+        del recording
+        torch.cuda.empty_cache()
+
+    def _try(
+        self, hidden: Tensor, contexts: Sequence[Context], stream: torch.cuda.Stream
+    ) -> tuple[Recording, Trial, Trial]:
+        passes, tokens = Passes(self._blocks), len(hidden)
+        values = hidden.detach().requires_grad_(hidden.requires_grad)
+        padded = hidden.new_zeros(self._capacity.tokens, hidden.shape[1]).requires_grad_(hidden.requires_grad)
+        grad = torch.randn(padded.shape, device=padded.device, generator=torch.Generator(padded.device)).to(
+            padded
+        )
+        # Whatever happens only once, such as compiling, cannot be recorded.
+        passes.both(grad, padded, self._contexts)
+        plain = Trial.of(lambda: passes.both(grad[:tokens], values, contexts))
+        recording = Recording(passes, stream, padded, self._contexts)
+
+        def replay() -> list[Tensor | None]:
+            output, turn = recording.forward(values.detach())
+            return [output, *recording.backward(grad[:tokens], turn)]
+
+        replay()  # The first one also sends the graphs to the device.
+        return recording, plain, Trial.of(replay)
+
+    def _padded_contexts(self, contexts: Sequence[Context], lengths: Sequence[int]) -> list[Context]:
+        capacity, documents = self._capacity, contexts[0].documents
+        offsets = capacity.offsets(lengths).to(documents.device_offsets.device)
+        # The flash kernel reads only these two.
+        documents = documents._replace(device_offsets=offsets, longest=capacity.longest)
+        tables = {
+            id(table): table.new_zeros(capacity.tokens, *table.shape[1:]) for table in _tables(contexts)
+        }
+        return [
+            c._replace(documents=documents, cos=tables[id(c.cos)], sin=tables[id(c.sin)]) for c in contexts
+        ]
