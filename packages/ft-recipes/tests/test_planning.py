@@ -17,6 +17,7 @@ import ft_recipes
 from ft_cli.main import main
 from ft_memory import compiling
 from ft_recipes import objective
+from ft_recipes.mechanics import SWITCHES
 from ft_recipes.planning import auto, search
 from ft_recipes.planning.answer import answer
 from ft_recipes.planning.plan import ask
@@ -60,12 +61,12 @@ def deep(base_settings, tiny_model, write_rows, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def eight_billion(shared_data):
-    def plan(recipe, *overrides, processes=1):
+    def plan(recipe, *overrides, processes=1, **options):
         model = f"model={shared_data / 'model-configs/Llama-3.1-8B'}"
         settings = [model, "device=cuda", "max_seq_len=2048", "batch_size=2", *overrides]
         config = ft_recipes.load_config(recipe, None, settings, needs_data=False)
         return ft_recipes.plan(
-            recipe, config, processes_per_node=processes, imagine=ft_distributed.Sharded.imagined
+            recipe, config, processes_per_node=processes, imagine=ft_distributed.Sharded.imagined, **options
         )
 
     return plan
@@ -118,6 +119,37 @@ def test_when_nothing_fits_the_least_budget_does_and_so_does_the_advised_change(
     assert eight_billion("lora-single", *settings, least).peak_memory_bytes > 15 * GIB
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("recipe", "budget", "processes"),
+    [("lora-single", 24, 1), ("full-single", 60, 1), ("dpo-single", 24, 1), ("full-distributed", 36, 4)],
+)
+def test_the_longest_row_fits_and_a_longer_one_does_not(eight_billion, recipe, budget, processes):
+    def plan(*overrides, **options):
+        return eight_billion(recipe, f"memory_budget={budget}GiB", *overrides, processes=processes, **options)
+
+    found = plan("max_seq_len=256", find_longest_row=True)
+    needed = [f"{key}={json.dumps(value)}" for key, value in found.longest_row_settings.items()]
+
+    assert found.longest_row_limit == "memory"
+    assert plan(*needed).longest_row == found.longest_row_tokens > 256
+    with pytest.raises(ft_recipes.DoesNotFit):
+        plan(f"max_seq_len={round(found.longest_row_tokens * 1.03)}")
+
+
+def test_a_refusal_names_the_longest_row_that_fits(tiny_model):
+    def plan(*overrides):
+        arguments = [f"model={tiny_model()}", "device=xpu", "batch_size=1", "memory_budget=540MiB"]
+        fixed = [f"{key}=false" for key in SWITCHES]
+        return CliRunner().invoke(main, ["plan", "lora-single", *arguments, *fixed, *overrides])
+
+    longest = int(re.search(r"row that fits is max_seq_len=(\d+)", plan("max_seq_len=4096").stderr)[1])
+    lengths = longest, round(longest * 1.02) + 16
+
+    assert [plan(f"max_seq_len={each}", "--no-longest-row").exit_code for each in lengths] == [0, 2]
+    assert "longest row" not in plan("max_seq_len=64", "memory_budget=100MiB").stderr
+
+
 def test_sharding_divides_the_weights_and_the_optimizer(eight_billion):
     one = eight_billion("full-single", "memory_budget=500GiB")
     four = eight_billion("full-distributed", "memory_budget=500GiB", processes=4)
@@ -127,15 +159,19 @@ def test_sharding_divides_the_weights_and_the_optimizer(eight_billion):
     assert not torch.distributed.is_initialized()
 
 
-def test_only_a_long_run_compiles_and_never_with_dropout(eight_billion):
+def test_only_a_long_run_compiles(eight_billion):
     def compiles(*overrides):
         return eight_billion("lora-single", "memory_budget=80GiB", *overrides).settings["compile"]
 
-    assert [compiles(), compiles("max_steps=100000"), compiles("max_steps=100000", "lora.dropout=0.1")] == [
-        False,
-        True,
-        False,
-    ]
+    assert not compiles()
+    assert compiles("max_steps=100000", "lora.dropout=0.1")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("extra", [[], [CHECKPOINT]], ids=str)
+def test_compiling_draws_the_same_dropout(train, extra):
+    eager, compiled = (train("lora.dropout=0.5", f"compile={on}", *extra) for on in ("false", "true"))
+    compiled.assert_same_training(eager)
 
 
 @pytest.mark.parametrize("method", ["distill", "qat", "dpo"])
@@ -282,6 +318,8 @@ def test_the_command_labels_its_prediction_and_needs_a_budget_for_another_machin
     plan = json.loads(runner.invoke(main, [*arguments, "memory_budget=24GiB", "--json"]).stdout)
 
     assert shown.stdout.startswith("Predicted peak on xpu")
+    assert "4,096 tokens, capped by the model's context length" in shown.stdout
+    assert (plan["longest_row_tokens"], plan["longest_row_limit"]) == (4096, "context")
     assert plan["peak_memory_bytes"] == sum(plan["breakdown"].values())
     assert (refused.exit_code, "memory_budget=24GiB" in refused.stderr) == (2, True)
 

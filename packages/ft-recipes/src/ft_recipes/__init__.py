@@ -1,9 +1,9 @@
 """Fine-tuning recipes: config, data, the training loop and a run's folder."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ft_recipes.errors import DoesNotFit, InputError, RunError
+from ft_recipes.lazy import imported_on_use
 from ft_recipes.recipes import RECIPES, Recipe, find_recipe, named_configs, recipe_names
 
 if TYPE_CHECKING:
@@ -55,9 +55,4 @@ _MODULES = {
     "Setup": "setup",
     "StepRecord": "loop",
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+__getattr__ = imported_on_use(__name__, _MODULES)

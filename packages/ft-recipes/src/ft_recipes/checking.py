@@ -4,15 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 from ft_recipes.added_tokens import starting_weights
-from ft_recipes.assembly import Assembly
 from ft_recipes.config import Config
 from ft_recipes.data import describe_data
+from ft_recipes.draft import Draft
 from ft_recipes.inputs import read_inputs
 from ft_recipes.loggers import check_loggers
-from ft_recipes.mechanics import advise, choose_device, choose_mechanics, choose_optimizer, stored_dtype
+from ft_recipes.mechanics import advise, choose_device, choose_optimizer
 from ft_recipes.paths import user_path
 from ft_recipes.placement import OneDevice
-from ft_recipes.planning.workload import Workload
 from ft_recipes.profiling.tracing import check_traced_steps
 from ft_recipes.recipes import find_recipe
 from ft_recipes.schedule import Schedule
@@ -35,15 +34,8 @@ def check_config(config: Config, *, files: bool = True, recipe: str | None = Non
     inputs = read_inputs(config, pairs=found.pairs)
     architecture, schedule = inputs.architecture, Schedule(config, len(inputs.train), 1)
     check_traced_steps(config.profiler, schedule.steps)
-    dtype = stored_dtype(config, architecture.dtype)
-    assembly = Assembly.of(
-        found, config, architecture, dtype, OneDevice(device), inputs=inputs, schedule=schedule
-    )
-    workload = Workload.of(config, inputs.train, schedule, assembly.objective, 1)
-    mechanics = choose_mechanics(
-        config, architecture, architecture.dtype, device, workload, blocks=assembly.blocks
-    )
-    advise(config, architecture, mechanics, workload)
+    draft = Draft.of(found, config, architecture, architecture.dtype, OneDevice(device), inputs, schedule)
+    advise(config, architecture, draft.mechanics, draft.workload)
     if (folder := user_path(config.model)).is_dir():
         starting_weights(folder, inputs.tokenizer)
 

@@ -15,25 +15,19 @@ from ft_recipes.assembly import Assembly
 from ft_recipes.config import Config
 from ft_recipes.config.rules import check_rules
 from ft_recipes.data import Dataset
+from ft_recipes.draft import Draft
 from ft_recipes.errors import InputError
 from ft_recipes.inputs import Inputs, read_inputs, warn_of_untrained_tokens
 from ft_recipes.loggers import check_loggers
 from ft_recipes.loop import Loop
-from ft_recipes.mechanics import (
-    Mechanics,
-    advise,
-    choose_device,
-    choose_mechanics,
-    choose_optimizer,
-    stored_dtype,
-)
+from ft_recipes.mechanics import Mechanics, advise, choose_device, choose_optimizer
 from ft_recipes.paths import user_path
 from ft_recipes.placement import OneDevice, Placement, Placer
 from ft_recipes.planning.auto import resolve
 from ft_recipes.planning.recovery import recover
 from ft_recipes.planning.workload import Workload
 from ft_recipes.profiling.tracing import check_traced_steps
-from ft_recipes.recipes import find_recipe, refuse_processes
+from ft_recipes.recipes import find_recipe, require_one_process
 from ft_recipes.schedule import Schedule
 from ft_recipes.storage.checkpoint import Checkpoint
 from ft_recipes.storage.run_folder import RunFolder
@@ -84,20 +78,14 @@ class Job:
         weights = starting_weights(source, inputs.tokenizer)
         if config.lora:
             warn_of_untrained_tokens(inputs, weights)
-        dtype = stored_dtype(config, weights.dtype)
-        assembly = Assembly.of(
-            recipe, config, architecture, dtype, placement, inputs=inputs, schedule=schedule
-        )
+        draft = Draft.of(recipe, config, architecture, weights.dtype, placement, inputs, schedule)
+        assembly, workload = draft.assembly, draft.workload
         try:
             optimizer.check(assembly.setup.model.parameters())
         except ValueError as error:
             raise InputError(f"optimizer: {error}.") from None
 
-        workload = Workload.of(config, inputs.train, schedule, assembly.objective, placement.world_size)
-        base = choose_mechanics(
-            config, architecture, weights.dtype, placement.device, workload, blocks=assembly.blocks
-        )
-        mechanics = resolve(recipe, assembly, architecture, base, workload)
+        mechanics = resolve(recipe, assembly, architecture, draft.mechanics, workload)
         advise(config, architecture, mechanics, workload)
         every_weights = [weights, *assembly.frozen_weights()]
         return cls(
@@ -136,8 +124,7 @@ def _place(recipe: str, config: Config, place: Placer | None) -> Placement:
     device = choose_device(config.device)
     if config.fsdp is None:
         processes = int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_STEP_NUM_TASKS") or 1)
-        if processes > 1:
-            raise refuse_processes(recipe, f"and {processes} were asked for")
+        require_one_process(recipe, processes)
         return OneDevice(device)
     if place is None:
         raise InputError(f"{recipe} needs a placement. Pass place=ft_distributed.Sharded.")

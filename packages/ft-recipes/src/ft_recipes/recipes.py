@@ -120,6 +120,11 @@ def named_configs() -> dict[str, Path]:
     }
 
 
+def require_one_process(name: str, processes: int) -> None:
+    if processes > 1:
+        raise refuse_processes(name, f"and {processes} were asked for")
+
+
 def refuse_processes(name: str, cause: str) -> InputError:
     """Several copies of a single-device recipe would each train alone, into the same folder."""
     twin = own_name(name).replace("-single", "-distributed")

@@ -1,9 +1,9 @@
 """From users' files to rows of token ids and labels."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ft_recipes.data.config import DatasetConfig
+from ft_recipes.lazy import imported_on_use
 
 if TYPE_CHECKING:
     from ft_recipes.data.dataset import IGNORE, Dataset, Example
@@ -20,9 +20,4 @@ _MODULES = {
     "ImageTokens": "images",
     "load_data": "load",
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+__getattr__ = imported_on_use(__name__, _MODULES)

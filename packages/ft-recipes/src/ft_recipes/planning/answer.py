@@ -1,9 +1,11 @@
 """Answering a question in this process, or in another so that this one stays as small as it was."""
 
+import contextlib
 import logging
 import pickle
 import subprocess
 import sys
+from collections.abc import Iterator
 
 from ft_recipes.errors import DoesNotFit, InputError
 from ft_recipes.planning.question import Choice, Question
@@ -17,20 +19,31 @@ class Untraceable(InputError):
 
 def answer(question: Question) -> Choice:
     """Raises DoesNotFit or Untraceable."""
-    disabled = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)  # A recipe has given its warnings once already.
-    try:
-        choice = _traced_choice(question)
-        if fits(choice.peak, question.budget):
-            return choice
+    with tracing(question):
+        choice = choose(question)
+    if fits(choice.peak, question.budget):
+        return choice
+    with _quietly():
         raise DoesNotFit(refusal(question, choice))
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """A recipe has given its warnings once already."""
+    disabled = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        yield
     finally:
         logging.disable(disabled)
 
 
-def _traced_choice(question: Question) -> Choice:
+@contextlib.contextmanager
+def tracing(question: Question) -> Iterator[None]:
+    """Any failure inside becomes Untraceable."""
     try:
-        return choose(question)
+        with _quietly():
+            yield
     except Exception as error:
         cause = str(error).strip().partition("\n")[0][:200]
         raise Untraceable(

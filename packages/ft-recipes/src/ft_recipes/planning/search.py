@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from ft_recipes.mechanics import Mechanics, steps_piecemeal
+from ft_recipes.mechanics import Mechanics, activations_per_token, steps_piecemeal
 from ft_recipes.planning.costs import Costs
 from ft_recipes.planning.prediction import Predictor
 from ft_recipes.planning.question import Choice, Question
@@ -14,6 +14,7 @@ from ft_recipes.planning.question import Choice, Question
 # What is kept free for the prediction's own error.
 MARGIN = 0.04
 _MOST_HALVINGS = 2
+_ASSUMED_HOST_MEMORY = 128 * 2**30
 
 
 def fits(peak: float, budget: int) -> bool:
@@ -23,6 +24,10 @@ def fits(peak: float, budget: int) -> bool:
 def choose(question: Question) -> Choice:
     """The fastest that fits or, if nothing does, the leanest."""
     return _Search(question).run()
+
+
+def leanest(question: Question) -> Choice:
+    return _Search(question).leanest()
 
 
 def budget_for(peak: int) -> str:
@@ -73,9 +78,12 @@ class _Search:
         )
         variants = [dataclasses.replace(each, checkpointed_blocks=blocks) for each in self._variants()]
         front = [a for a in variants if not any(a != b and _needs_no_less(a, b) for b in variants)]
+        unchanged = self._question.mechanics.checkpointed_blocks
+        plain = [dataclasses.replace(each, checkpointed_blocks=unchanged) for each in front]
         if self._question.device_type == "cpu":  # Checkpointing imports more than it saves in a small run.
-            unchanged = self._question.mechanics.checkpointed_blocks
-            front += [dataclasses.replace(each, checkpointed_blocks=unchanged) for each in front]
+            front += plain
+        else:  # A block that is recomputed holds all its activations at once, and an offloaded one does not.
+            front += [each for each in plain if each.offloading and not self._overflows_host(each)]
         return min(map(self._predict, front), key=lambda choice: choice.peak)
 
     def _variants(self) -> Iterator[Mechanics]:
@@ -93,9 +101,17 @@ class _Search:
             {base.stream_weights, bool(streams) or base.stream_weights},
         ):
             variant = dataclasses.replace(cut, offloading=offloading, stream_weights=streaming)
-            yield variant
+            if not (offloading and self._may_checkpoint and self._overflows_host(variant)):
+                yield variant
             if offloading and self._may_checkpoint:  # With less to move, it can be the faster of the two.
                 yield dataclasses.replace(variant, checkpointed_blocks=self._question.blocks)
+
+    def _overflows_host(self, mechanics: Mechanics) -> bool:
+        """Whether a GPU's offloaded activations are too many. A CPU's go to a file."""
+        question = self._question
+        each = activations_per_token(question.architecture, mechanics.checkpointed_blocks)
+        moved = self._tokens(mechanics) * each * mechanics.compute_dtype.itemsize
+        return question.device_type != "cpu" and moved > (question.host_free or _ASSUMED_HOST_MEMORY)
 
     def _cuts(self) -> list[Mechanics]:
         config, base, workload = self._question.config, self._question.mechanics, self._question.workload
