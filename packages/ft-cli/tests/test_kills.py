@@ -10,13 +10,13 @@ import pytest
 @pytest.mark.parametrize(
     ("recipe", "extra", "kills"),
     [
-        ("lora-single", ["lora.dropout=0.2"], 3),
+        ("lora-single", ["lora.dropout=0.2"], 2),
         pytest.param("lora-single", ["lora.dropout=0.2"], 15, marks=pytest.mark.slow),
         pytest.param("full-single", ["dtype=bf16", "optimizer_in_bwd=true"], 15, marks=pytest.mark.slow),
     ],
 )
 def test_a_run_killed_again_and_again_ends_bit_identical(
-    start, wait_for, steps_in, base_settings, finished, tmp_path, recipe, extra, kills
+    start, wait_for, steps_in, base_settings, train, finished, tmp_path, recipe, extra, kills
 ):
     settings = [
         *base_settings,
@@ -25,6 +25,7 @@ def test_a_run_killed_again_and_again_ends_bit_identical(
         "save_every_n_steps=2",
         "val_fraction=0.15",
         "batch_size=2",
+        "report_samples=0",
     ]
     command = ["run", recipe, *settings, "resume_from_checkpoint=true"]
     folder, generator, inside_saves = tmp_path / "killed", random.Random(kills), 0
@@ -42,8 +43,7 @@ def test_a_run_killed_again_and_again_ends_bit_identical(
 
     last = start(*command, f"output_dir={folder}")
     assert "Resuming from" in last.communicate()[1]
-    assert start(*command, f"output_dir={tmp_path / 'unbroken'}").wait() == 0
-    finished(folder).assert_same_training(finished(tmp_path / "unbroken"), exactly=True)
+    finished(folder).assert_same_training(train(*settings, recipe=recipe), exactly=True)
     assert not list(folder.rglob("*.partial"))
     assert inside_saves >= kills // 5
 

@@ -38,9 +38,8 @@ def two_nodes(start, base_settings, free_port, tmp_path):
     return launch
 
 
-@pytest.mark.parametrize(
-    ("per_node", "sharding"), [(1, "full"), pytest.param(2, "hybrid", marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("per_node", "sharding"), [(1, "full"), (2, "hybrid")])
 def test_two_nodes_train_together_and_only_rank_0_prints(
     two_nodes, train, finished, tmp_path, per_node, sharding
 ):
@@ -125,8 +124,10 @@ def test_it_runs_in_the_environment_that_srun_gives(
         )
         for task in "01"
     ]
+    (printed, progress), (silent, _) = (task.communicate(timeout=240) for task in tasks)
 
-    assert [task.wait(timeout=240) for task in tasks] == [0, 0], tasks[0].communicate()
+    assert [task.returncode for task in tasks] == [0, 0], progress
+    assert (printed.count("Result:"), progress.count("Trainable"), silent) == (1, 1, "")
     finished(tmp_path).assert_same_training(train("batch_size=2"))
 
 

@@ -1,5 +1,6 @@
 """Any number of processes gives the single-device result."""
 
+import functools
 import json
 import shutil
 import subprocess
@@ -13,7 +14,7 @@ import torch
 KEPT = 12345.0
 RESUME = "resume_from_checkpoint=true"
 # Seven rows in steps of six: the last step leaves every rank but one without a target.
-COMMON = ["epochs=2", "lr_scheduler.warmup_steps=1", "micro_batch_tokens=90"]
+COMMON = ["epochs=2", "lr_scheduler.warmup_steps=1", "micro_batch_tokens=90", "report_samples=0"]
 NF4, CHECKPOINT = "lora.quantize_base=nf4", "enable_activation_checkpointing=true"
 EIGHT_BIT = ["optimizer.name=adamw_8bit", "optimizer.eps=1e-8", "optimizer.lr=1e-3"]
 # name: method, tied, keys for both runs, keys for the sharded run alone
@@ -40,7 +41,23 @@ SLOW = {
     "compile-full": ("full", False, [], ["compile=true", "enable_activation_offloading=true"]),
 }
 SLOW_ROUNDED = {"torchao": ("full", True, [*EIGHT_BIT, "optimizer.name=torchao_adamw_8bit"], [])}
+RESUMED = ["qdora", "full-tied", "8-bit"]
+# Three ranks cut the weights unevenly, and these cases use every method and sharding. The rest are slow tests.
+COVERING = {3: ["qlora-untied", "qdora", "rank-1", "in-backward", "grad_op", "none", "bf16-full", "8-bit"]}
 pytestmark = pytest.mark.xdist_group("sharded")
+
+
+def on_any_processes(names):
+    return pytest.mark.parametrize(
+        ("processes", "name"),
+        [
+            pytest.param(
+                processes, name, marks=[] if name in COVERING.get(processes, []) else pytest.mark.slow
+            )
+            for processes in (1, 2, 3)
+            for name in names
+        ],
+    )
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +72,8 @@ def keys(base_settings, tiny_model):
 
 @pytest.fixture(scope="module")
 def single(train, keys):
-    return lambda case, *extra, **options: train(
+    once = functools.cache(train)
+    return lambda case, *extra, **options: (train if options else once)(
         *keys(case), "batch_size=6", *extra, recipe=f"{case[0]}-single", **options
     )
 
@@ -93,14 +111,29 @@ def rewound(run, target):
     return target
 
 
-@pytest.fixture(scope="module", params=[pytest.param(1, marks=pytest.mark.slow), 2, 3])
-def sharded(request, launch, single, tmp_path_factory):
-    folder, cases = tmp_path_factory.mktemp("sharded"), CASES | ROUNDED
-    resumed = {f"resumed-{name}": cases[name] for name in ("qdora", "full-tied", "8-bit")}
-    for name, case in resumed.items():
-        rewound(single(case).folder, folder / name)
-    launch(cases | resumed, request.param, folder)
-    return folder
+@pytest.fixture(scope="module")
+def sharded(launch, single, tmp_path_factory):
+    """Returns the folder of the launch that had this case. The covering cases share one, and the rest another."""
+
+    @functools.cache
+    def launched(processes, covering):
+        folder, chosen = tmp_path_factory.mktemp("sharded"), COVERING.get(processes, [])
+        cases = {name: case for name, case in (CASES | ROUNDED).items() if (name in chosen) == covering}
+        resumed = {f"resumed-{name}": cases[name] for name in RESUMED if name in cases}
+        for name, case in resumed.items():
+            rewound(single(case).folder, folder / name)
+        try:
+            launch(cases | resumed, processes, folder)
+        except subprocess.SubprocessError:
+            return None
+        return folder
+
+    def folder_with(processes, name):
+        folder = launched(processes, name in COVERING.get(processes, []))
+        assert folder, "The launch failed. Its output is with the first test that needed it."
+        return folder
+
+    return folder_with
 
 
 def assert_same_but_for_rounding(run, expected, start):
@@ -125,21 +158,21 @@ def compare(single):
     return check
 
 
-@pytest.mark.parametrize("name", CASES | ROUNDED)
-def test_losses_norms_and_weights_equal_one_devices(sharded, finished, compare, name):
-    compare(finished(sharded / name), name)
+@on_any_processes(CASES | ROUNDED)
+def test_losses_norms_and_weights_equal_one_devices(sharded, finished, compare, processes, name):
+    compare(finished(sharded(processes, name) / name), name)
 
 
-@pytest.mark.parametrize("name", ["qdora", "full-tied", "8-bit"])
-def test_a_single_device_checkpoint_resumes_sharded(sharded, finished, compare, name):
-    resumed = finished(sharded / f"resumed-{name}")
+@on_any_processes(RESUMED)
+def test_a_single_device_checkpoint_resumes_sharded(sharded, finished, compare, processes, name):
+    resumed = finished(sharded(processes, name) / f"resumed-{name}")
     compare(resumed, name)
     assert resumed.steps[0]["seconds"] == KEPT
 
 
-@pytest.mark.parametrize("name", ["rank-1", "qlora-untied", "in-backward", "none", "bf16-full", "8-bit"])
-def test_a_sharded_checkpoint_resumes_on_one_device(sharded, single, compare, tmp_path, name):
-    steps, folder = [], rewound(sharded / name, tmp_path / "run")
+@on_any_processes(["rank-1", "qlora-untied", "in-backward", "none", "bf16-full", "8-bit"])
+def test_a_sharded_checkpoint_resumes_on_one_device(sharded, single, compare, tmp_path, processes, name):
+    steps, folder = [], rewound(sharded(processes, name) / name, tmp_path / "run")
     compare(single((CASES | ROUNDED)[name], RESUME, folder=folder, on_step=steps.append), name)
     assert [record.step for record in steps] == [3, 4]
 

@@ -16,7 +16,14 @@ from ft_recipes.objective import Objective
 from ft_recipes.storage import checkpoint
 
 RESUME = "resume_from_checkpoint=true"
-LORA = ["epochs=3", "lora.dropout=0.3", "lr_scheduler.warmup_steps=2", "val_fraction=0.15", "batch_size=2"]
+LORA = [
+    "epochs=3",
+    "lora.dropout=0.3",
+    "lr_scheduler.warmup_steps=2",
+    "val_fraction=0.15",
+    "batch_size=2",
+    "report_samples=0",
+]
 FULL = [setting for setting in LORA if not setting.startswith("lora")]
 CASES = {
     "lora": ("lora-single", LORA),
@@ -158,6 +165,7 @@ def test_training_goes_on_while_a_snapshot_is_written(train, tmp_path, monkeypat
 OVERFITS = [
     "epochs=30",
     "val_fraction=0.3",
+    "report_samples=0",
     "run_val_every_n_steps=1",
     "optimizer.lr=0.02",
     "lr_scheduler.name=constant",

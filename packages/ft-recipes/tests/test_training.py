@@ -99,7 +99,9 @@ def test_smollm_has_the_loss_and_gradients_of_transformers_with_peft(train, smol
     data = [f"model={smollm}", f"dataset.path={rows}"]
     # One step of SGD at rate 1 leaves each B at minus its gradient.
     sgd = ["optimizer.name=sgd", "optimizer.eps=null", "optimizer.lr=1"]
-    run = train(*data, *sgd, "batch_size=4", "compute_dtype=fp32", f"dataset_val.path={rows}")
+    run = train(
+        *data, *sgd, "batch_size=4", "compute_dtype=fp32", f"dataset_val.path={rows}", "report_samples=0"
+    )
     assert run.steps[0]["loss"] == pytest.approx(1.5162, abs=1e-4)
 
     model = peft.PeftModel.from_pretrained(load_plain(smollm), run.folder / "adapter", is_trainable=True)

@@ -9,6 +9,8 @@ import transformers
 from PIL import Image, ImageDraw
 from tokenizers import Tokenizer
 
+from ft_models.foreign.images import processor_class
+
 SIZES = {
     "vocab_size": 288,
     "hidden_size": 32,
@@ -106,11 +108,7 @@ TEXT_ONLY = {
     },
 }
 TILES = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}}
-PROCESSORS = {
-    "idefics3": ("Idefics3ImageProcessorPil", TILES),
-    "smolvlm": ("SmolVLMImageProcessorPil", TILES),
-    "mllama": ("MllamaImageProcessorPil", {"size": {"height": 16, "width": 16}}),
-}
+PROCESSOR_OPTIONS = {"idefics3": TILES, "smolvlm": TILES, "mllama": {"size": {"height": 16, "width": 16}}}
 
 
 @pytest.fixture(scope="session")
@@ -156,8 +154,7 @@ def _teach_images(kind, folder):
     settings = json.loads((folder / "tokenizer_config.json").read_text())
     settings["chat_template"] = TEMPLATE.replace("PLACEHOLDER", placeholder)
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-    name, options = PROCESSORS[kind]
-    getattr(transformers, name)(**options).save_pretrained(folder)
+    processor_class(kind)(**PROCESSOR_OPTIONS[kind]).save_pretrained(folder)
 
 
 @pytest.fixture(scope="session")
@@ -178,7 +175,7 @@ def processor_of():
     """transformers' processor for a vision model's folder, with the Pillow backend."""
 
     def build(folder, kind, tile_tokens=4):
-        images = getattr(transformers, PROCESSORS[kind][0]).from_pretrained(folder)
+        images = processor_class(kind).from_pretrained(folder)
         tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
         if kind == "mllama":
             return transformers.MllamaProcessor(images, tokenizer)

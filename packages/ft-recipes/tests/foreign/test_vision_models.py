@@ -91,13 +91,14 @@ def test_an_image_becomes_the_processors_tokens(toy, processor_of, kind, size):
 
 
 @pytest.mark.parametrize("kind", ["idefics3", "mllama"])
-def test_a_transparent_image_gives_the_processors_pixels(toy, processor_of, tmp_path, kind):
-    image = Image.new("RGBA", (30, 30), (0, 0, 0, 0))
-    image.paste((0, 0, 0, 255), (5, 5, 20, 20))
-    image.save(tmp_path / "ink.png")
+def test_a_transparent_image_gives_the_pixels_of_one_on_white(toy, processor_of, tmp_path, kind):
+    clear, white = Image.new("RGBA", (30, 30), (0, 0, 0, 0)), Image.new("RGB", (30, 30), "white")
+    for image in (clear, white):
+        image.paste("black", (5, 5, 20, 20))
+    clear.save(tmp_path / "ink.png")
 
     ours = ft_models.read_config(toy(kind)).image_tokens.pixels(tmp_path / "ink.png")
-    theirs = processor_of(toy(kind), kind).image_processor(images=[[image]], return_tensors="pt")
+    theirs = processor_of(toy(kind), kind).image_processor(images=[[white]], return_tensors="pt")
     assert torch.equal(ours["pixel_values"], theirs["pixel_values"])
 
 

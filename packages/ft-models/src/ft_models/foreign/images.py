@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import importlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -104,13 +105,17 @@ def _settings(files: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
+def processor_class(model_type: str) -> Any:
+    # From its own module: at the top level, transformers 5.17 wrongly asks for torchvision.
+    module = importlib.import_module(f"transformers.models.{model_type}.image_processing_pil_{model_type}")
+    return getattr(module, _PROCESSORS[model_type])
+
+
 @functools.lru_cache(maxsize=8)
 def _processor(tokens: ImageTokens) -> Any:
-    import transformers
-
     settings = _settings(json.loads(tokens.files))
     try:
-        return getattr(transformers, _PROCESSORS[tokens.model_type]).from_dict(settings)
+        return processor_class(tokens.model_type).from_dict(settings)
     except (ValueError, TypeError, KeyError) as error:
         raise ModelError(f"The model's {_FLAT} cannot be used ({error}). Download it again.") from error
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 
 import ft_memory
 from ft_recipes.assembly import Assembly
@@ -38,6 +39,9 @@ class Variant(NamedTuple):
 def trace_step(
     question: Question, variant: Variant, blocks: int, state_bytes: dict[torch.dtype, float]
 ) -> Peaks:
+    # Without a GPU, torch 2.11 makes a stand-in for CUDA on first entry, and frees it when that thread ends.
+    with FakeTensorMode():
+        pass
     # In a thread of its own, so that no buffer that is kept for each thread stays fake.
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(_trace, question, variant, blocks, state_bytes).result()
