@@ -56,6 +56,15 @@ def test_techniques_change_no_result(train, keys, kind, recipe, both, techniques
     other.assert_same_training(plain, tolerance=2e-4)
 
 
+def test_a_plans_longest_row_ends_at_the_models_positions(toy):
+    settings = [f"model={toy('gpt2')}", "device=cuda", "memory_budget=4GiB", "stream_weights=false"]
+    fixed = [CHECKPOINT, "enable_activation_offloading=false"]
+    config = ft_recipes.load_config("lora-single", None, [*settings, *fixed], needs_data=False)
+    plan = ft_recipes.plan("lora-single", config, find_longest_row=True)
+
+    assert (plan.longest_row_tokens, plan.longest_row_limit) == (128, "context")
+
+
 def test_a_square_transposed_weight_streams_the_right_way_round(train, keys):
     train(*keys("gpt2"), "stream_weights=true").assert_same_training(train(*keys("gpt2")))
 
