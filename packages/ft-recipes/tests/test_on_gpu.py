@@ -9,7 +9,9 @@ import pytest
 import torch
 
 import ft_memory
+import ft_models
 import ft_recipes
+from ft_models.capture import Recording
 from ft_recipes.loop import Loop
 
 pytestmark = pytest.mark.gpu
@@ -117,6 +119,70 @@ def test_compiled_blocks_follow_the_cpu_in_few_graphs(run, recipe, maths, mechan
     assert_close_in_bf16(compiled, run(recipe, *keys, "compute_dtype=fp32"), norm=0.1)
     assert 2 <= counters["stats"]["unique_graphs"] <= 5
     assert not counters["graph_break"]
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """Keeps the graphs however fast they are, and lists the tokens of each pass that is replayed."""
+    tokens, real = [], Recording.__call__
+    monkeypatch.setattr("ft_models.replay._WORTHWHILE_TIME", float("inf"))
+    monkeypatch.setattr("ft_models.replay._TOKEN_STEP", 32)
+    monkeypatch.setattr(
+        Recording, "__call__", lambda self, hidden: tokens.append(len(hidden)) or real(self, hidden)
+    )
+    return tokens
+
+
+@pytest.mark.parametrize(
+    ("recipe", "maths", "mechanics"),
+    [
+        case("lora", "lora"),
+        case("lora-passes", "lora", [], ["micro_batch_tokens=60"]),
+        case("lora-compiled", "lora", [], ["compile=true"]),
+        case("added-tokens", "lora", ["added_tokens=[ab,cd]"]),
+        case("qdora", "lora", [NF4, "lora.dora=true"], needs=["bitsandbytes"]),
+        case("full-passes", "full", [], ["micro_batch_tokens=60"]),
+        case("distill", "distill"),
+        case("dpo", "dpo"),
+    ],
+)
+def test_cuda_graphs_change_no_result(run, replays, recipe, maths, mechanics):
+    keys = *maths, *BF16, CUDA, "epochs=2", "optimizer.lr=3e-3"
+    plain = run(recipe, *keys, "cuda_graphs=false")
+    assert not replays
+    replayed = run(recipe, *keys, *mechanics, "cuda_graphs=true")
+
+    assert len(replays) >= len(replayed.steps)
+    assert len(set(replays)) > 2
+    assert_close_in_bf16(replayed, plain, loss=0.01, norm=0.05)
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "phi3", "qwen2"])
+def test_cuda_graphs_keep_each_layers_window_and_angles(train, replays, family_model, family):
+    keys = f"model={family_model(family)}", *BF16, CUDA
+    assert_close_in_bf16(train(*keys, "cuda_graphs=true"), train(*keys), loss=0.005, norm=0.03)
+    assert len(replays) == 3
+
+
+def test_replayed_steps_do_not_wait_and_a_stale_backward_is_refused(tiny_model, replays):
+    model, ids = ft_models.load_model(tiny_model("bfloat16")).cuda().train(), torch.arange(20).cuda()
+    ft_models.replay_blocks(model)
+    stale = model(ids, [12, 8]).sum()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        model(ids, [5, 15]).sum().backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+    with pytest.raises(RuntimeError, match="needs its one backward"):
+        stale.backward()
+
+
+def test_graphs_that_compute_something_else_are_given_up(train, replays, monkeypatch, caplog):
+    monkeypatch.setattr("ft_models.capture._fill", lambda padded, values: padded.fill_(1))
+    assert_close_in_bf16(train(*BF16, CUDA, "cuda_graphs=true"), train(*BF16, CUDA), loss=0.005)
+    assert not replays
+    assert "give another result" in caplog.text
 
 
 def test_each_family_follows_the_cpu(train, base_settings, family_model, family):

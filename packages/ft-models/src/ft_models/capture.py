@@ -75,7 +75,7 @@ class Recording:
         return self._output[: len(hidden)].clone(), self._turn
 
     def backward(self, grad: Tensor, turn: int) -> list[Tensor | None]:
-        """Copies: a parameter would keep the recording's own memory as its gradient, for the next replay to overwrite."""
+        """Copies, as a parameter would keep this memory as its gradient, for the next replay to overwrite."""
         if turn != self._turn:
             raise RuntimeError(
                 "With CUDA graphs, each forward needs its one backward before the next forward."

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ft_models.architecture import ModelConfig
 from ft_models.attention import has_flash_kernel
 from ft_models.capture import Passes, Recording, Trial
 from ft_models.llama import CausalLM, Context
@@ -24,29 +25,27 @@ _WORTHWHILE_TIME = 0.9
 _NORM_TOLERANCE = 0.1
 
 
-def replay_obstacle(model: nn.Module) -> str | None:
-    """Why `replay_blocks` cannot work on this model, if it cannot."""
-    if not isinstance(model, CausalLM):
+def replay_obstacle(config: object) -> str | None:
+    """Why `replay_blocks` cannot work on a model with this config, if it cannot."""
+    if not isinstance(config, ModelConfig):
         return "transformers builds this model"
-    if model.config.experts is not None:
+    if config.experts is not None:
         return "the work of a mixture of experts depends on its routing"
-    if model.config.attn_logit_softcapping is not None:
+    if config.attn_logit_softcapping is not None:
         return "soft-capped attention loops over the documents"
     return None
 
 
-def replay_blocks(model: nn.Module, when: str = "faster") -> None:
-    """Run the blocks of training passes as CUDA graphs: "always", "never", or if a trial shows that to be "faster".
+def replay_blocks(model: nn.Module, enabled: bool = True) -> None:
+    """Run the blocks of training passes as CUDA graphs, for as long as a trial shows them to be faster.
 
     The blocks must do the same in every pass: no dropout, hooks, checkpointing or sharding. Each forward needs its
     backward before the next. It applies where attention has its flash kernel, and holds one pass's memory for good.
     """
-    if when not in ("always", "faster", "never"):
-        raise ValueError(f'when must be "always", "faster" or "never", not {when!r}.')
-    if obstacle := replay_obstacle(model):
+    if obstacle := replay_obstacle(getattr(model, "config", None)):
         raise ValueError(f"CUDA graphs cannot be used, as {obstacle}.")
     assert isinstance(model, CausalLM)
-    model.model.replay = None if when == "never" else _Replay(model, always=when == "always")
+    model.model.replay = _Replay(model) if enabled else None
 
 
 class Capacity(NamedTuple):
@@ -92,9 +91,9 @@ def _tables(contexts: Sequence[Context]) -> list[Tensor]:
 
 
 class _Replay:
-    def __init__(self, model: CausalLM, always: bool) -> None:
+    def __init__(self, model: CausalLM) -> None:
         self._blocks, self._head_dim = _Blocks(model.model.layers), model.config.head_dim
-        self._always, self._given_up = always, False
+        self._given_up = False
         self._capacity = Capacity()
         self._recording: Recording | None = None
         self._contexts: list[Context] = []
@@ -139,7 +138,7 @@ class _Replay:
                 "CUDA graphs give another result on this machine, so the run goes on without them."
             )
             self._given_up = True
-        elif not self._always and replayed.seconds > _WORTHWHILE_TIME * plain.seconds:
+        elif replayed.seconds > _WORTHWHILE_TIME * plain.seconds:
             logger.info("The GPU is kept busy without CUDA graphs, so the run goes on without them.")
             self._given_up = True
         else:

@@ -9,7 +9,7 @@ import torch
 import torch.utils.checkpoint
 
 import ft_memory
-from ft_models import Architecture, ModelConfig, build_model
+from ft_models import Architecture, ModelConfig, build_model, replay_obstacle
 from ft_recipes.config import Config
 from ft_recipes.errors import InputError
 from ft_recipes.planning.workload import Workload
@@ -42,12 +42,20 @@ class Mechanics:
     optimizer_in_bwd: bool
     stream_weights: bool
     mlp_tile_tokens: int | None = None
+    cuda_graphs: bool = False
+
+    @property
+    def saves_memory(self) -> bool:
+        """Whether any switch trades time for memory."""
+        switches = self.offloading, self.stream_weights, self.optimizer_in_bwd
+        return bool(self.checkpointed_blocks or self.mlp_tile_tokens or any(switches))
 
     def settings(self) -> dict[str, Any]:
         """The config keys that ask for these mechanics, with no `auto` left."""
         return {
             "micro_batch_tokens": self.one_pass_tokens,
             "compile": self.compile,
+            "cuda_graphs": self.cuda_graphs,
             "enable_activation_checkpointing": self.checkpointed_blocks > 0,
             "checkpointed_blocks": self.checkpointed_blocks or None,
             "mlp_tile_tokens": self.mlp_tile_tokens,
@@ -157,7 +165,7 @@ def choose_mechanics(
         one_pass += gradients // (activations_per_token(model, blocks) * compute_dtype.itemsize)
         if workload.largest_step <= one_pass:
             micro_batch = one_pass = max(default, workload.largest_step)
-    return Mechanics(
+    mechanics = Mechanics(
         dtype=dtype,
         compute_dtype=compute_dtype,
         micro_batch_tokens=micro_batch,
@@ -168,7 +176,28 @@ def choose_mechanics(
         optimizer_in_bwd=config.optimizer_in_bwd is True,
         stream_weights=config.stream_weights is True,
         mlp_tile_tokens=None if config.mlp_tile_tokens == "auto" else config.mlp_tile_tokens,
+        cuda_graphs=config.cuda_graphs is True,
     )
+    if mechanics.cuda_graphs and (obstacle := graphs_obstacle(config, model, mechanics, device.type)):
+        raise InputError(f"cuda_graphs=true cannot take effect, as {obstacle}. Remove it.")
+    return mechanics
+
+
+def graphs_obstacle(
+    config: Config, model: Architecture, mechanics: Mechanics, device_type: str
+) -> str | None:
+    """Why this run's blocks cannot be replayed as CUDA graphs, if they cannot."""
+    obstacles = {
+        f"the device is {device_type}": device_type != "cuda",
+        "it needs bf16 compute": mechanics.compute_dtype != torch.bfloat16,
+        "the model is sharded": config.fsdp is not None,
+        "lora.dropout draws anew in each pass": config.lora and config.lora.dropout,
+        "QAT changes what the layers compute during a run": config.qat is not None,
+        "it does not combine with checkpointing, offloading, streaming, tiling or optimizer_in_bwd": (
+            mechanics.saves_memory
+        ),
+    }
+    return next((why for why, holds in obstacles.items() if holds), None) or replay_obstacle(model)
 
 
 def _has_float8(device: torch.device, here: bool) -> bool:

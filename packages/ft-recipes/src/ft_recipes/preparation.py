@@ -61,6 +61,8 @@ def apply_techniques(
     )
     if mechanics.compile:
         ft_memory.compile_blocks(blocks)
+    if mechanics.cuda_graphs and trains:
+        ft_models.replay_blocks(model)
     if mechanics.offloading:
         use_stream = config.offload_with_stream is not False
         ft_memory.offload_activations(model, blocks, use_stream=use_stream, scratch_dir=scratch_dir)
@@ -118,15 +120,7 @@ def _tune_heap(model: ft_models.Model, mechanics: Mechanics, placement: Placemen
     blocks, sharded = ft_memory.find_blocks(model), placement.world_size > placement.replicas
     if sharded:  # The embedding is gathered before any block runs, on top of the last step's freed gradients.
         model.register_forward_pre_hook(lambda *_: ft_memory.trim_heap(), prepend=True)
-    saves_memory = (
-        mechanics.checkpointed_blocks
-        or mechanics.mlp_tile_tokens
-        or mechanics.offloading
-        or mechanics.stream_weights
-        or mechanics.optimizer_in_bwd
-        or sharded
-    )
-    if saves_memory:
+    if mechanics.saves_memory or sharded:
         ft_memory.return_freed_memory([model.get_input_embeddings(), *blocks])
     else:
         ft_memory.reuse_freed_memory(blocks)

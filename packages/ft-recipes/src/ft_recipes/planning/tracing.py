@@ -61,6 +61,7 @@ def _trace(question: Question, variant: Variant, blocks: int, state_bytes: dict[
     mechanics = dataclasses.replace(
         question.mechanics,
         compile=False,
+        cuda_graphs=False,
         stream_weights=False,
         checkpointed_blocks=question.blocks if variant.checkpointed else 0,
         offloading=variant.offloading,
