@@ -15,6 +15,8 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _LARGEST_MMAP_THRESHOLD = 32 * 2**20
 # Memory that is handed back must be faulted in again, so small amounts are not worth it.
 _GROWTH_WORTH_TRIMMING = 32 * 2**20
+# Trimming also hands back the pages that the next pass reuses: done in each step, it costs a tenth of the time.
+_TOLERATED_HOLES = 0.2
 
 
 @functools.cache
@@ -43,7 +45,7 @@ def reuse_freed_memory(blocks: Iterable[nn.Module] = ()) -> None:
 
     def trim() -> None:
         nonlocal needed
-        if _private_resident_bytes() > needed + _GROWTH_WORTH_TRIMMING:
+        if _private_resident_bytes() > needed * (1 + _TOLERATED_HOLES) + _GROWTH_WORTH_TRIMMING:
             glibc.malloc_trim(0)
             needed = max(needed, _private_resident_bytes())
 

@@ -11,6 +11,7 @@ from ft_memory.fakes import few, is_fake
 # A converted tile stays in a CPU's last cache and is served from the heap, without page faults.
 _CPU_TILE_ELEMENTS = 2**21
 _ACCELERATOR_TILE_ELEMENTS = 2**26
+_FEWEST_SPLIT_TOKENS = 16
 _scratch = threading.local()
 
 
@@ -32,6 +33,7 @@ def _converted(rows: Tensor, dtype: torch.dtype) -> Tensor:
 def _row_runs(weight: Tensor, dtype: torch.dtype) -> Sequence[slice]:
     elements = _CPU_TILE_ELEMENTS if weight.is_cpu else _ACCELERATOR_TILE_ELEMENTS
     step = len(weight) if weight.dtype == dtype else max(1, elements // weight.shape[1])
+    step -= step % 256 if 256 < step < len(weight) else 0  # Divides among threads.
     return few([slice(start, start + step) for start in range(0, len(weight), step)], weight)
 
 
@@ -39,8 +41,23 @@ def project(x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
     """x W^T"""
     out = x.new_empty(len(x), len(weight)) if out is None else out
     for rows in _row_runs(weight, x.dtype):
-        torch.mm(x, _converted(weight[rows], x.dtype).T, out=out[:, rows])
+        _multiply(x, _converted(weight[rows], x.dtype), out[:, rows])
     return out
+
+
+def _multiply(x: Tensor, tile: Tensor, out: Tensor) -> None:
+    """With few tokens and many rows, a CPU is half as fast again if each thread is given its own rows."""
+    threads = torch.get_num_threads()
+    few_tokens = _FEWEST_SPLIT_TOKENS <= len(x) <= len(tile) // 8
+    if (
+        not (x.is_cpu and threads > 1 and few_tokens)
+        or len(tile) % threads
+        or len(tile) * len(x) > _CPU_TILE_ELEMENTS
+    ):
+        torch.mm(x, tile.T, out=out)
+        return
+    parts = torch.bmm(x.expand(threads, -1, -1), tile.unflatten(0, (threads, -1)).mT)
+    out.unflatten(1, (threads, -1)).copy_(parts.transpose(0, 1))
 
 
 def input_gradient(grad: Tensor, weight: Tensor) -> Tensor:

@@ -26,14 +26,6 @@ def products(
     return list(_Products.apply(x, dropped, a.to(x.dtype), len(weights), *bs, *stored))
 
 
-def _thin(wide: Tensor, factor: Tensor) -> Tensor:
-    """wide factor, where factor has few columns.
-
-    A CPU's BLAS is fastest with those as the leading dimension. A GPU's needs aligned rows, whatever the tokens.
-    """
-    return (factor.T.contiguous() @ wide.T).T if wide.is_cpu else wide @ factor
-
-
 class _Products(torch.autograd.Function):
     """The a of all layers are one matrix, so the input is read once for them and gets one gradient."""
 
@@ -43,7 +35,7 @@ class _Products(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         ctx.count, ctx.columns, ctx.factors = count, x.shape[1], 0 if a is None else count
         bs, weights = rest[: ctx.factors], kernels.in_groups(rest[ctx.factors :], count)
-        low = None if a is None else _thin(x if dropped is None else dropped, a.T)
+        low = None if a is None else (x if dropped is None else dropped) @ a.T
         needs_x = any(ctx.needs_input_grad[4 + ctx.factors :]) or (a is not None and dropped is None)
         ctx.save_for_backward(x if needs_x else None, dropped, a, low, *rest)
         if low is None:
@@ -61,7 +53,7 @@ class _Products(torch.autograd.Function):
         if a is not None:
             lows, parts = low.split([b.shape[1] for b in bs], 1), []
             for index, grad in enumerate(grads):
-                parts.append(_thin(grad, bs[index]))
+                parts.append(grad @ bs[index])
                 grad_rest[index] = _b_gradient(grad, lows[index]) if wants_rest[index] else None
             grad_low = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
             grad_a = grad_low.T @ (x if dropped is None else dropped) if wants_a else None

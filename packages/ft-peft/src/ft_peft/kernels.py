@@ -4,6 +4,7 @@ A stored weight is `[weight]`, int4's two tensors or NF4's three. The products a
 cannot see the decoded weight: it would keep it for backward, where it is needed again.
 """
 
+import contextlib
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -69,13 +70,10 @@ def merged_tiles(
 
 def _linear(x: Tensor, stored: list[Tensor], low: Tensor | None, up: Tensor | None) -> Tensor:
     """x W^T + low up"""
-    # The small product first: the large one adds to it while it computes, at no cost.
-    adds = low is not None and up is not None
-    output = x.new_empty(len(x), len(stored[0]))
-    if low is not None and up is not None:
-        torch.mm(low, up, out=output)
-    for rows, tile in tiles(stored, x.shape[1], x.dtype):
-        output[:, rows].addmm_(x, tile.T, beta=int(adds))
+    output = x.new_empty(x.shape[0], stored[0].shape[0])
+    with _adding(output, low, up) as begun:
+        for rows, tile in tiles(stored, x.shape[1], x.dtype):
+            _columns(output, rows).addmm_(x, tile.T, beta=begun)
     return output
 
 
@@ -83,15 +81,33 @@ def _linear_backward(
     grads: list[Tensor], stored: list[Tensor], low: Tensor | None, down: Tensor | None, columns: int
 ) -> Tensor:
     """low down + the sum of grad W over several weights, whose tensors follow each other in `stored`"""
-    adds = low is not None and down is not None
-    output = grads[0].new_empty(len(grads[0]), columns)
-    if low is not None and down is not None:
-        torch.mm(low, down, out=output)
-    for grad, weight in zip(grads, in_groups(stored, len(grads)), strict=True):
-        for rows, tile in tiles(weight, columns, grad.dtype):
-            output.addmm_(grad[:, rows], tile, beta=int(adds))
-            adds = True
+    output = grads[0].new_empty(grads[0].shape[0], columns)
+    with _adding(output, low, down) as begun:
+        for grad, weight in zip(grads, in_groups(stored, len(grads)), strict=True):
+            for rows, tile in tiles(weight, columns, grad.dtype):
+                output.addmm_(_columns(grad, rows), tile, beta=begun)
+                begun = 1
     return output
+
+
+@contextlib.contextmanager
+def _adding(output: Tensor, left: Tensor | None, right: Tensor | None) -> Iterator[int]:
+    """Add a thin product to the large ones made inside, and yield 1 if `output` already has values.
+
+    A GPU's large product adds while it computes, at no cost. A CPU's thin one is fastest on a warm output.
+    """
+    if left is None or right is None:
+        yield 0
+    elif output.is_cpu:
+        yield 0
+        output.addmm_(left, right)
+    else:
+        torch.mm(left, right, out=output)
+        yield 1
+
+
+def _columns(matrix: Tensor, run: slice) -> Tensor:
+    return matrix if run.start is None else matrix[:, run]
 
 
 def in_groups(items: Sequence[Any], count: int) -> list[list[Any]]:
