@@ -57,7 +57,7 @@ TOY = {"toy": Shape(qwen3(width=64, inner=128, blocks=2, heads=8, tied=True) | {
 CANDIDATES = {
     "peft": Candidate("transformers + PEFT", (), ("peft",)),
     "peft-compile": Candidate("transformers + PEFT, blocks compiled", ("--compile",), ("peft", "triton")),
-    "ft": Candidate("ft, `compile=false`", ("compile=false",)),
+    "ft": Candidate("ft, defaults", ()),
     "ft-compile": Candidate("ft, `compile=true`", ("compile=true",), ("triton",)),
     "ft-float8": Candidate(
         "ft, `compile=true float8=true`", ("compile=true", "float8=true"), ("triton", "torchao")

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import ft_distributed
+from ft_distributed import gloo
 
 
 class Tied(nn.Module):
@@ -63,6 +64,29 @@ def check_sharding(folder):
     saving.result()
     ft_distributed.load_sharded(state, folder)
     torch.testing.assert_close(dict(place.gather(state.items())), dict(whole.named_parameters()))
+    check_prefetch(place)
+
+
+def check_prefetch(place):
+    """As on a GPU, the next block's gather starts before a block computes."""
+    place._gathers_ahead = lambda: True
+    torch.manual_seed(0)
+    whole, x, events = nn.Sequential(*(nn.Linear(6, 6) for _ in range(3))), torch.randn(4, 6), []
+    with torch.device("meta"):
+        model = nn.Sequential(*(nn.Linear(6, 6) for _ in range(3)))
+    place.shard(model, list(model))
+    place.load(model, whole.named_parameters())
+
+    class Noted(gloo.GatherInPlace):
+        def __call__(self, *args, **kwargs):
+            events.append("gather")
+            return super().__call__(*args, **kwargs)
+
+    for block in model:
+        block.set_custom_all_gather(Noted())
+        block.register_forward_hook(lambda *_: events.append("computed"))
+    torch.testing.assert_close(model(x), whole(x))
+    assert events == ["gather", "gather", "computed", "gather", "computed", "computed"], events
 
 
 def fail_on_rank_1(_):

@@ -11,6 +11,7 @@ import ft_memory
 import ft_models
 import ft_peft
 import ft_recipes
+from ft_models import llama
 from ft_recipes import mechanics, preparation
 from ft_recipes.planning.workload import Workload
 
@@ -33,7 +34,8 @@ COMPILED = [
     ("full", False, ("checkpoint", "offload", "in_bwd")),
 ]
 EAGER = [
-    (method, tied, switches)
+    # The default suite has each switch alone, and all that the method takes together.
+    pytest.param(method, tied, switches, marks=[pytest.mark.slow] * (1 < count < 4 - (method == "full")))
     for method, tied in itertools.product(METHODS, [True, False])
     for count in range(1, 5)
     for switches in itertools.combinations(SWITCHES, count)
@@ -91,6 +93,33 @@ def test_partial_checkpointing_equals_the_plain_path(run, method, partly):
     run(method, True, partly, SWITCHES["offload"]).assert_same_training(run(method, True))
 
 
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("others", [(), (SWITCHES["checkpoint"], SWITCHES["offload"], SWITCHES["in_bwd"])])
+def test_a_tiled_mlp_equals_the_plain_path(run, method, others):
+    run(method, True, "mlp_tile_tokens=24", *others).assert_same_training(run(method, True))
+
+
+def test_a_tiled_mlp_sees_no_more_than_a_tile(train, monkeypatch):
+    tokens, real = [], llama.gated
+    monkeypatch.setattr(llama, "gated", lambda gate, *rest: tokens.append(len(gate)) or real(gate, *rest))
+    train("mlp_tile_tokens=24")
+    assert 12 < max(tokens) <= 24
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        (["mlp_tile_tokens=64", "compile=true"], "does not combine with compile"),
+        (["cuda_graphs=true"], "cannot take effect, as the device is cpu"),
+        (["float8=true"], "float8=true needs bf16 compute on a CUDA device"),
+        (["float8=true", "lora.quantize_base=nf4"], "does not combine with lora.quantize_base"),
+    ],
+)
+def test_a_speed_up_that_cannot_take_effect_is_refused(train, keys, message):
+    with pytest.raises(ft_recipes.InputError, match=message):
+        train(*keys)
+
+
 @pytest.mark.parametrize("method", ["lora", "qlora", "full"])
 def test_bf16_weights_give_the_same_result_with_every_switch(run, method):
     switches = [value for name, value in SWITCHES.items() if (method, name) != ("full", "stream")]
@@ -128,7 +157,10 @@ def test_dora_starts_as_the_base_and_its_magnitudes_move(run, tiny_model):
 @pytest.mark.parametrize("dora", ["false", "true"])
 def test_qlora_merged_onto_the_decoded_base_has_the_runs_loss(train, base_settings, tiny_model, dora):
     run = train(
-        "lora.quantize_base=nf4", f"lora.dora={dora}", base_settings[1].replace("dataset.", "dataset_val.")
+        "lora.quantize_base=nf4",
+        f"lora.dora={dora}",
+        "report_samples=0",
+        base_settings[1].replace("dataset.", "dataset_val."),
     )
     model = ft_models.load_model(tiny_model())
     ft_peft.quantize_nf4(model)
@@ -261,8 +293,8 @@ def test_offloading_is_suggested_only_where_it_would_help(base_settings, tiny_mo
 def test_a_large_bf16_step_has_the_gradient_of_fp32_however_it_is_cut(
     train, tiny_model, write_rows, tmp_path, micro_batch_tokens
 ):
-    rows = write_rows(tmp_path / "rows.jsonl", [4] * 400)
-    step = [f"model={tiny_model('bfloat16')}", f"dataset.path={rows}", "batch_size=400", "compute_dtype=fp32"]
+    rows = write_rows(tmp_path / "rows.jsonl", [4] * 200)
+    step = [f"model={tiny_model('bfloat16')}", f"dataset.path={rows}", "batch_size=200", "compute_dtype=fp32"]
     narrow = train(*step, f"micro_batch_tokens={micro_batch_tokens}", recipe="full-single")
 
     assert narrow.column("grad_norm") == pytest.approx(

@@ -78,6 +78,7 @@ def eight_billion(shared_data):
         ("lora-single", []),
         ("lora-single", ["checkpointed_blocks=4"]),
         ("lora-single", [CHECKPOINT, OFFLOAD]),
+        ("lora-single", [CHECKPOINT, "mlp_tile_tokens=400"]),
         ("full-single", [CHECKPOINT, "optimizer_in_bwd=true", "batch_size=1"]),
         ("full-single", []),
     ],
@@ -106,6 +107,37 @@ def test_a_tighter_budget_gets_more_savings_and_what_was_set_stays(eight_billion
     assert (pinned.settings["micro_batch_tokens"], pinned.settings["stream_weights"]) == (4096, False)
     assert roomy.breakdown["weights"] == pytest.approx(8.03e9 * 2, rel=0.01)
     assert all(plan.peak_memory_bytes < plan.budget_bytes for plan in (roomy, middle, tight, pinned))
+
+
+@pytest.mark.parametrize(
+    ("keys", "chosen"),
+    [
+        (["max_steps=40"], True),
+        (["max_steps=10"], False),
+        (["max_steps=40", "cuda_graphs=false"], False),
+        (["max_steps=40", "lora.dropout=0.1"], False),
+        (["max_steps=40", CHECKPOINT], False),
+    ],
+    ids=str,
+)
+def test_auto_takes_cuda_graphs_where_they_apply_and_repay(deep, keys, chosen):
+    config = ft_recipes.load_config("lora-single", None, [*deep, "epochs=20", "dtype=bf16", *keys])
+    on_gpu = config.model_copy(update={"device": "cuda", "memory_budget": "8GiB"})
+    question = ask("lora-single", on_gpu, 1, 1, None)
+
+    assert auto.Costs.of(question).sped_up(question.mechanics, lambda _: True).cuda_graphs == chosen
+    assert not auto.Costs.of(question).sped_up(question.mechanics, lambda _: False).cuda_graphs
+
+
+@pytest.mark.slow
+def test_the_mlp_is_tiled_only_where_nothing_else_is_enough(eight_billion):
+    def plan(*keys):
+        return eight_billion("lora-single", "memory_budget=24GiB", "batch_size=1", *keys)
+
+    assert plan("max_seq_len=32768").settings["mlp_tile_tokens"] is None
+    assert plan("max_seq_len=120000").settings["mlp_tile_tokens"] == 30000
+    with pytest.raises(ft_recipes.DoesNotFit):
+        plan("max_seq_len=120000", "mlp_tile_tokens=null")
 
 
 def test_when_nothing_fits_the_least_budget_does_and_so_does_the_advised_change(eight_billion):
@@ -299,7 +331,7 @@ def test_a_compilation_that_auto_chose_may_fail(train, monkeypatch, caplog, warn
     monkeypatch.setattr(
         torch, "compile", lambda function, **options: compile(function, backend=broken, **options)
     )
-    monkeypatch.setattr(auto.Costs, "compile_repays", lambda *_: True)
+    monkeypatch.setattr(auto.Costs, "_compile_repays", lambda *_: True)
     compiling.compiled.cache_clear()
     try:
         with torch.compiler.set_stance("default"):

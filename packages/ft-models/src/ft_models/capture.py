@@ -35,7 +35,9 @@ class Passes:
         self._module = module
         trained = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
         self.trained = list(trained.values())
-        self._stand_ins = {name: nn.Parameter(weight.detach()) for name, weight in trained.items()}
+        self._stand_ins: dict[str, Tensor] = {
+            name: nn.Parameter(weight.detach()) for name, weight in trained.items()
+        }
 
     def forward(self, hidden: Tensor, *rest: Any) -> Tensor:
         return torch.func.functional_call(self._module, self._stand_ins, (hidden, *rest), tie_weights=False)

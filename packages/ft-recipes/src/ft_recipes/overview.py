@@ -39,8 +39,11 @@ def describe(job: Job) -> Overview:
         "NF4 base": config.lora and config.lora.quantize_base,
         "DoRA": config.lora and config.lora.dora,
         "checkpointing": mechanics.checkpointed_blocks,
+        "tiled MLP": mechanics.mlp_tile_tokens,
         "offloading": mechanics.offloading,
         "compile": mechanics.compile,
+        "CUDA graphs": mechanics.cuda_graphs,
+        "float8": config.float8,
         "optimizer in backward": mechanics.optimizer_in_bwd,
         "streamed weights": mechanics.stream_weights,
     }

@@ -84,10 +84,9 @@ def _decide(question: Question, assembly: Assembly) -> Mechanics | Exception:
     if config.memory_budget and inputs and inputs.train.has_images:
         logger.warning("memory_budget does not count what images take. `ft profile` measures it.")
     if _generous_bound(question, assembly) <= question.budget:
-        compiles = question.may_compile and Costs.of(question).compile_repays(base)
-        chosen = dataclasses.replace(base, compile=base.compile or compiles)
-        if compiles:
-            logger.info("Chose compile=true, as the run is long enough to repay it.")
+        chosen = Costs.of(question).sped_up(base, fits=lambda _: True)
+        if changed := changed_settings(base, chosen):
+            logger.info("Chose %s, as the run is long enough to repay it.", " ".join(changed))
         return chosen
     if config.memory_budget is None and all(getattr(config, key) != "auto" for key in SWITCHES):
         return base

@@ -1,12 +1,15 @@
 """A rough model of time, good for ranking mechanics. Times are counted in floating-point operations."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import ft_memory
 import ft_models
-from ft_recipes.mechanics import Mechanics, activations_per_token
+from ft_recipes.mechanics import Mechanics, activations_per_token, graphs_obstacle
 from ft_recipes.planning.question import Question
+from ft_recipes.recipes import RECIPES
 
 
 class _Prices(NamedTuple):
@@ -21,12 +24,15 @@ class _Prices(NamedTuple):
 
 
 # The CPU's are estimates from runs on two AVX2 cores, where compiling showed no gain.
-# The GPU's are assumptions for an H100, and have not been timed.
+# The GPU's rate and compile figures are rounded from an H100. Its streaming and offloading ones are assumptions.
 _CPU = _Prices(120e9, 50, 10, 60, 60, 0)
 _GPU = _Prices(400e12, 300, 8000, 8000, 60, 400)
 # The part of a block's forward that is run again: its last product is not needed.
 _RECOMPUTED = 0.8
 _REPAID_TIMES = 2
+# Launching one block's kernels, forward and backward, took 6 ms beside an H100. A trial has the last word.
+_LAUNCH_SECONDS = 0.008
+_FEWEST_REPLAYS = 30
 
 
 @dataclass(frozen=True)
@@ -58,8 +64,35 @@ class Costs:
             flops += moved * prices.flops_per_offloaded_byte
         return flops
 
-    def compile_repays(self, mechanics: Mechanics) -> bool:
+    def sped_up(self, mechanics: Mechanics, fits: Callable[[Mechanics], bool]) -> Mechanics:
+        """With CUDA graphs and compile, each if it is left to `auto`, is worth its set-up and fits."""
+        wanted = {"cuda_graphs": self._graphs_repay(mechanics), "compile": self._compile_repays(mechanics)}
+        for key, repays in wanted.items():
+            changes: dict[str, Any] = {key: True}
+            if repays and fits(faster := replace(mechanics, **changes)):
+                mechanics = faster
+        return mechanics
+
+    def _graphs_repay(self, mechanics: Mechanics) -> bool:
+        question, config, workload = self.question, self.question.config, self.question.workload
+        # Another package's recipe may run its model in ways that a recording cannot follow.
+        if config.cuda_graphs != "auto" or question.recipe.name not in RECIPES:
+            return False
+        if graphs_obstacle(config, question.architecture, mechanics, question.device_type):
+            return False
+        tokens = max(
+            p.tokens for p in workload.passes(mechanics.micro_batch_tokens, mechanics.one_pass_tokens)
+        )
+        passes = workload.steps * math.ceil(workload.step_tokens / tokens)
+        block_seconds = (
+            tokens * self.per_token(mechanics, tokens) / self._prices.flops_per_second / question.blocks
+        )
+        return passes >= _FEWEST_REPLAYS and block_seconds < _LAUNCH_SECONDS
+
+    def _compile_repays(self, mechanics: Mechanics) -> bool:
         question, prices, workload = self.question, self._prices, self.question.workload
+        if not question.may_compile or mechanics.mlp_tile_tokens:
+            return False
         tokens = workload.steps * workload.step_tokens
         seconds = tokens * self.per_token(mechanics, mechanics.micro_batch_tokens) / prices.flops_per_second
         gain = min(0.3, prices.compile_gain_times_width / question.architecture.hidden_size)

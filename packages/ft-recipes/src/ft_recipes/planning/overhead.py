@@ -31,6 +31,7 @@ def overhead(question: Question, mechanics: Mechanics, tokens: int, activations:
         quantized
         or mechanics.compile
         or mechanics.checkpointed_blocks > 0
+        or mechanics.mlp_tile_tokens is not None
         or config.fsdp is not None
         or config.qat is not None
         or config.optimizer.name != "adamw"

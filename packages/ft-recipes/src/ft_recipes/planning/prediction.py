@@ -16,6 +16,7 @@ from ft_recipes.planning.tracing import BOTTOM, FEWEST_BLOCKS, HEAD, START, TOP,
 from ft_recipes.planning.workload import Pass
 
 _TRACED_KINDS = KINDS[:-1]
+_UNSHARED_WITH_GRAPHS = 0.25
 Sizes = dict[str, float]
 
 
@@ -87,6 +88,11 @@ class Predictor:
         peak = max(candidates, key=lambda sizes: sum(sizes.values()))
         tokens = max(each.tokens for each in self.passes(mechanics))
         peak["overhead"] = overhead(self.question, mechanics, tokens, peak["activations"])
+        if (
+            mechanics.cuda_graphs
+        ):  # The recording keeps its own gradients, and its memory never serves the loss.
+            trained = sum(p.nbytes for p in self.model.parameters() if p.requires_grad)
+            peak["overhead"] += 2 * trained + _UNSHARED_WITH_GRAPHS * peak["activations"]
         return {kind: max(0, round(peak[kind])) for kind in KINDS}
 
     def passes(self, mechanics: Mechanics) -> list[Pass]:
@@ -102,7 +108,9 @@ class Predictor:
         def traced(checkpointed: bool) -> dict[str, Growth]:
             # Before a step's last pass, nothing is stepped in backward.
             in_backward = mechanics.optimizer_in_bwd and largest.alone
-            return self._growth(Variant(largest, checkpointed, mechanics.offloading, in_backward))
+            return self._growth(
+                Variant(largest, checkpointed, mechanics.offloading, in_backward, mechanics.mlp_tile_tokens)
+            )
 
         count, blocks = mechanics.checkpointed_blocks, self.question.blocks
         phases = [(part, growth.whole) for part, growth in traced(count > 0).items()]

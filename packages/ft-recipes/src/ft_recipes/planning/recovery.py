@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 import ft_memory
+import ft_models
 from ft_recipes.loop import Loop
 from ft_recipes.planning.auto import changed_settings
 
@@ -43,9 +44,15 @@ def recover(loop: Loop, error: Exception, tokens: int, *, longest_row: int, scra
 def _step_down(loop: Loop, tokens: int, longest_row: int, scratch_dir: Path) -> None:
     now, config, blocks = loop.mechanics, loop.config, ft_memory.find_blocks(loop.model)
     may_checkpoint = config.enable_activation_checkpointing == "auto" and config.checkpointed_blocks is None
-    if config.micro_batch_tokens == "auto" and tokens > longest_row:
+    if now.cuda_graphs:  # A recording holds the memory of its largest pass.
+        ft_models.replay_blocks(loop.model, enabled=config.cuda_graphs is True)
+    if now.cuda_graphs and config.cuda_graphs == "auto":
+        loop.mechanics = dataclasses.replace(now, cuda_graphs=False)
+    elif config.micro_batch_tokens == "auto" and tokens > longest_row:
         size = max(longest_row, tokens // 2)
         loop.mechanics = dataclasses.replace(now, micro_batch_tokens=size, one_pass_tokens=size)
+    elif now.cuda_graphs:
+        return
     elif may_checkpoint and now.checkpointed_blocks < len(blocks):
         ft_memory.checkpoint_blocks(blocks[now.checkpointed_blocks :])
         loop.mechanics = dataclasses.replace(now, checkpointed_blocks=len(blocks))

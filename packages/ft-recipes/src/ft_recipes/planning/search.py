@@ -6,7 +6,8 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from ft_recipes.mechanics import Mechanics, activations_per_token, steps_piecemeal
+import ft_models
+from ft_recipes.mechanics import SWITCHES, Mechanics, activations_per_token, steps_piecemeal
 from ft_recipes.planning.costs import Costs
 from ft_recipes.planning.prediction import Predictor
 from ft_recipes.planning.question import Choice, Question
@@ -14,6 +15,8 @@ from ft_recipes.planning.question import Choice, Question
 # What is kept free for the prediction's own error.
 MARGIN = 0.04
 _MOST_HALVINGS = 2
+# With more tiles, attention sets the peak. In shorter rows, the weights do.
+_TILES, _SHORTEST_TILED_ROW = 4, 4096
 _ASSUMED_HOST_MEMORY = 128 * 2**30
 
 
@@ -23,11 +26,25 @@ def fits(peak: float, budget: int) -> bool:
 
 def choose(question: Question) -> Choice:
     """The fastest that fits or, if nothing does, the leanest."""
-    return _Search(question).run()
+    choice = _Search(question).run()
+    if fits(choice.peak, question.budget) or (tiled := _tiled(question)) is None:
+        return choice
+    return min(choice, _Search(tiled).run(), key=lambda each: each.peak)
 
 
 def leanest(question: Question) -> Choice:
-    return _Search(question).leanest()
+    return _Search(_tiled(question) or question).leanest()
+
+
+def _tiled(question: Question) -> Question | None:
+    """The last resort for long rows, as it runs each MLP once more."""
+    base, longest = question.mechanics, question.workload.longest_row
+    native = isinstance(question.architecture, ft_models.ModelConfig)
+    allowed = question.config.mlp_tile_tokens == "auto" and native and not (base.compile or base.cuda_graphs)
+    if not allowed or longest < _SHORTEST_TILED_ROW:
+        return None
+    tiled = dataclasses.replace(base, mlp_tile_tokens=math.ceil(longest / _TILES))
+    return dataclasses.replace(question, mechanics=tiled)
 
 
 def budget_for(peak: int) -> str:
@@ -46,6 +63,9 @@ def lean_peak(question: Question, lean: Mechanics) -> int:
 
 class _Search:
     def __init__(self, question: Question) -> None:
+        if question.mechanics.cuda_graphs:  # It was asked for, and combines with none of them.
+            fixed = question.config.model_copy(update=dict.fromkeys(SWITCHES, False))
+            question = dataclasses.replace(question, config=fixed)
         self._question, self._predictor = question, Predictor(question)
         self._costs = Costs.of(question)
         config = question.config
@@ -63,8 +83,9 @@ class _Search:
             mechanics = heapq.heappop(queue)[2]
             hopeless = self._floor(first, mechanics) > self._question.budget
             if not (hopeless or any(_needs_no_less(mechanics, other) for other in too_large)):
-                if self._fits(choice := self._predict(mechanics)):
-                    return self._with_compile(choice)
+                if self._fits(self._predict(mechanics)):
+                    faster = self._costs.sped_up(mechanics, lambda each: self._fits(self._predict(each)))
+                    return self._predict(faster)
                 too_large.append(mechanics)
             if self._floor(first, dataclasses.replace(mechanics, offloading=True)) > self._question.budget:
                 continue
@@ -155,12 +176,6 @@ class _Search:
             too_large.append(options[-1])
             return None
         return next(option for option in options if self._fits(self._predict(option)))
-
-    def _with_compile(self, choice: Choice) -> Choice:
-        if self._question.may_compile and self._costs.compile_repays(choice.mechanics):
-            compiled = self._predict(dataclasses.replace(choice.mechanics, compile=True))
-            return compiled if self._fits(compiled) else choice
-        return choice
 
     def _floor(self, known: Choice, mechanics: Mechanics) -> float:
         """Less than the peak, from another's and without a trace."""

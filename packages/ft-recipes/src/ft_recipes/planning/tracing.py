@@ -34,6 +34,7 @@ class Variant(NamedTuple):
     checkpointed: bool
     offloading: bool
     optimizer_in_bwd: bool
+    mlp_tile_tokens: int | None
 
 
 def trace_step(
@@ -65,6 +66,7 @@ def _trace(question: Question, variant: Variant, blocks: int, state_bytes: dict[
         stream_weights=False,
         checkpointed_blocks=question.blocks if variant.checkpointed else 0,
         offloading=variant.offloading,
+        mlp_tile_tokens=variant.mlp_tile_tokens,
         optimizer_in_bwd=variant.optimizer_in_bwd,
     )
     architecture = dataclasses.replace(question.architecture, num_hidden_layers=blocks)

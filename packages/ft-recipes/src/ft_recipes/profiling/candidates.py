@@ -19,7 +19,7 @@ PRESETS = {"given": "as given", "memory": "all savings", "speed": "all speed-ups
 _ONLY_COST = (
     *("enable_activation_checkpointing", "checkpointed_blocks", "selective_checkpointing", "compile", "fsdp"),
     *("enable_activation_offloading", "offload_with_stream", "stream_weights", "optimizer_in_bwd"),
-    *("micro_batch_tokens", "memory_budget", "device"),
+    *("micro_batch_tokens", "mlp_tile_tokens", "cuda_graphs", "memory_budget", "device"),
 )
 _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 _MINIMAL_TARGETS = ["q_proj", "v_proj"]
@@ -76,7 +76,9 @@ class Given:
     def pins(self) -> Settings:
         """With these, the planner can neither make up for a switch nor refuse it."""
         # A given config that the planner refused has resolved to nothing.
-        return (self.resolved or self.undecided) | {"memory_budget": None}
+        pinned = (self.resolved or self.undecided) | {"memory_budget": None}
+        # Pinned on, graphs would refuse each switch that saves memory.
+        return {key: value for key, value in pinned.items() if key != "cuda_graphs"}
 
 
 def changes_result(override: str) -> bool:
