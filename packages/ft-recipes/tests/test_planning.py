@@ -125,8 +125,8 @@ def test_auto_takes_cuda_graphs_where_they_apply_and_repay(deep, keys, chosen):
     on_gpu = config.model_copy(update={"device": "cuda", "memory_budget": "8GiB"})
     question = ask("lora-single", on_gpu, 1, 1, None)
 
-    assert auto.Costs.of(question).sped_up(question.mechanics, lambda _: True).cuda_graphs == chosen
-    assert not auto.Costs.of(question).sped_up(question.mechanics, lambda _: False).cuda_graphs
+    assert auto.Costs(question).sped_up(question.mechanics, lambda _: True).cuda_graphs == chosen
+    assert not auto.Costs(question).sped_up(question.mechanics, lambda _: False).cuda_graphs
 
 
 @pytest.mark.slow

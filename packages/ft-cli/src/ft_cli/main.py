@@ -10,6 +10,7 @@ import click
 
 import ft_recipes
 from ft_cli import editing, launching, plan_command, profile_command, result_commands, run_view
+from ft_cli.collection import without_collection
 from ft_cli.options import as_json, takes_config
 from ft_cli.terminal import err, out, plain, show_logs
 from ft_recipes import InputError, RunError
@@ -51,11 +52,13 @@ def main() -> None:
 @launching.torchrun_options
 def run(recipe: str, config: str | None, overrides: tuple[str, ...], **torchrun: str | None) -> None:
     """Train. Needs model= and dataset.path=; `ft ls` lists the recipes."""
-    settings = ft_recipes.load_config(recipe, config, overrides)
+    with without_collection():
+        settings = ft_recipes.load_config(recipe, config, overrides)
+        make_run = ft_recipes.Run  # Imports torch.
 
     def train(place: Any = None) -> None:
         with run_view.tokenising() as progress:
-            job = ft_recipes.Run(recipe, settings, place=place, progress=progress)
+            job = make_run(recipe, settings, place=place, progress=progress)
         run_view.show_opening(job.overview)
         run_view.follow(job.train(), job.overview.steps)
         assert job.summary is not None

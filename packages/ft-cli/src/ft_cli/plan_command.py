@@ -1,15 +1,13 @@
 """`ft plan`."""
 
-import contextlib
 import dataclasses
-import gc
 import json
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import click
 
 import ft_recipes
+from ft_cli.collection import without_collection
 from ft_cli.options import as_json, takes_config
 from ft_cli.terminal import out
 from ft_recipes.sizes import gib
@@ -56,7 +54,7 @@ def plan(
 
     It needs only the model's config.json. For another machine, give device= and memory_budget=.
     """
-    with _without_collection():
+    with without_collection():
         result = _plan(recipe, config, overrides, each, nnodes, longest)
     if as_json:
         click.echo(json.dumps(dataclasses.asdict(result)))
@@ -64,16 +62,6 @@ def plan(
         _show(result)
         if longest is None and result.longest_row_limit is None:
             out.print("--longest-row finds the longest row that would fit.")
-
-
-@contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    """Most of the time goes to imports, and a third of that to searching them for garbage."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
 
 
 def _plan(

@@ -84,7 +84,7 @@ def _decide(question: Question, assembly: Assembly) -> Mechanics | Exception:
     if config.memory_budget and inputs and inputs.train.has_images:
         logger.warning("memory_budget does not count what images take. `ft profile` measures it.")
     if _generous_bound(question, assembly) <= question.budget:
-        chosen = Costs.of(question).sped_up(base, fits=lambda _: True)
+        chosen = Costs(question).sped_up(base, fits=lambda _: True)
         if changed := changed_settings(base, chosen):
             logger.info("Chose %s, as the run is long enough to repay it.", " ".join(changed))
         return chosen

@@ -1,5 +1,6 @@
 """A rough model of time, good for ranking mechanics. Times are counted in floating-point operations."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -38,13 +39,12 @@ _FEWEST_REPLAYS = 30
 @dataclass(frozen=True)
 class Costs:
     question: Question
-    block_parameters: float
-    """In all blocks together."""
 
-    @classmethod
-    def of(cls, question: Question) -> "Costs":
-        blocks = ft_memory.find_blocks(ft_models.build_model(question.architecture))
-        return cls(question, sum(p.numel() for block in blocks for p in block.parameters()))
+    @functools.cached_property
+    def block_parameters(self) -> int:
+        """In all blocks together."""
+        blocks = ft_memory.find_blocks(ft_models.build_model(self.question.architecture))
+        return sum(p.numel() for block in blocks for p in block.parameters())
 
     @property
     def _prices(self) -> _Prices:
@@ -91,7 +91,7 @@ class Costs:
 
     def _compile_repays(self, mechanics: Mechanics) -> bool:
         question, prices, workload = self.question, self._prices, self.question.workload
-        if not question.may_compile or mechanics.mlp_tile_tokens:
+        if not (question.may_compile and prices.compile_gain_times_width) or mechanics.mlp_tile_tokens:
             return False
         tokens = workload.steps * workload.step_tokens
         seconds = tokens * self.per_token(mechanics, mechanics.micro_batch_tokens) / prices.flops_per_second

@@ -67,7 +67,7 @@ class _Search:
             fixed = question.config.model_copy(update=dict.fromkeys(SWITCHES, False))
             question = dataclasses.replace(question, config=fixed)
         self._question, self._predictor = question, Predictor(question)
-        self._costs = Costs.of(question)
+        self._costs = Costs(question)
         config = question.config
         self._may_checkpoint = (
             config.enable_activation_checkpointing == "auto" and not question.mechanics.checkpointed_blocks

@@ -1,0 +1,16 @@
+"""Pausing Python's garbage collector, which spends a sixth of a command's start on searching its imports."""
+
+import contextlib
+import gc
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def without_collection() -> Iterator[None]:
+    """What is made inside is taken to live as long as the process, and is never searched."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
