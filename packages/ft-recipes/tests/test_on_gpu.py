@@ -11,7 +11,7 @@ import torch
 import ft_memory
 import ft_models
 import ft_recipes
-from ft_models.capture import Recording
+from ft_models.capture import Passes, Recording
 from ft_recipes.loop import Loop
 
 pytestmark = pytest.mark.gpu
@@ -183,6 +183,21 @@ def test_graphs_that_compute_something_else_are_given_up(train, replays, monkeyp
     assert_close_in_bf16(train(*BF16, CUDA, "cuda_graphs=true"), train(*BF16, CUDA), loss=0.005)
     assert not replays
     assert "give another result" in caplog.text
+
+
+def test_auto_takes_graphs_in_a_long_run_and_goes_on_if_recording_fails(train, replays, monkeypatch, caplog):
+    keys = *BF16, CUDA, "epochs=10", "optimizer.lr=1e-3"
+    replayed = train(*keys)
+    assert len(replays) == 30
+
+    real = Passes.forward
+    # Reading a value is an error while a graph is recorded.
+    monkeypatch.setattr(
+        Passes, "forward", lambda self, hidden, *rest: real(self, hidden + 0 * hidden.sum().item(), *rest)
+    )
+    plain = train(*keys)
+    assert "Trying it again with cuda_graphs=false" in caplog.text
+    assert_close_in_bf16(plain, replayed)
 
 
 def test_each_family_follows_the_cpu(train, base_settings, family_model, family):

@@ -33,6 +33,10 @@ def recover(loop: Loop, error: Exception, tokens: int, *, longest_row: int, scra
         torch.compiler.set_stance("force_eager")
         loop.mechanics = dataclasses.replace(before, compile=False)
         cause = "could not be compiled"
+    elif before.cuda_graphs and config.cuda_graphs == "auto" and isinstance(error, RuntimeError):
+        ft_models.replay_blocks(loop.model, enabled=False)
+        loop.mechanics = dataclasses.replace(before, cuda_graphs=False)
+        cause = f"failed with CUDA graphs ({str(error).strip().partition(chr(10))[0][:200]})"
     if loop.mechanics == before:
         return False
     logger.warning(
