@@ -13,7 +13,8 @@ from ft_memory.fakes import few
 from ft_memory.transfer import send
 
 # Each chunk reads the whole head twice, so fewer rows than this leave the matmuls waiting for memory.
-_CPU_CHUNK_TOKENS = 160
+# A wider model, beside which its logits are small, gets the higher number.
+_CPU_CHUNK_TOKENS, _WIDE_CPU_CHUNK_TOKENS, _WIDE = 160, 320, 1536
 _ACCELERATOR_CHUNK_TOKENS = 1024
 
 
@@ -123,7 +124,8 @@ class ChunkedLoss:
         return values, grad_hidden, grad_weight
 
     def _runs(self, hidden: Tensor) -> list[slice]:
-        most = self.chunk_tokens or (_CPU_CHUNK_TOKENS if hidden.is_cpu else _ACCELERATOR_CHUNK_TOKENS)
+        on_cpu = _WIDE_CPU_CHUNK_TOKENS if hidden.shape[1] >= _WIDE else _CPU_CHUNK_TOKENS
+        most = self.chunk_tokens or (on_cpu if hidden.is_cpu else _ACCELERATOR_CHUNK_TOKENS)
         # Equal chunks: a short last one would pay for reading the head and do little with it.
         chunks = max(1, -(len(hidden) // -most))
         size = max(1, -(len(hidden) // -chunks))

@@ -9,7 +9,7 @@ from torch import Tensor
 from ft_memory.fakes import few, is_fake
 
 # A converted tile stays in a CPU's last cache and is served from the heap, without page faults.
-_CPU_TILE_ELEMENTS = 2**21
+_CPU_TILE_ELEMENTS = 2**22
 _ACCELERATOR_TILE_ELEMENTS = 2**26
 _FEWEST_SPLIT_TOKENS = 16
 _scratch = threading.local()

@@ -16,7 +16,7 @@ from torch._subclasses import FakeTensor
 from ft_peft import int4, nf4
 
 # A decoded tile stays in a CPU's last cache and is served from the heap, without page faults.
-_CPU_TILE_ELEMENTS = 2**21
+_CPU_TILE_ELEMENTS = 2**22
 _ACCELERATOR_TILE_ELEMENTS = 2**26
 _scratch = threading.local()
 
