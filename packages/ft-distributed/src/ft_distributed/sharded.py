@@ -1,4 +1,4 @@
-"""Sharding a model by its blocks with FSDP2. It has run over gloo on CPUs, and never on a GPU."""
+"""Sharding a model by its blocks with FSDP2. It has run on several CPUs and on one GPU, never on several GPUs."""
 
 import collections
 import contextlib

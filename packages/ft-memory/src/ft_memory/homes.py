@@ -1,4 +1,4 @@
-"""Where a block's streamed weights live between its turns. The CUDA code here has never run on a GPU."""
+"""Where a block's streamed weights live between its turns."""
 
 import json
 import mmap

@@ -1,4 +1,4 @@
-"""Where offloaded bytes wait. The CUDA code here has never run on a GPU."""
+"""Where offloaded bytes wait."""
 
 import collections
 import tempfile

@@ -1,4 +1,4 @@
-"""torchao's optimizer that keeps its state in host memory and steps there. It has never run on a GPU."""
+"""torchao's optimizer that keeps its state in host memory and steps there."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
