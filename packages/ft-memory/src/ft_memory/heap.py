@@ -30,11 +30,12 @@ def trim_heap() -> None:
         glibc.malloc_trim(0)
 
 
-def reuse_freed_memory(blocks: Iterable[nn.Module] = ()) -> None:
+def reuse_freed_memory(blocks: Iterable[nn.Module] = (), *, ceiling: int | None = None) -> None:
     """Keep freed tensors' pages for the next step instead of faulting them in again. Holds for the process.
 
     glibc often cannot put a tensor into the hole that one of the same size left, and the heap grows to nearly
-    twice its contents. With `blocks`, holes are handed back between them whenever they would set a new peak.
+    twice its contents. With `blocks`, holes are handed back between them once they would raise the peak by a
+    fifth, or at all if the process has more than `ceiling` resident bytes.
     """
     glibc = _glibc()
     if glibc is None:
@@ -45,7 +46,8 @@ def reuse_freed_memory(blocks: Iterable[nn.Module] = ()) -> None:
 
     def trim() -> None:
         nonlocal needed
-        if _private_resident_bytes() > needed * (1 + _TOLERATED_HOLES) + _GROWTH_WORTH_TRIMMING:
+        tolerated = 0 if ceiling is not None and _resident_bytes()[0] > ceiling else _TOLERATED_HOLES
+        if _private_resident_bytes() > needed * (1 + tolerated) + _GROWTH_WORTH_TRIMMING:
             glibc.malloc_trim(0)
             needed = max(needed, _private_resident_bytes())
 
@@ -79,6 +81,12 @@ def _between(blocks: Iterable[nn.Module], action: Callable[[], None]) -> None:
         before_backward(block, action)
 
 
-def _private_resident_bytes() -> int:
+def _resident_bytes() -> tuple[int, int]:
+    """In all, and of mapped files."""
     _, resident, file_backed, *_ = map(int, Path("/proc/self/statm").read_bytes().split())
-    return (resident - file_backed) * mmap.PAGESIZE
+    return resident * mmap.PAGESIZE, file_backed * mmap.PAGESIZE
+
+
+def _private_resident_bytes() -> int:
+    resident, file_backed = _resident_bytes()
+    return resident - file_backed

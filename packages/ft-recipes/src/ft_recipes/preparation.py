@@ -17,8 +17,12 @@ from ft_recipes.config import Config
 from ft_recipes.errors import InputError
 from ft_recipes.mechanics import Mechanics
 from ft_recipes.placement import Placement
+from ft_recipes.planning.budget import free_for_run
 
 logger = logging.getLogger(__name__)
+
+# Of the memory that a run may take. Beyond it, the heap gives up speed to stay small.
+_ROOMY_SHARE = 0.9
 
 
 def build_trainable(
@@ -98,7 +102,7 @@ def materialise(
     """Give memory and values to a model that has its techniques."""
     blocks = ft_memory.find_blocks(model)
     if placement.device.type == "cpu":
-        _tune_heap(model, mechanics, placement)
+        _tune_heap(model, config, mechanics, placement)
     stream = ft_peft.quantized_weights(model, _own_rows(weights, placement), placement.device)
     mapped: frozenset[str] = frozenset()
     adapters = itertools.chain(
@@ -116,14 +120,15 @@ def materialise(
     ft_models.fill(model, stream, filled=mapped, local=placement.local)
 
 
-def _tune_heap(model: ft_models.Model, mechanics: Mechanics, placement: Placement) -> None:
+def _tune_heap(model: ft_models.Model, config: Config, mechanics: Mechanics, placement: Placement) -> None:
     blocks, sharded = ft_memory.find_blocks(model), placement.world_size > placement.replicas
     if sharded:  # The embedding is gathered before any block runs, on top of the last step's freed gradients.
         model.register_forward_pre_hook(lambda *_: ft_memory.trim_heap(), prepend=True)
     if mechanics.saves_memory or sharded:
         ft_memory.return_freed_memory([model.get_input_embeddings(), *blocks])
     else:
-        ft_memory.reuse_freed_memory(blocks)
+        room = config.budget_bytes or free_for_run(placement.device)
+        ft_memory.reuse_freed_memory(blocks, ceiling=int(_ROOMY_SHARE * room))
 
 
 def _own_rows(weights: Iterable[tuple[str, Tensor]], placement: Placement) -> Iterator[tuple[str, Tensor]]:

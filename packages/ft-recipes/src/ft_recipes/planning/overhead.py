@@ -13,6 +13,8 @@ _COMPILING = 150 * _MIB
 # A block's temporaries leave holes in the heap, until they are large enough to be mapped each by itself.
 _HOLES_PER_HIDDEN_STATE, _MOST_HOLES = 8, 64 * _MIB
 _HOLES_OF_OFFLOADING = 32 * _MIB
+# Without a switch that saves memory, holes stay for the next pass to use.
+_KEPT_HOLES, _KEPT_HOLES_PER_ACTIVATION = 16 * _MIB, 0.15
 
 CUDA_CONTEXT = 512 * _MIB
 _DECODED_TILE = 128 * _MIB
@@ -36,6 +38,7 @@ def overhead(question: Question, mechanics: Mechanics, tokens: int, activations:
         or config.qat is not None
         or config.optimizer.name != "adamw"
     )
+    keeps_holes = not mechanics.saves_memory and question.shards == 1
     hidden_state = tokens * question.architecture.hidden_size * mechanics.compute_dtype.itemsize
     return (
         question.resident
@@ -44,5 +47,6 @@ def overhead(question: Question, mechanics: Mechanics, tokens: int, activations:
         + imports_compiler * _IMPORTED_COMPILER
         + mechanics.compile * _COMPILING
         + min(_HOLES_PER_HIDDEN_STATE * hidden_state, _MOST_HOLES)
+        + keeps_holes * (_KEPT_HOLES + _KEPT_HOLES_PER_ACTIVATION * activations)
         + mechanics.offloading * _HOLES_OF_OFFLOADING
     )
