@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import math
 import re
 import sys
 import tempfile
@@ -56,7 +57,6 @@ SHAPES = {
 TOY = {"toy": Shape(qwen3(width=64, inner=128, blocks=2, heads=8, tied=True) | {"vocab_size": 272}, 32, 5)}
 CANDIDATES = {
     "peft": Candidate("transformers + PEFT", (), ("peft",)),
-    "peft-compile": Candidate("transformers + PEFT, blocks compiled", ("--compile",), ("peft", "triton")),
     "ft": Candidate("ft, defaults", ()),
     "ft-compile": Candidate("ft, `compile=true`", ("compile=true",), ("triton",)),
     "ft-float8": Candidate(
@@ -66,9 +66,9 @@ CANDIDATES = {
 
 
 def command(name: str, model: Path, rows: Path, row_tokens: int, device: str) -> Command:
-    if name.startswith("peft"):
+    if name == "peft":
         words = ["tools.benchmark.peft_worker", f"--model={model}", f"--train={rows}", f"--device={device}"]
-        words += [f"--batch-size={STEP_ROWS}", f"--rank={RANK}", *CANDIDATES[name].arguments]
+        words += [f"--batch-size={STEP_ROWS}", f"--rank={RANK}"]
         return lambda folder: [*words, f"--output-dir={folder}"]
     keys = [
         *(f"model={model}", f"dataset.path={rows}", "dataset.packed=true", f"max_seq_len={row_tokens}"),
@@ -94,13 +94,12 @@ def steady_rate(run: Run) -> float:
 
 
 def table_rows(shape: str, runs: Mapping[str, Run]) -> list[str]:
-    peers = [run for name, run in runs.items() if name.startswith("peft")]
-    lines = []
+    peer, lines = runs.get("peft"), []
     for name, run in runs.items():
         speed, memory = f"{steady_rate(run):,.0f}", f"{run.peak_bytes / 2**30:.1f}"
-        if peers and not name.startswith("peft"):
-            speed += f" ({steady_rate(run) / max(map(steady_rate, peers)):.2f}×)"
-            memory += f" ({run.peak_bytes / min(peer.peak_bytes for peer in peers):.2f}×)"
+        if peer and run is not peer:
+            speed += f" ({steady_rate(run) / steady_rate(peer):.2f}×)"
+            memory += f" ({run.peak_bytes / peer.peak_bytes:.2f}×)"
         warm_up = sum(step["seconds"] for step in run.steps[:WARM_UP_STEPS])
         cells = shape, CANDIDATES[name].label, speed, memory, f"{warm_up:.0f}", f"{run.first_loss:.3f}"
         lines.append(f"| {' | '.join(cells)} |")
@@ -129,9 +128,9 @@ def measure(title: str, shape: Shape, names: list[str], device: str) -> tuple[di
     with tempfile.TemporaryDirectory() as folder:
         model = write_random_model(shape.config, Path(folder, "model"))
         rows = write_text_rows(Path(folder, "rows.jsonl"), [shape.row_tokens] * STEP_ROWS * shape.steps)
-        # An empty cache, so that the warm-up holds all of compiling.
-        caches = {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/compiled", "FT_CACHE_DIR": f"{folder}/tokens"}
         for name in names:
+            # An empty cache, so that the warm-up holds all of compiling.
+            caches = {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/{name}", "FT_CACHE_DIR": f"{folder}/tokens"}
             if reason := ruled_out(name, shape, device):
                 print(f"Skipping {name} on {title}: {reason}.", file=sys.stderr)
                 continue
@@ -142,6 +141,9 @@ def measure(title: str, shape: Shape, names: list[str], device: str) -> tuple[di
             else:
                 print(table_rows(title, runs)[-1], file=sys.stderr, flush=True)
     require_same_tokens(runs)
+    losses = {name: run.first_loss for name, run in runs.items()}
+    if losses and not all(math.isclose(loss, min(losses.values()), rel_tol=0.01) for loss in losses.values()):
+        failed.append(f"the first losses on {title}, which differ ({losses})")
     return runs, failed
 
 

@@ -1,6 +1,6 @@
 """LoRA with transformers + PEFT in a bare loop, which leaves summary.json and metrics.jsonl with ft's keys.
 
-Everything is bf16 with no autocast, adapters included: their fastest and leanest setting.
+Everything is bf16 with no autocast, adapters included, which is faster than their default. Nothing is compiled.
 """
 
 import argparse
@@ -23,7 +23,6 @@ def main() -> None:
     parser.add_argument("--device", required=True)
     parser.add_argument("--batch-size", type=int, required=True)
     parser.add_argument("--rank", type=int, required=True)
-    parser.add_argument("--compile", action="store_true", help="compile each block")
     args = parser.parse_args()
 
     tokenizer = PreTrainedTokenizerFast.from_pretrained(args.model)
@@ -32,9 +31,6 @@ def main() -> None:
     base = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16, device_map=args.device)
     lora = LoraConfig(r=args.rank, lora_alpha=2 * args.rank, target_modules="all-linear")
     model = get_peft_model(base, lora, autocast_adapter_dtype=False).train()
-    if args.compile:
-        for block in base.model.layers:
-            block.compile()
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=3e-4, weight_decay=0.0, fused=True)
 

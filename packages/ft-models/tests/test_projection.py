@@ -39,6 +39,17 @@ def test_the_input_is_made_again_once_unless_other_hooks_decide(hooked):
     assert all(storage() is None for storage in storages)
 
 
+def test_a_norm_whose_weight_is_swapped_for_one_call_is_not_run_again():
+    class Pair(nn.ModuleList):
+        def forward(self, x):
+            return project([self[1]], self[0], x)[0]
+
+    pair, x = Pair([RMSNorm(4, 1e-5, torch.float32), nn.Linear(4, 4)]), torch.randn(3, 4)
+    torch.func.functional_call(pair, {"0.weight": torch.full((4,), 2.0)}, x).sum().backward()
+
+    torch.testing.assert_close(pair[1].weight.grad[0], 2 * pair[0](x).sum(0))
+
+
 def test_an_input_that_a_hook_changes_in_place_is_kept():
     layer, x = nn.Linear(4, 4), torch.randn(3, 4)
     layer.register_forward_pre_hook(lambda _, inputs: inputs[0].mul_(2))

@@ -159,7 +159,7 @@ def test_cuda_graphs_change_no_result(run, replays, recipe, maths, mechanics):
 
 @pytest.mark.parametrize("family", ["gemma3_text", "phi3", "qwen2"])
 def test_cuda_graphs_keep_each_layers_window_and_angles(train, replays, family_model, family):
-    keys = f"model={family_model(family)}", *BF16, CUDA
+    keys = f"model={family_model(family, sliding_window=12)}", *BF16, CUDA
     assert_close_in_bf16(train(*keys, "cuda_graphs=true"), train(*keys), loss=0.005, norm=0.03)
     assert len(replays) == 3
 
@@ -180,9 +180,11 @@ def test_replayed_steps_do_not_wait_and_a_stale_backward_is_refused(tiny_model, 
 
 def test_graphs_that_compute_something_else_are_given_up(train, replays, monkeypatch, caplog):
     monkeypatch.setattr("ft_models.capture._fill", lambda padded, values: padded.fill_(1))
-    assert_close_in_bf16(train(*BF16, CUDA, "cuda_graphs=true"), train(*BF16, CUDA), loss=0.005)
+    run = train(*BF16, CUDA, "cuda_graphs=true")
+    assert_close_in_bf16(run, train(*BF16, CUDA), loss=0.005)
+    assert not run.summary["settings"]["cuda_graphs"]
     assert not replays
-    assert "give another result" in caplog.text
+    assert "gives another result" in caplog.text
 
 
 def test_auto_takes_graphs_in_a_long_run_and_goes_on_if_recording_fails(train, replays, monkeypatch, caplog):
@@ -190,11 +192,13 @@ def test_auto_takes_graphs_in_a_long_run_and_goes_on_if_recording_fails(train, r
     replayed = train(*keys)
     assert len(replays) == 30
 
-    real = Passes.forward
-    # Reading a value is an error while a graph is recorded.
-    monkeypatch.setattr(
-        Passes, "forward", lambda self, hidden, *rest: real(self, hidden + 0 * hidden.sum().item(), *rest)
-    )
+    def failing(passes, *inputs, real=Passes.forward):
+        output = real(passes, *inputs)
+        if torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("cannot be recorded")
+        return output
+
+    monkeypatch.setattr(Passes, "forward", failing)
     plain = train(*keys)
     assert "Trying it again with cuda_graphs=false" in caplog.text
     assert_close_in_bf16(plain, replayed)

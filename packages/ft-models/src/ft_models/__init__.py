@@ -7,7 +7,7 @@ from ft_models.foreign import ForeignConfig, ForeignLM, VisionLM
 from ft_models.generation import generate
 from ft_models.hub import model_folder
 from ft_models.llama import CausalLM
-from ft_models.replay import replay_blocks, replay_obstacle
+from ft_models.replay import is_replaying, replay_blocks, replay_obstacle
 from ft_models.save import save_model, save_settings
 from ft_models.text import Tokenizer, load_tokenizer
 from ft_models.weights import Weights, allocate, fill
@@ -27,6 +27,7 @@ __all__ = [
     "build_model",
     "fill",
     "generate",
+    "is_replaying",
     "load_model",
     "load_tokenizer",
     "model_folder",

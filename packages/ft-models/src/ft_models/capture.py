@@ -1,8 +1,10 @@
 """A module's forward and backward, recorded once as two CUDA graphs and replayed on new values."""
 
+import contextlib
+import gc
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -60,10 +62,11 @@ class Recording:
         self._forward, self._backward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
         # Another thread may be copying a checkpoint off the device.
         options: dict[str, Any] = {"stream": stream, "capture_error_mode": "thread_local"}
-        with torch.cuda.graph(self._forward, **options):
-            output = passes.forward(hidden, *rest)
-        with torch.cuda.graph(self._backward, pool=self._forward.pool(), **options):
-            self._gradients = passes.backward(hidden, output, self._grad)
+        with _without_collection():
+            with torch.cuda.graph(self._forward, **options):
+                output = passes.forward(hidden, *rest)
+            with torch.cuda.graph(self._backward, pool=self._forward.pool(), **options):
+                self._gradients = passes.backward(hidden, output, self._grad)
         self._output = output.detach()
         self._turn = 0
 
@@ -90,6 +93,18 @@ class Recording:
             torch._foreach_mul([gradient for gradient in others if gradient is not None], 1) if others else ()
         )
         return [None if of_hidden is None else of_hidden[: len(grad)].clone(), *copies]
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Freeing an old graph or kernel in the middle of a recording spoils it."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def _fill(padded: Tensor, values: Tensor) -> None:

@@ -14,7 +14,7 @@ def project(layers: Sequence[nn.Module], make: Callable[..., Tensor], *sources: 
     """
     made = make(*sources)
     # A compiler decides by itself what to keep.
-    if not torch.is_grad_enabled() or torch.compiler.is_compiling():
+    if not torch.is_grad_enabled() or torch.compiler.is_compiling() or not _repeatable(make):
         return _outputs(layers, made)
     # Checkpointing and offloading decide about saved tensors by hooks too, and only the innermost are called.
     if torch._C._autograd._top_saved_tensors_default_hooks(False) is not None:
@@ -22,6 +22,14 @@ def project(layers: Sequence[nn.Module], make: Callable[..., Tensor], *sources: 
     remake = _Remake(made, make, sources)
     with torch.autograd.graph.saved_tensors_hooks(remake.pack, remake.unpack):
         return _outputs(layers, made)
+
+
+def _repeatable(make: Callable[..., Tensor]) -> bool:
+    """Hooks would be called twice, and weights that `functional_call` has swapped in are gone by backward."""
+    if not isinstance(make, nn.Module):
+        return True
+    own = all(isinstance(weight, nn.Parameter) for weight in make._parameters.values())
+    return own and not (make._forward_hooks or make._forward_pre_hooks)
 
 
 class _Remake:

@@ -4,6 +4,7 @@ A graph has fixed sizes, so each pass is padded to the largest so far, with docu
 """
 
 import logging
+import weakref
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -46,6 +47,11 @@ def replay_blocks(model: nn.Module, enabled: bool = True) -> None:
         raise ValueError(f"CUDA graphs cannot be used, as {obstacle}.")
     assert isinstance(model, CausalLM)
     model.model.replay = _Replay(model) if enabled else None
+
+
+def is_replaying(model: nn.Module) -> bool:
+    """Whether `replay_blocks` is in force, and has not given up."""
+    return isinstance(model, CausalLM) and model.model.replay is not None
 
 
 class Capacity(NamedTuple):
@@ -93,7 +99,7 @@ def _tables(contexts: Sequence[Context]) -> list[Tensor]:
 class _Replay:
     def __init__(self, model: CausalLM) -> None:
         self._blocks, self._head_dim = _Blocks(model.model.layers), model.config.head_dim
-        self._given_up = False
+        self._decoder = weakref.proxy(model.model)
         self._capacity = Capacity()
         self._recording: Recording | None = None
         self._contexts: list[Context] = []
@@ -102,7 +108,8 @@ class _Replay:
         self._stream: torch.cuda.Stream | None = None
 
     def __call__(self, hidden: Tensor, contexts: Sequence[Context]) -> Tensor:
-        if self._given_up or not has_flash_kernel(hidden, self._head_dim):
+        if not has_flash_kernel(hidden, self._head_dim):
+            self._give_up("Attention has no flash kernel for this model on this device")
             return self._blocks(hidden, contexts)
         lengths = contexts[0].documents.offsets.diff().tolist()
         if not self._capacity.holds(lengths) or self._state(hidden) != self._recorded_state:
@@ -111,6 +118,10 @@ class _Replay:
             return self._blocks(hidden, contexts)
         self._set(contexts, lengths)
         return self._recording(hidden)
+
+    def _give_up(self, cause: str, level: int = logging.WARNING) -> None:
+        logger.log(level, "%s, so training goes on without CUDA graphs.", cause)
+        self._decoder.replay = None
 
     def _state(self, hidden: Tensor) -> object:
         """What a recording takes for granted."""
@@ -134,13 +145,9 @@ class _Replay:
             recording, plain, replayed = self._try(hidden, contexts, self._stream)
         torch.cuda.synchronize()
         if not torch.allclose(replayed.norms, plain.norms, rtol=_NORM_TOLERANCE, atol=1e-6, equal_nan=True):
-            logger.warning(
-                "CUDA graphs give another result on this machine, so the run goes on without them."
-            )
-            self._given_up = True
+            self._give_up("Replaying gives another result on this machine")
         elif replayed.seconds > _WORTHWHILE_TIME * plain.seconds:
-            logger.info("The GPU is kept busy without CUDA graphs, so the run goes on without them.")
-            self._given_up = True
+            self._give_up("The GPU is kept busy as it is", logging.INFO)
         else:
             self._recording, self._parameters = recording, list(self._blocks.parameters())
             self._recorded_state = self._state(hidden)

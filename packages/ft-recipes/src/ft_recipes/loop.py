@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 import ft_memory
+import ft_models
 from ft_recipes.batches import MicroBatch, count_targets, micro_batches
 from ft_recipes.config import Config
 from ft_recipes.data import Dataset, Example
@@ -81,6 +82,8 @@ class Loop:
                 group["lr"] = lr
             work = upcoming or self._work([data[row] for row in schedule.rows(step)])
             sums = self._step_until_it_fits(work, step)
+            if self.mechanics.cuda_graphs and not ft_models.is_replaying(self.model):
+                self.mechanics = replace(self.mechanics, cuda_graphs=False)
             # A GPU is still busy with this step. Reading its sums is the only time that the host waits for it.
             if step < schedule.steps:
                 upcoming = self._work([data[row] for row in schedule.rows(step + 1)])

@@ -139,6 +139,8 @@ def choose_mechanics(
             "float8=true needs bf16 compute on a CUDA device of capability 8.9 or more, such as an L4 or an H100. "
             f"This run computes in {str(compute_dtype).removeprefix('torch.')} on {device}. Remove it."
         )
+    if config.float8 and getattr(model, "experts", None):
+        logger.warning("float8 leaves out the experts, which hold most of this model's weights.")
     if isinstance(config.mlp_tile_tokens, int) and not isinstance(model, ModelConfig):
         raise InputError(
             f"mlp_tile_tokens works on ft's own model families, and transformers builds {config.model}. Remove it."

@@ -76,9 +76,13 @@ class Given:
     def pins(self) -> Settings:
         """With these, the planner can neither make up for a switch nor refuse it."""
         # A given config that the planner refused has resolved to nothing.
-        pinned = (self.resolved or self.undecided) | {"memory_budget": None}
-        # Pinned on, graphs would refuse each switch that saves memory.
-        return {key: value for key, value in pinned.items() if key != "cuda_graphs"}
+        return (self.resolved or self.undecided) | {"memory_budget": None}
+
+    def beside_graphs(self, settings: Settings) -> Settings:
+        """The settings, with CUDA graphs off if they are on and one of these rules them out."""
+        if self.is_on("cuda_graphs") and any(settings.get(key) is True for key in _mechanics(True)):
+            return settings | {"cuda_graphs": False}
+        return settings
 
 
 def changes_result(override: str) -> bool:
@@ -105,8 +109,8 @@ def preset(name: str, given: Given) -> Change:
     settings = given.undecided | {"memory_budget": None}
     for group in _savings(given) if name == "memory" else _speed_ups(given):
         with contextlib.suppress(InputError):
-            given.check(settings | group)
-            settings |= group
+            given.check(given.beside_graphs(settings | group))
+            settings = given.beside_graphs(settings | group)
     expands = name == "memory" and given.device.type == "cuda" and not _segments_expand()
     return Change(PRESETS[name], settings, _segments(True) if expands else None)
 

@@ -227,7 +227,7 @@ class Sweep:
             settings |= given.pins
             change = SWITCHES[slot.key](given) if slot.kind == "switch" else Change("as given, again", {})
         own = list(self._custom.get(slot.key, ()))
-        changed = given.changes(change.settings)
+        changed = given.changes(given.beside_graphs(change.settings))
         changed.pop("memory_budget", None)
         variables = change.environment or {}
         candidate = Candidate(
