@@ -18,7 +18,8 @@ _KEPT_HOLES, _KEPT_HOLES_PER_ACTIVATION = 16 * _MIB, 0.15
 
 CUDA_CONTEXT = 512 * _MIB
 _DECODED_TILE = 128 * _MIB
-_GPU_ALLOCATOR_WASTE = 0.1
+# On an H100 the allocator reserved 0.4 to 0.9 GiB more than it handed out.
+_GPU_ALLOCATOR_SLACK, _GPU_ALLOCATOR_WASTE = 384 * _MIB, 0.1
 
 
 def overhead(question: Question, mechanics: Mechanics, tokens: int, activations: float) -> float:
@@ -28,7 +29,8 @@ def overhead(question: Question, mechanics: Mechanics, tokens: int, activations:
     )
     if question.device_type != "cpu":
         decodes = quantized or mechanics.dtype != mechanics.compute_dtype
-        return CUDA_CONTEXT + decodes * _DECODED_TILE + _GPU_ALLOCATOR_WASTE * activations
+        reserved = _GPU_ALLOCATOR_SLACK + _GPU_ALLOCATOR_WASTE * activations
+        return CUDA_CONTEXT + decodes * _DECODED_TILE + reserved
     imports_compiler = (
         quantized
         or mechanics.compile
