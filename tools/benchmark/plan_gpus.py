@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from ft_recipes.planning.overhead import CUDA_CONTEXT
+from ft_recipes.planning.overhead import GPU_FIXED
 from ft_recipes.planning.search import MARGIN
 from tools.benchmark.options import benchmark_parser
 from tools.benchmark.plan_accuracy import plan
@@ -43,13 +43,13 @@ def main() -> None:
     for name in args.only:
         model, published, arguments = CASES[name]
         # torchtune's figures come from torch's allocator, which does not count CUDA's context.
-        budget = round((published * 2**30 + CUDA_CONTEXT) / (1 - MARGIN)) if published else 80 * 2**30
+        budget = round((published * 2**30 + GPU_FIXED) / (1 - MARGIN)) if published else 80 * 2**30
         common = f"model={args.configs / model}", "device=cuda", "batch_size=2", "stream_weights=false"
-        results[name] = result = plan(*arguments, *common, f"memory_budget={budget}")
+        results[name] = result = plan(*arguments, *common, f"memory_budget={budget}", "--no-longest-row")
         chosen = [
             key if value is True else f"{key}={value}" for key, value in result["settings"].items() if value
         ]
-        traced = (result["peak_memory_bytes"] - CUDA_CONTEXT) / 2**30
+        traced = (result["peak_memory_bytes"] - GPU_FIXED) / 2**30
         print(
             f"| {name} | {traced:.2f} | {published or ''} | {result['seconds']:.1f} | {', '.join(chosen)} |"
         )

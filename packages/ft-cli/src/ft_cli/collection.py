@@ -1,5 +1,6 @@
 """Pausing Python's garbage collector, which spends a sixth of a command's start on searching its imports."""
 
+import atexit
 import contextlib
 import gc
 from collections.abc import Iterator
@@ -14,3 +15,5 @@ def without_collection() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+        # Some extension modules report as a leak whatever is not collected at the end.
+        atexit.register(gc.unfreeze)

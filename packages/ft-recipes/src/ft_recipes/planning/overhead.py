@@ -16,10 +16,10 @@ _HOLES_OF_OFFLOADING = 32 * _MIB
 # Without a switch that saves memory, holes stay for the next pass to use.
 _KEPT_HOLES, _KEPT_HOLES_PER_ACTIVATION = 16 * _MIB, 0.15
 
-CUDA_CONTEXT = 512 * _MIB
+# CUDA's context, and the least that the allocator was seen to reserve on an H100 beyond what it handed out.
+GPU_FIXED = (512 + 384) * _MIB
 _DECODED_TILE = 128 * _MIB
-# On an H100 the allocator reserved 0.4 to 0.9 GiB more than it handed out.
-_GPU_ALLOCATOR_SLACK, _GPU_ALLOCATOR_WASTE = 384 * _MIB, 0.1
+_GPU_ALLOCATOR_WASTE = 0.1
 
 
 def overhead(question: Question, mechanics: Mechanics, tokens: int, activations: float) -> float:
@@ -29,8 +29,7 @@ def overhead(question: Question, mechanics: Mechanics, tokens: int, activations:
     )
     if question.device_type != "cpu":
         decodes = quantized or mechanics.dtype != mechanics.compute_dtype
-        reserved = _GPU_ALLOCATOR_SLACK + _GPU_ALLOCATOR_WASTE * activations
-        return CUDA_CONTEXT + decodes * _DECODED_TILE + reserved
+        return GPU_FIXED + decodes * _DECODED_TILE + _GPU_ALLOCATOR_WASTE * activations
     imports_compiler = (
         quantized
         or mechanics.compile
