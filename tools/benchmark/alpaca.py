@@ -6,9 +6,9 @@ import tempfile
 from pathlib import Path
 
 from tools.benchmark.contest import Contest, Workload
+from tools.benchmark.options import MODEL
 from tools.benchmark.rows import write_rows
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROWS, STEP_ROWS = 64, 4
 
 

@@ -16,8 +16,8 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import NamedTuple
 
-from tools.benchmark.alpaca import MODEL
 from tools.benchmark.machine import describe_hardware
+from tools.benchmark.options import MODEL
 
 
 class Start(NamedTuple):

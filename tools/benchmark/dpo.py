@@ -4,14 +4,13 @@ import tempfile
 from pathlib import Path
 
 from tools.benchmark.machine import has_native_bf16
-from tools.benchmark.options import FT_LORA, benchmark_parser
+from tools.benchmark.options import FT_LORA, MODEL, benchmark_parser
 from tools.benchmark.pairs import read_pairs
 from tools.benchmark.report import Columns, publish
 from tools.benchmark.rows import write_rows
 from tools.benchmark.runs import Run, ft_command, worker_command
 from tools.benchmark.turns import run_in_turns
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STEP_PAIRS, LR = 2, 1e-4
 FT = {"ft": [], "ft-checkpointing": ["enable_activation_checkpointing=true"]}
 # TRL has turned `padding_free` off for DPO, and in one epoch `precompute_ref_log_probs` only moves work.

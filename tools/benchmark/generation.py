@@ -3,7 +3,6 @@
 The candidates take turns in one process, and each is given its fastest turn. The time covers the prompt too.
 """
 
-import json
 import tempfile
 import time
 from collections.abc import Callable
@@ -18,9 +17,8 @@ from ft_recipes.mechanics import DTYPES
 from ft_recipes.results.conversation import Sampling, Speaker
 from ft_recipes.results.result import find_result
 from tools.benchmark.machine import describe_hardware, versions
-from tools.benchmark.options import benchmark_parser
+from tools.benchmark.options import MODEL, benchmark_parser, save_json
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "Write a long story about a lighthouse keeper who finds a message in a bottle."
 # What each one computes in, and whether it has an adapter.
 CANDIDATES = {
@@ -118,9 +116,8 @@ def main() -> None:
             print(
                 f"- Tokens/s, {ours} over {theirs}: {speeds[ours] / speeds[theirs]:.2f}×, with {same} tokens"
             )
-    if args.json:
-        record = {"hardware": describe_hardware(), "versions": versions(), "tokens_per_s": speeds}
-        args.json.write_text(json.dumps(record, indent=2) + "\n")
+    record = {"hardware": describe_hardware(), "versions": versions(), "tokens_per_s": speeds}
+    save_json(args.json, record)
 
 
 if __name__ == "__main__":

@@ -3,8 +3,8 @@
 import tempfile
 from pathlib import Path
 
-from tools.benchmark.alpaca import MODEL, STEP_ROWS, add_data_option, read_rows
-from tools.benchmark.options import benchmark_parser
+from tools.benchmark.alpaca import STEP_ROWS, add_data_option, read_rows
+from tools.benchmark.options import MODEL, benchmark_parser
 from tools.benchmark.report import SPEED_AND_MEMORY, compare, publish, require_same_tokens
 from tools.benchmark.rows import write_rows
 from tools.benchmark.runs import worker_command

@@ -4,12 +4,11 @@ import csv
 import tempfile
 from pathlib import Path
 
-from tools.benchmark.options import FT_LORA, benchmark_parser
+from tools.benchmark.options import FT_LORA, MODEL, benchmark_parser
 from tools.benchmark.report import Columns, publish, require_same_tokens
 from tools.benchmark.rows import write_rows
 from tools.benchmark.runs import Run, run_alone, run_ft, trl_command
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Neighbouring rows describe the same restaurant, so take every twentieth and hold out the end of the file.
 STRIDE = 20
 FIRST_HELD_OUT = 3840

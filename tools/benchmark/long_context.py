@@ -4,12 +4,11 @@ Every run checkpoints its activations. The fixed part is the peak with a row of 
 if the memory above it is level per token. `ft plan` is treated in the same way, with its own fixed part.
 """
 
-import json
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from tools.benchmark.options import benchmark_parser, positive
+from tools.benchmark.options import benchmark_parser, positive, save_json
 from tools.benchmark.plan_accuracy import plan
 from tools.benchmark.random_model import write_random_model
 from tools.benchmark.report import print_table
@@ -68,8 +67,7 @@ def main() -> None:
         headings += [f"{label}: peak MiB", "KiB a token", "Planned MiB", "Planned KiB a token"]
     cells = {f"{n:,}": [cell for name in names for cell in growth_cells(results[name], n)] for n in lengths}
     print_table("Long context: one LoRA step with checkpointing", headings, cells, {})
-    if args.json:
-        args.json.write_text(json.dumps({"overrides": args.overrides, "peaks": results}, indent=2) + "\n")
+    save_json(args.json, {"overrides": args.overrides, "peaks": results})
 
 
 if __name__ == "__main__":

@@ -9,9 +9,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tools.benchmark.alpaca import MODEL, add_data_option, read_rows
+from tools.benchmark.alpaca import add_data_option, read_rows
 from tools.benchmark.contest import Contest, Workload
 from tools.benchmark.labelling import label_text, load_tokenizer
+from tools.benchmark.options import MODEL
 from tools.benchmark.rows import write_rows
 
 ROW_TOKENS = 2048

@@ -7,7 +7,6 @@ dpo: the reward margin, on the pairs that were trained on and on held-out ones.
 Each saved result is loaded again and scored from its whole logits, without the fused losses.
 """
 
-import json
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -21,12 +20,12 @@ import ft_peft
 from ft_recipes.data import DatasetConfig, Example, load_data
 from tools.benchmark.learning import split
 from tools.benchmark.machine import describe_hardware, versions
-from tools.benchmark.options import benchmark_parser
+from tools.benchmark.options import MODEL, benchmark_parser, save_json
 from tools.benchmark.pairs import read_pairs
 from tools.benchmark.rows import write_rows
 from tools.benchmark.runs import finish, ft_command, start
 
-MODEL, TEACHER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 BETA = 0.1
 PAIR_CHARACTERS = 1800
 Figures = dict[str, float]
@@ -161,8 +160,7 @@ def main() -> None:
             results[method] = getattr(experiments, method)()
         for measure, value in results[method].items():
             print(f"| {method} | {measure} | {value:.4f} |", flush=True)
-    if args.json:
-        args.json.write_text(json.dumps({"versions": versions(), "results": results}, indent=2) + "\n")
+    save_json(args.json, {"versions": versions(), "results": results})
 
 
 if __name__ == "__main__":

@@ -1,9 +1,11 @@
 """The command-line options that every benchmark has, and those that every peer's worker has."""
 
 import argparse
+import json
 from collections.abc import Collection
 from pathlib import Path
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LORA_RANK, LORA_ALPHA = 8, 16
 FT_LORA = [f"lora.rank={LORA_RANK}", f"lora.alpha={LORA_ALPHA}", "lora.targets=all"]
 
@@ -25,6 +27,12 @@ def benchmark_parser(description: str | None, candidates: Collection[str]) -> ar
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every figure to this file")
     return parser
+
+
+def save_json(file: Path | None, figures: object) -> None:
+    """Write the file that `--json` names, if it was given."""
+    if file:
+        file.write_text(json.dumps(figures, indent=2) + "\n")
 
 
 def worker_parser(description: str | None, *more_flags: str) -> argparse.ArgumentParser:

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from tools.benchmark.options import benchmark_parser
+from tools.benchmark.options import benchmark_parser, save_json
 from tools.benchmark.random_model import write_random_model
 from tools.benchmark.rows import write_text_rows
 from tools.benchmark.runs import run_ft
@@ -96,8 +96,7 @@ def main() -> None:
     print(
         f"\nOver {len(errors)} settings: median error {statistics.median(errors):.1%}, worst {max(errors):.1%}."
     )
-    if args.json:
-        args.json.write_text(json.dumps(results, indent=2) + "\n")
+    save_json(args.json, results)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,10 @@
 """Peaks that `ft plan` traces for GPUs, beside those that torchtune publishes. No GPU is used."""
 
-import json
 from pathlib import Path
 
 from ft_recipes.planning.overhead import GPU_FIXED
 from ft_recipes.planning.search import MARGIN
-from tools.benchmark.options import benchmark_parser
+from tools.benchmark.options import benchmark_parser, save_json
 from tools.benchmark.plan_accuracy import plan
 
 NF4, PAGED = "lora.quantize_base=nf4", "optimizer.name=paged_adamw_8bit"
@@ -53,8 +52,7 @@ def main() -> None:
         print(
             f"| {name} | {traced:.2f} | {published or ''} | {result['seconds']:.1f} | {', '.join(chosen)} |"
         )
-    if args.json:
-        args.json.write_text(json.dumps(results, indent=2) + "\n")
+    save_json(args.json, results)
 
 
 if __name__ == "__main__":

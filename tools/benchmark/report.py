@@ -1,11 +1,11 @@
 """Prints a benchmark's results as Markdown and saves them as JSON."""
 
-import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
 from tools.benchmark.machine import describe_hardware, versions
+from tools.benchmark.options import save_json
 from tools.benchmark.runs import Run
 
 Columns = Mapping[str, Callable[[Run], str]]
@@ -58,13 +58,12 @@ def publish(
 ) -> None:
     cells = {name: [cell(run) for cell in columns.values()] for name, run in runs.items()}
     print_table(title, ["Candidate", *columns], cells, ratios)
-    if json_file:
-        results = {name: asdict(run) for name, run in runs.items()}
-        record = {
-            "title": title,
-            "hardware": describe_hardware(),
-            "versions": versions(),
-            "runs": results,
-            "ratios": ratios,
-        }
-        json_file.write_text(json.dumps(record, indent=2) + "\n")
+    results = {name: asdict(run) for name, run in runs.items()}
+    record = {
+        "title": title,
+        "hardware": describe_hardware(),
+        "versions": versions(),
+        "runs": results,
+        "ratios": ratios,
+    }
+    save_json(json_file, record)

@@ -4,7 +4,6 @@ That is when the first line of metrics.jsonl appears, less that step's own secon
 cache and `ft-warm` a filled one. `import-torch` is the least that any candidate could take.
 """
 
-import json
 import statistics
 import subprocess
 import sys
@@ -13,8 +12,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from tools.benchmark.alpaca import MODEL, STEP_ROWS, add_data_option, read_rows
-from tools.benchmark.options import benchmark_parser, positive
+from tools.benchmark.alpaca import STEP_ROWS, add_data_option, read_rows
+from tools.benchmark.options import MODEL, benchmark_parser, positive, save_json
 from tools.benchmark.report import print_table
 from tools.benchmark.rows import read_jsonl, write_rows
 from tools.benchmark.runs import Command, InEnvironment, ft_command, start, trl_command
@@ -85,8 +84,7 @@ def main() -> None:
     }
     title = f"Seconds to the first step, over {args.repeats} launches"
     print_table(title, ["Candidate", "Median", "Least", "Most"], cells, ratios)
-    if args.json:
-        args.json.write_text(json.dumps({"seconds": seconds, "ratios": ratios}, indent=2) + "\n")
+    save_json(args.json, {"seconds": seconds, "ratios": ratios})
 
 
 if __name__ == "__main__":
