@@ -1,7 +1,6 @@
 """LoRA on one GPU, against transformers + PEFT: bf16, rank 16 on all projections, 2 x 2,048 tokens a step."""
 
 import importlib.util
-import json
 import math
 import re
 import sys
@@ -14,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tools.benchmark.options import benchmark_parser
+from tools.benchmark.options import benchmark_parser, save_json
 from tools.benchmark.report import require_same_tokens
 from tools.benchmark.rows import write_text_rows
 from tools.benchmark.runs import ROOT, Command, Run, run_alone
@@ -57,8 +56,8 @@ SHAPES = {
 TOY = {"toy": Shape(qwen3(width=64, inner=128, blocks=2, heads=8, tied=True) | {"vocab_size": 272}, 32, 5)}
 CANDIDATES = {
     "peft": Candidate("transformers + PEFT", (), ("peft",)),
-    "ft": Candidate("ft, defaults", ()),
-    "ft-compile": Candidate("ft, `compile=true`", ("compile=true",), ("triton",)),
+    "ft": Candidate("ft", ("compile=false", "cuda_graphs=auto")),
+    "ft-compile": Candidate("ft, `compile=true`", ("compile=true", "cuda_graphs=auto"), ("triton",)),
     "ft-float8": Candidate(
         "ft, `compile=true float8=true`", ("compile=true", "float8=true"), ("triton", "torchao")
     ),
@@ -88,17 +87,12 @@ def ruled_out(name: str, shape: Shape, device: str) -> str | None:
     return None
 
 
-def steady_rate(run: Run) -> float:
-    steps = run.steps[WARM_UP_STEPS:]
-    return sum(step["tokens"] for step in steps) / sum(step["seconds"] for step in steps)
-
-
 def table_rows(shape: str, runs: Mapping[str, Run]) -> list[str]:
     peer, lines = runs.get("peft"), []
     for name, run in runs.items():
-        speed, memory = f"{steady_rate(run):,.0f}", f"{run.peak_bytes / 2**30:.1f}"
+        speed, memory = f"{run.rate_after(WARM_UP_STEPS):,.0f}", f"{run.peak_bytes / 2**30:.1f}"
         if peer and run is not peer:
-            speed += f" ({steady_rate(run) / steady_rate(peer):.2f}×)"
+            speed += f" ({run.rate_after(WARM_UP_STEPS) / peer.rate_after(WARM_UP_STEPS):.2f}×)"
             memory += f" ({run.peak_bytes / peer.peak_bytes:.2f}×)"
         warm_up = sum(step["seconds"] for step in run.steps[:WARM_UP_STEPS])
         cells = shape, CANDIDATES[name].label, speed, memory, f"{warm_up:.0f}", f"{run.first_loss:.3f}"
@@ -169,11 +163,10 @@ def main() -> None:
         results[title], failed = measure(title, shape, args.only, device)
         failures += failed
     print(text := table(results, device))
-    if args.json:
-        figures = {
-            title: {name: asdict(run) for name, run in runs.items()} for title, runs in results.items()
-        }
-        args.json.write_text(json.dumps(figures, indent=2) + "\n")
+    save_json(
+        args.json,
+        {title: {name: asdict(run) for name, run in runs.items()} for title, runs in results.items()},
+    )
     if failures:
         raise SystemExit(f"{PAGE.name} is unchanged, as these failed: {'; '.join(failures)}")
     if shapes == SHAPES and args.only == list(CANDIDATES):

@@ -12,7 +12,7 @@ from tools.benchmark.options import benchmark_parser
 from tools.benchmark.random_model import write_random_model
 from tools.benchmark.report import publish
 from tools.benchmark.rows import write_text_rows
-from tools.benchmark.runs import Run, ft_command
+from tools.benchmark.runs import ft_command
 from tools.benchmark.shapes import llama
 from tools.benchmark.turns import run_in_turns
 
@@ -39,10 +39,6 @@ CANDIDATES = {
 }
 
 
-def steady_speed(run: Run) -> float:
-    return sum(step["tokens"] for step in run.steps[1:]) / sum(step["seconds"] for step in run.steps[1:])
-
-
 def main() -> None:
     args = benchmark_parser(__doc__, BUDGETS).parse_args()
     with tempfile.TemporaryDirectory() as temporary:
@@ -67,7 +63,7 @@ def main() -> None:
 
     first = next(iter(runs.values()))
     columns = {
-        "Steady tokens/s": lambda run: f"{steady_speed(run):.0f}",
+        "Steady tokens/s": lambda run: f"{run.rate_after(1):.0f}",
         "Peak MiB": lambda run: f"{run.peak_bytes / 2**20:.0f}",
         "Largest change of a loss": lambda run: (
             f"{max(abs(a['loss'] - b['loss']) for a, b in zip(run.steps, first.steps, strict=True)):.0e}"
@@ -77,8 +73,8 @@ def main() -> None:
         ),
     }
     ratios = {
-        f"Steady tokens/s, auto at {budget} over {rival}": steady_speed(runs[budget])
-        / steady_speed(runs[rival])
+        f"Steady tokens/s, auto at {budget} over {rival}": runs[budget].rate_after(1)
+        / runs[rival].rate_after(1)
         for budget, rival in rivals.items()
     }
     publish(

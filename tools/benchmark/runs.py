@@ -54,6 +54,10 @@ class Run:
     def tokens_per_s(self) -> float:
         return float(self.summary["tokens_per_s"])
 
+    def rate_after(self, warm_up_steps: int) -> float:
+        steps = self.steps[warm_up_steps:]
+        return sum(step["tokens"] for step in steps) / sum(step["seconds"] for step in steps)
+
     @property
     def peak_bytes(self) -> int:
         return int(self.summary["peak_memory_bytes"])

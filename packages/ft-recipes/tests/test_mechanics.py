@@ -328,7 +328,8 @@ def test_under_lora_each_kind_of_checkpointing_keeps_less(train, monkeypatch, gr
 
     plain = kept()
     assert 0 < kept(SWITCHES["checkpoint"]) < 0.2 * plain
-    assert kept("selective_checkpointing=true") < 0.9 * plain
+    # A compiled block makes its norms and activations again anyway.
+    assert kept("selective_checkpointing=true") < (1 if compile == "true" else 0.9) * plain
 
 
 @pytest.mark.slow

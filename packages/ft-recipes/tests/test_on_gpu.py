@@ -188,7 +188,7 @@ def test_graphs_that_compute_something_else_are_given_up(train, replays, monkeyp
 
 
 def test_auto_takes_graphs_in_a_long_run_and_goes_on_if_recording_fails(train, replays, monkeypatch, caplog):
-    keys = *BF16, CUDA, "epochs=10", "optimizer.lr=1e-3"
+    keys = *BF16, CUDA, "epochs=10", "optimizer.lr=1e-3", "cuda_graphs=auto"
     replayed = train(*keys)
     assert len(replays) == 30
 

@@ -121,7 +121,9 @@ def test_a_tighter_budget_gets_more_savings_and_what_was_set_stays(eight_billion
     ids=str,
 )
 def test_auto_takes_cuda_graphs_where_they_apply_and_repay(deep, keys, chosen):
-    config = ft_recipes.load_config("lora-single", None, [*deep, "epochs=20", "dtype=bf16", *keys])
+    config = ft_recipes.load_config(
+        "lora-single", None, [*deep, "epochs=20", "dtype=bf16", "cuda_graphs=auto", *keys]
+    )
     on_gpu = config.model_copy(update={"device": "cuda", "memory_budget": "8GiB"})
     question = ask("lora-single", on_gpu, 1, 1, None)
 
@@ -154,7 +156,7 @@ def test_when_nothing_fits_the_least_budget_does_and_so_does_the_advised_change(
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "budget", "processes"),
-    [("lora-single", 24, 1), ("full-single", 60, 1), ("dpo-single", 24, 1), ("full-distributed", 36, 4)],
+    [("lora-single", 12, 1), ("full-single", 60, 1), ("dpo-single", 24, 1), ("full-distributed", 28, 4)],
 )
 def test_the_longest_row_fits_and_a_longer_one_does_not(eight_billion, recipe, budget, processes):
     def plan(*overrides, **options):
@@ -171,7 +173,7 @@ def test_the_longest_row_fits_and_a_longer_one_does_not(eight_billion, recipe, b
 
 def test_a_refusal_names_the_longest_row_that_fits(tiny_model):
     def plan(*overrides):
-        arguments = [f"model={tiny_model()}", "device=xpu", "batch_size=1", "memory_budget=540MiB"]
+        arguments = [f"model={tiny_model()}", "device=xpu", "batch_size=1", "memory_budget=924MiB"]
         fixed = [f"{key}=false" for key in SWITCHES]
         return CliRunner().invoke(main, ["plan", "lora-single", *arguments, *fixed, *overrides])
 

@@ -1,4 +1,7 @@
-"""A module's forward and backward, recorded once as two CUDA graphs and replayed on new values."""
+"""A module's forward and backward, recorded once as two CUDA graphs and replayed on new values.
+
+It has never run on a GPU.
+"""
 
 import contextlib
 import gc

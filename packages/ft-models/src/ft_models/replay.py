@@ -1,6 +1,7 @@
 """Replaying the decoder's blocks as CUDA graphs, where launching their kernels takes longer than running them.
 
 A graph has fixed sizes, so each pass is padded to the largest so far, with documents that get no gradient.
+It has never run on a GPU.
 """
 
 import logging

@@ -154,7 +154,7 @@ class Config(Section):
     compute_dtype: Dtype = "auto"
     micro_batch_tokens: Literal["auto"] | Count = "auto"
     compile: Switch = "auto"
-    cuda_graphs: Switch = "auto"
+    cuda_graphs: Switch = False
     enable_activation_checkpointing: Switch = "auto"
     checkpointed_blocks: Count | None = None
     selective_checkpointing: bool = False
