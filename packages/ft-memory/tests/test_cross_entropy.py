@@ -72,3 +72,12 @@ def test_a_second_backward_is_an_error_and_not_a_wrong_gradient():
     loss.backward(retain_graph=True)
     with pytest.raises(RuntimeError, match="only once"):
         loss.backward()
+
+
+@pytest.mark.parametrize("threads", [2, 3, 7])
+def test_the_heads_rows_are_split_among_any_number_of_threads(monkeypatch, threads):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    monkeypatch.setattr(tiled, "_CPU_TILE_ELEMENTS", 32 * 800)
+    x, weight = torch.randn(20, 32), torch.randn(2000, 32).bfloat16()
+
+    torch.testing.assert_close(tiled.project(x, weight), x @ weight.float().T)
