@@ -174,7 +174,7 @@ def test_the_longest_row_fits_and_a_longer_one_does_not(eight_billion, recipe, b
 def test_a_refusal_names_the_longest_row_that_fits(tiny_model):
     def plan(*overrides):
         arguments = [f"model={tiny_model()}", "device=xpu", "batch_size=1", "memory_budget=924MiB"]
-        fixed = [f"{key}=false" for key in SWITCHES]
+        fixed = [*(f"{key}=false" for key in SWITCHES), "mlp_tile_tokens=null"]
         return CliRunner().invoke(main, ["plan", "lora-single", *arguments, *fixed, *overrides])
 
     longest = int(re.search(r"row that fits is max_seq_len=(\d+)", plan("max_seq_len=4096").stderr)[1])

@@ -8,7 +8,7 @@ import logging
 import weakref
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -100,7 +100,7 @@ def _tables(contexts: Sequence[Context]) -> list[Tensor]:
 class _Replay:
     def __init__(self, model: CausalLM) -> None:
         self._blocks, self._head_dim = _Blocks(model.model.layers), model.config.head_dim
-        self._decoder = weakref.proxy(model.model)
+        self._decoder: Any = weakref.proxy(model.model)
         self._capacity = Capacity()
         self._recording: Recording | None = None
         self._contexts: list[Context] = []

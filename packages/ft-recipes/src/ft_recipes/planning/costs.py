@@ -53,7 +53,7 @@ class Costs:
     def per_token(self, mechanics: Mechanics, pass_tokens: int) -> float:
         question, prices, model = self.question, self._prices, self.question.architecture
         products = 2 if question.config.lora else 3
-        flops = 2 * products * (self.block_parameters + model.vocab_size * model.hidden_size)
+        flops: float = 2 * products * (self.block_parameters + model.vocab_size * model.hidden_size)
         flops += 2 * _RECOMPUTED * self.block_parameters * mechanics.checkpointed_blocks / question.blocks
         fixed = prices.pass_tokens + mechanics.stream_weights * prices.streamed_pass_tokens
         flops *= 1 + fixed / pass_tokens
