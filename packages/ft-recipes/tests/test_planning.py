@@ -173,7 +173,7 @@ def test_the_longest_row_fits_and_a_longer_one_does_not(eight_billion, recipe, b
 
 def test_a_refusal_names_the_longest_row_that_fits(tiny_model):
     def plan(*overrides):
-        arguments = [f"model={tiny_model()}", "device=xpu", "batch_size=1", "memory_budget=924MiB"]
+        arguments = [f"model={tiny_model()}", "device=xpu", "batch_size=1", "memory_budget=940MiB"]
         fixed = [*(f"{key}=false" for key in SWITCHES), "mlp_tile_tokens=null"]
         return CliRunner().invoke(main, ["plan", "lora-single", *arguments, *fixed, *overrides])
 
