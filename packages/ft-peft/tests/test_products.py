@@ -45,6 +45,14 @@ def test_layers_give_together_what_they_give_alone(options):
     )
 
 
+def test_a_gpus_order_of_products_gives_the_cpus_result(monkeypatch):
+    layers = adapted()
+    on_cpu = results(layers, lambda x: layers[0].forward_together(list(layers), x))
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
+
+    torch.testing.assert_close(results(layers, lambda x: layers[0].forward_together(list(layers), x)), on_cpu)
+
+
 def test_a_layer_with_a_hook_is_called_by_itself():
     layers = adapted()
     layers[1].register_forward_hook(lambda _, __, output: output * 0)

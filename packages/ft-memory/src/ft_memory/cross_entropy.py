@@ -70,10 +70,5 @@ def cross_entropy_(logits: Tensor, targets: Tensor) -> Tensor:
     logits.sub_(logits.amax(1, keepdim=True))
     chosen = logits.gather(1, targets)
     total = logits.exp_().sum(1, keepdim=True)
-    logits.div_(total)
-    # Compiled for a GPU, a scatter writes all logits out in fp32. For a CPU, torch 2.11 cannot compile the other way.
-    if torch.compiler.is_compiling() and not logits.is_cpu:
-        logits.sub_((torch.arange(logits.shape[1], device=logits.device) == targets).float())
-    else:
-        logits.scatter_add_(1, targets, torch.full_like(chosen, -1))
+    logits.div_(total).scatter_add_(1, targets, torch.full_like(chosen, -1))
     return total.log() - chosen

@@ -71,10 +71,11 @@ def _compiles(device: torch.device) -> bool:
 
 
 def may_compile(config: Config, architecture: ft_models.Architecture, device: torch.device | None) -> bool:
-    """Another library's model may not compile whole."""
+    """Another library's model may not compile whole. That compiled dropout draws alike is known only on a CPU."""
     return (
         config.compile == "auto"
         and isinstance(architecture, ft_models.ModelConfig)
+        and not (config.lora and config.lora.dropout)
         and (device is None or (device.type in ("cpu", "cuda") and not ft_memory.missing_compiler(device)))
     )
 
