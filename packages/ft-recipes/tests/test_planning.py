@@ -193,12 +193,13 @@ def test_sharding_divides_the_weights_and_the_optimizer(eight_billion):
     assert not torch.distributed.is_initialized()
 
 
-def test_only_a_long_run_compiles(eight_billion):
+def test_only_a_long_run_compiles_and_never_with_dropout(eight_billion):
     def compiles(*overrides):
         return eight_billion("lora-single", "memory_budget=80GiB", *overrides).settings["compile"]
 
     assert not compiles()
-    assert compiles("max_steps=100000", "lora.dropout=0.1")
+    assert compiles("max_steps=100000")
+    assert not compiles("max_steps=100000", "lora.dropout=0.1")
 
 
 @pytest.mark.slow
