@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ft_models import banded_attention
+from ft_models import banded_attention, cpu_attention
 from ft_models.transfer import send
 
 # The window of a layer that has none. A number, so that both kinds of layer share a compiled graph.
@@ -130,14 +130,12 @@ class _Kernels(NamedTuple):
     def forward(self, *streams: Tensor) -> tuple[Tensor, ...]:
         if not self._fused(streams[0]):
             return banded_attention.forward(streams, *self)
-        kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-        return kernel(*streams, 0.0, True, scale=self.scale)
+        return cpu_attention.forward(streams, self.scale)
 
     def backward(self, *streams: Tensor) -> tuple[Tensor, ...]:
         if not self._fused(streams[0]):
             return banded_attention.backward(streams, *self)
-        kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
-        return kernel(*streams, 0.0, True, scale=self.scale)
+        return cpu_attention.backward(streams, self.scale)
 
 
 # The loop over documents is one operator. Compilers then need not look inside it, and backward keeps the
