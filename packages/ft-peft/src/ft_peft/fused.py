@@ -35,7 +35,7 @@ class _Products(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         ctx.count, ctx.columns, ctx.factors = count, x.shape[1], 0 if a is None else count
         bs, weights = rest[: ctx.factors], kernels.in_groups(rest[ctx.factors :], count)
-        low = None if a is None else (x if dropped is None else dropped) @ a.T
+        low = None if a is None else _narrow_product(x if dropped is None else dropped, a.T)
         needs_x = any(ctx.needs_input_grad[4 + ctx.factors :]) or (a is not None and dropped is None)
         ctx.save_for_backward(x if needs_x else None, dropped, a, low, *rest)
         if low is None:
@@ -53,7 +53,7 @@ class _Products(torch.autograd.Function):
         if a is not None:
             lows, parts = low.split([b.shape[1] for b in bs], 1), []
             for index, grad in enumerate(grads):
-                parts.append(grad @ bs[index])
+                parts.append(_narrow_product(grad, bs[index]))
                 grad_rest[index] = _b_gradient(grad, lows[index]) if wants_rest[index] else None
             grad_low = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
             grad_a = grad_low.T @ (x if dropped is None else dropped) if wants_a else None
@@ -66,6 +66,11 @@ class _Products(torch.autograd.Function):
             if wants_rest[place]:
                 grad_rest[place] = (grad.T @ x).to(rest[place].dtype)
         return grad_x, grad_dropped, grad_a, None, *grad_rest
+
+
+def _narrow_product(left: Tensor, right: Tensor) -> Tensor:
+    """A CPU's kernel for results of under 16 columns takes up to twice as long as that for their transpose."""
+    return (right.T @ left.T).T if left.is_cpu and right.shape[1] < 16 else left @ right
 
 
 def _b_gradient(grad: Tensor, low: Tensor) -> Tensor:
