@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 ACTIVATIONS = ("silu", "gelu_pytorch_tanh")
 Norm = Callable[[Tensor], Tensor]
+_SPARE_ELEMENTS = 128
 
 
 def unchanged(hidden: Tensor) -> Tensor:
@@ -36,6 +37,14 @@ def _fresh(result: Tensor) -> Tensor:
     return result.clone() if torch.compiler.is_compiling() else result
 
 
+def _scaled(hidden: Tensor, factors: Tensor) -> Tensor:
+    """The product is soon freed, and glibc puts a tensor of its size only into a slightly larger hole."""
+    if not hidden.is_cpu or torch.compiler.is_compiling():
+        return hidden * factors
+    roomy = hidden.new_empty(hidden.numel() + _SPARE_ELEMENTS).resize_(hidden.shape)
+    return torch.mul(hidden, factors, out=roomy)
+
+
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -43,7 +52,7 @@ class _RMSNorm(torch.autograd.Function):
         length = torch.linalg.vector_norm(wide, dim=-1, keepdim=True)
         inverse_rms = (length.square() / wide.shape[-1] + eps).rsqrt()
         ctx.save_for_backward(hidden, weight, inverse_rms)
-        return _fresh((wide * inverse_rms).mul_(weight.float()).to(hidden.dtype))
+        return _fresh(_scaled(wide, inverse_rms).mul_(weight.float()).to(hidden.dtype))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:

@@ -18,6 +18,7 @@ from ft_peft import int4, nf4
 # A decoded tile stays in a CPU's last cache and is served from the heap, without page faults.
 _CPU_TILE_ELEMENTS = 2**22
 _ACCELERATOR_TILE_ELEMENTS = 2**26
+_SPARE_ELEMENTS = 64
 _scratch = threading.local()
 
 
@@ -70,11 +71,18 @@ def merged_tiles(
 
 def _linear(x: Tensor, stored: list[Tensor], low: Tensor | None, up: Tensor | None) -> Tensor:
     """x W^T + low up"""
-    output = x.new_empty(x.shape[0], stored[0].shape[0])
+    output = _roomy_matrix(x, x.shape[0], stored[0].shape[0])
     with _adding(output, low, up) as begun:
         for rows, tile in tiles(stored, x.shape[1], x.dtype):
             _columns(output, rows).addmm_(x, tile.T, beta=begun)
     return output
+
+
+def _roomy_matrix(like: Tensor, rows: int, columns: int) -> Tensor:
+    """Most outputs are soon freed, and glibc puts a tensor of their size only into a slightly larger hole."""
+    if not like.is_cpu:
+        return like.new_empty(rows, columns)
+    return like.new_empty(rows * columns + _SPARE_ELEMENTS).resize_(rows, columns)
 
 
 def _linear_backward(
