@@ -27,6 +27,16 @@ def test_it_is_as_accurate_as_bitsandbytes_with_exact_scales(outlier):
     assert (ours - original)[:, 64:].norm() < 1.02 * (theirs - original)[:, 64:].norm()
 
 
+@pytest.mark.parametrize("chunk", [50, 1000, 2**20])
+def test_the_cpu_decodes_every_byte_exactly_as_bitsandbytes(monkeypatch, chunk):
+    monkeypatch.setattr(nf4, "_CHUNK_ELEMENTS", chunk)
+    codes, *scales = nf4.encode(weight(37, 128))
+    codes = torch.arange(codes.numel()).remainder(256).byte().view_as(codes)
+    theirs = nf4._kernel()(codes, nf4._scales(*scales).flatten(), 64, "nf4", (37, 128), torch.float32)
+
+    assert torch.equal(nf4.decode(codes, *scales, 100, torch.float32), theirs[:, :100])
+
+
 def test_odd_widths_and_zero_rows_survive():
     original = weight(3, 70)
     original[1] = 0

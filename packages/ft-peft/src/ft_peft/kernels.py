@@ -32,15 +32,22 @@ def decode(stored: Sequence[Tensor], columns: int, dtype: torch.dtype) -> Tensor
 
 
 def _decode_tile(stored: Sequence[Tensor], columns: int, dtype: torch.dtype) -> Tensor:
-    """On a CPU, a plain weight is widened into one reused buffer, which is already in the cache."""
-    weight = stored[0]
-    widens = len(stored) == 1 and weight.is_cpu and dtype == torch.float32 != weight.dtype
-    if not widens or isinstance(weight, FakeTensor):
+    """On a CPU, a plain or NF4 weight becomes fp32 in one reused buffer, which is already in the cache."""
+    first = stored[0]
+    widens = len(stored) != 2 and first.is_cpu and dtype == torch.float32 != first.dtype
+    if not widens or isinstance(first, FakeTensor):
         return decode(stored, columns, dtype)
-    if len(getattr(_scratch, "values", ())) < weight.numel():
+    if len(stored) == 1:
+        return _reused_matrix(*first.shape).copy_(first)
+    return nf4.decode_into(_reused_matrix(len(first), 2 * first.shape[1]), *stored)[:, :columns]
+
+
+def _reused_matrix(rows: int, columns: int) -> Tensor:
+    size = rows * columns
+    if len(getattr(_scratch, "values", ())) < size:
         with torch.inference_mode(False):
-            _scratch.values = weight.new_empty(max(weight.numel(), _CPU_TILE_ELEMENTS), dtype=dtype)
-    return _scratch.values[: weight.numel()].view(weight.shape).copy_(weight)
+            _scratch.values = torch.empty(max(size, _CPU_TILE_ELEMENTS), dtype=torch.float32, device="cpu")
+    return _scratch.values[:size].view(rows, columns)
 
 
 def tiles(stored: Sequence[Tensor], columns: int, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:

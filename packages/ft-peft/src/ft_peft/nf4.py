@@ -11,16 +11,24 @@ That is 4.125 + 16 / columns bits a weight. The square keeps small blocks precis
 """
 
 import functools
+import threading
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._subclasses import FakeTensor
 
 BLOCK = 64
+# What each code stands for, from the QLoRA paper (Dettmers et al., 2023).
+_LEVELS = (
+    *(-1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0),
+    *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
+)
 # Fine enough that a value gets the second-nearest code only when it is within 1e-4 of a boundary.
 _BINS_PER_UNIT = 8192
 _CHUNK_ELEMENTS = 2**20
+_scratch = threading.local()
 
 
 def empty(rows: int, columns: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
@@ -60,9 +68,34 @@ def decode(
     codes: Tensor, block_codes: Tensor, row_scales: Tensor, columns: int, dtype: torch.dtype
 ) -> Tensor:
     shape = len(codes), codes.shape[1] * 2
-    return _kernel()(codes, _scales(block_codes, row_scales).flatten(), BLOCK, "nf4", shape, dtype)[
-        :, :columns
-    ]
+    traced = torch.compiler.is_compiling() or isinstance(codes, FakeTensor)
+    if codes.is_cpu and dtype == torch.float32 and not traced:
+        return decode_into(codes.new_empty(shape, dtype=dtype), codes, block_codes, row_scales)[:, :columns]
+    scales = _scales(block_codes, row_scales).flatten()
+    return _kernel()(codes, scales, BLOCK, "nf4", shape, dtype)[:, :columns]
+
+
+def decode_into(out: Tensor, codes: Tensor, block_codes: Tensor, row_scales: Tensor) -> Tensor:
+    """On a CPU, into fp32 with two values for each byte of `codes`.
+
+    bitsandbytes is a little faster, but its import takes 190 MB and its fresh results leave holes in the heap.
+    """
+    scales = _scales(block_codes, row_scales).unsqueeze(-1)
+    step = max(1, _CHUNK_ELEMENTS // out.shape[1])
+    for start in range(0, len(codes), step):
+        rows = slice(start, start + step)
+        indices, values = _as_indices(codes[rows]), out[rows]
+        torch.gather(_pair_of_byte().expand(len(indices), -1), 1, indices, out=values.view(torch.int64))
+        values.view(len(values), -1, BLOCK).mul_(scales[rows])
+    return out
+
+
+def _as_indices(codes: Tensor) -> Tensor:
+    """Valid until the next call."""
+    if len(getattr(_scratch, "indices", ())) < codes.numel():
+        with torch.inference_mode(False):
+            _scratch.indices = codes.new_empty(max(codes.numel(), _CHUNK_ELEMENTS // 2), dtype=torch.int64)
+    return _scratch.indices[: codes.numel()].view(codes.shape).copy_(codes)
 
 
 def _scales(block_codes: Tensor, row_scales: Tensor) -> Tensor:
@@ -76,11 +109,19 @@ def _kernel() -> Any:
     return torch.ops.bitsandbytes.dequantize_4bit.default
 
 
+def _levels() -> Tensor:
+    return torch.tensor(_LEVELS, dtype=torch.float32, device="cpu")
+
+
+@functools.cache
+def _pair_of_byte() -> Tensor:
+    """The bits of each byte's two values as one number, so that one look-up moves both."""
+    return torch.cartesian_prod(_levels(), _levels()).view(torch.int64).flatten()
+
+
 @functools.cache
 def _code_of_bin(device: torch.device) -> Tensor:
     """A table, because the search that bitsandbytes does on a CPU takes minutes for a large model."""
-    every_code = torch.arange(BLOCK, device="cpu").remainder(16).byte().view(1, -1, 2)
-    packed = every_code[..., 0] * 16 + every_code[..., 1]
-    values = _kernel()(packed, torch.ones(1, device="cpu"), BLOCK, "nf4", (1, BLOCK), torch.float32)[0, :16]
+    values = _levels()
     centres = (torch.arange(2 * _BINS_PER_UNIT + 1, device="cpu") + 0.5) / _BINS_PER_UNIT - 1
     return torch.bucketize(centres, (values[1:] + values[:-1]) / 2).byte().to(device)

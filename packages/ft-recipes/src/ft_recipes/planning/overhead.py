@@ -1,5 +1,7 @@
 """The memory that a trace does not see. The CPU's figures are measured; the GPU's are allowances."""
 
+import torch
+
 from ft_recipes.mechanics import Mechanics
 from ft_recipes.planning.question import Question
 
@@ -30,8 +32,9 @@ def overhead(question: Question, mechanics: Mechanics, tokens: int, activations:
     if question.device_type != "cpu":
         decodes = quantized or mechanics.dtype != mechanics.compute_dtype
         return GPU_FIXED + decodes * _DECODED_TILE + _GPU_ALLOCATOR_WASTE * activations
+    imports_bitsandbytes = quantized and mechanics.compute_dtype != torch.float32
     imports_compiler = (
-        quantized
+        imports_bitsandbytes
         or mechanics.compile
         or mechanics.checkpointed_blocks > 0
         or mechanics.mlp_tile_tokens is not None
@@ -44,7 +47,7 @@ def overhead(question: Question, mechanics: Mechanics, tokens: int, activations:
     return (
         question.resident
         + _CPU_KERNELS
-        + quantized * _NF4_KERNELS
+        + imports_bitsandbytes * _NF4_KERNELS
         + imports_compiler * _IMPORTED_COMPILER
         + mechanics.compile * _COMPILING
         + min(_HOLES_PER_HIDDEN_STATE * hidden_state, _MOST_HOLES)
