@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ft_memory import linear_cross_entropy, tiled
+from ft_memory import linear_cross_entropy, linear_log_probs, running_softmax, tiled
 
 
 def case(targets=5, tokens=40, dtype=torch.float32, device="cpu"):
@@ -32,6 +32,35 @@ def test_it_equals_plain_cross_entropy(chunk_tokens, targets, device):
     torch.testing.assert_close(
         with_gradients(fused, hidden, weight), with_gradients(plain(hidden, weight, labels), hidden, weight)
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("head_rows", "chunk_tokens"), [(1, None), (100, 7), (301, None), (1024, 1)])
+@pytest.mark.parametrize("scale", [0.1, 10])
+def test_a_frozen_head_is_walked_in_runs_of_rows(monkeypatch, head_rows, chunk_tokens, dtype, scale):
+    monkeypatch.setattr(running_softmax, "_HEAD_ROWS", head_rows)
+    monkeypatch.setattr(tiled, "project", None)
+    hidden, weight, labels = case(30, dtype=dtype)
+    weight, factors = scale * weight.detach(), torch.rand(40)
+    labels[-4:] = torch.tensor([0, 99, 100, 300])
+    exact = -F.cross_entropy(hidden.double() @ weight.double().T, labels, reduction="none").float()
+    each = linear_log_probs(hidden, weight, labels, chunk_tokens=chunk_tokens)
+    summed = linear_cross_entropy(hidden, weight, labels, chunk_tokens=chunk_tokens)
+
+    torch.testing.assert_close(
+        (each, summed, *torch.autograd.grad(each @ factors + 2 * summed, hidden)),
+        (exact, -exact.sum(), *torch.autograd.grad(exact @ (factors - 2), hidden)),
+        atol=5e-5 * scale,
+        rtol=1e-5,
+    )
+
+
+@pytest.mark.parametrize("target", [-1, 301])
+def test_a_target_outside_a_frozen_head_is_an_error(target):
+    hidden, weight, labels = case()
+    labels[-1] = target
+    with torch.no_grad(), pytest.raises((IndexError, RuntimeError), match="out of"):
+        linear_cross_entropy(hidden, weight, labels)
 
 
 def test_a_bf16_head_is_widened_tile_by_tile(monkeypatch):

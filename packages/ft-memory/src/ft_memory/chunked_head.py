@@ -126,10 +126,14 @@ class ChunkedLoss:
     def _runs(self, hidden: Tensor) -> list[slice]:
         on_cpu = _WIDE_CPU_CHUNK_TOKENS if hidden.shape[1] >= _WIDE else _CPU_CHUNK_TOKENS
         most = self.chunk_tokens or (on_cpu if hidden.is_cpu else _ACCELERATOR_CHUNK_TOKENS)
-        # Equal chunks: a short last one would pay for reading the head and do little with it.
-        chunks = max(1, -(len(hidden) // -most))
-        size = max(1, -(len(hidden) // -chunks))
-        return [slice(start, start + size) for start in range(0, len(hidden), size)]
+        return even_runs(len(hidden), most)
+
+
+def even_runs(tokens: int, most: int) -> list[slice]:
+    """A short last chunk would pay for reading the head and do little with it."""
+    chunks = max(1, -(tokens // -most))
+    size = max(1, -(tokens // -chunks))
+    return [slice(start, start + size) for start in range(0, tokens, size)]
 
 
 def _detached_without_grad(weight: Tensor | None) -> Tensor | None:

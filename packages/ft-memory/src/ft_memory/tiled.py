@@ -26,7 +26,7 @@ def _tile(like: Tensor, dtype: torch.dtype) -> Tensor:
     return _scratch.bytes[:size].view(dtype).view(like.shape)
 
 
-def _converted(rows: Tensor, dtype: torch.dtype) -> Tensor:
+def converted(rows: Tensor, dtype: torch.dtype) -> Tensor:
     return rows if rows.dtype == dtype else _tile(rows, dtype).copy_(rows)
 
 
@@ -41,7 +41,7 @@ def project(x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
     """x W^T"""
     out = x.new_empty(len(x), len(weight)) if out is None else out
     for rows in _row_runs(weight, x.dtype):
-        _multiply(x, _converted(weight[rows], x.dtype), out[:, rows])
+        _multiply(x, converted(weight[rows], x.dtype), out[:, rows])
     return out
 
 
@@ -64,7 +64,7 @@ def input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
     """grad W"""
     out = grad.new_empty(len(grad), weight.shape[1])
     for rows in _row_runs(weight, grad.dtype):
-        out.addmm_(grad[:, rows], _converted(weight[rows], grad.dtype), beta=1 if rows.start else 0)
+        out.addmm_(grad[:, rows], converted(weight[rows], grad.dtype), beta=1 if rows.start else 0)
     return out
 
 
@@ -73,6 +73,6 @@ def weight_gradient(grad: Tensor, x: Tensor, out: Tensor, *, add: bool) -> Tenso
     if out.dtype == x.dtype:
         return out.addmm_(grad.T, x, beta=int(add))
     for rows in _row_runs(out, x.dtype):
-        tile = _converted(out[rows], x.dtype) if add else _tile(out[rows], x.dtype)
+        tile = converted(out[rows], x.dtype) if add else _tile(out[rows], x.dtype)
         out[rows] = tile.addmm_(grad[:, rows].T, x, beta=int(add))
     return out
