@@ -55,6 +55,14 @@ def test_a_frozen_head_is_walked_in_runs_of_rows(monkeypatch, head_rows, chunk_t
     )
 
 
+def test_a_first_run_of_impossible_tokens_changes_no_loss(monkeypatch):
+    monkeypatch.setattr(running_softmax, "_HEAD_ROWS", 100)
+    hidden, weight, labels = torch.ones(2, 4), torch.randn(301, 4), torch.tensor([100, 300])
+    weight[:100] = -torch.inf
+
+    torch.testing.assert_close(linear_cross_entropy(hidden, weight, labels), plain(hidden, weight, labels))
+
+
 @pytest.mark.parametrize("target", [-1, 301])
 def test_a_target_outside_a_frozen_head_is_an_error(target):
     hidden, weight, labels = case()

@@ -19,7 +19,7 @@ _HEAD_ROWS = 1024
 def losses(hidden: Tensor, weight: Tensor, targets: Tensor, gradient: Tensor | None) -> Tensor:
     """Each position's loss, as a column like `targets`. Its gradient is written to `gradient`, if given."""
     target_rows = weight.index_select(0, targets.flatten())  # Also refuses a target outside the vocabulary.
-    largest = hidden.new_full(targets.shape, -torch.inf)
+    largest = hidden.new_full(targets.shape, torch.finfo(hidden.dtype).min)
     total, chosen = torch.zeros_like(largest), torch.zeros_like(largest)
     room = hidden.new_empty(len(hidden) * min(_HEAD_ROWS, len(weight)))
     if gradient is not None:
