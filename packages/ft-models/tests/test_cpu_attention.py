@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import ft_models
 from ft_models.attention import Documents, attend
 
 
@@ -27,3 +28,14 @@ def test_backward_in_runs_of_keys_equals_plain_attention(lengths, heads, key_hea
 
     for found, expected in zip(gradients(output, ours, grad), gradients(plain, exact, grad), strict=True):
         assert (found - expected).norm() < tolerance * expected.norm()
+
+
+def test_an_fp32_model_trains_under_autocast(family_model, family):
+    model, ids = ft_models.load_model(family_model(family)), torch.arange(30)
+    results = []
+    for enabled in (False, True):
+        with torch.autocast("cpu", enabled=enabled):
+            loss = F.cross_entropy(model(ids, [20, 10]).float(), ids.flip(0))
+        results.append(torch.cat([g.flatten() for g in torch.autograd.grad(loss, list(model.parameters()))]))
+
+    assert 0 < (results[1] - results[0]).norm() < 0.1 * results[0].norm()

@@ -58,6 +58,8 @@ def attend(
 ) -> Tensor:
     """Each token sees the `window` tokens that end with itself. Scores are scaled, then soft-capped."""
     offsets, device_offsets, positions, longest, shared = documents
+    # Under autocast, fp32 angles have widened these two.
+    query, key = query.to(value.dtype), key.to(value.dtype)
     # None of torch's fused kernels soft-caps.
     if not query.is_cpu and softcap is None:
         if has_flash_kernel(query, query.shape[-1]):
