@@ -17,6 +17,8 @@ _HOLES_PER_HIDDEN_STATE, _MOST_HOLES = 8, 64 * _MIB
 _HOLES_OF_OFFLOADING = 32 * _MIB
 # Without a switch that saves memory, holes stay for the next pass to use.
 _KEPT_HOLES, _KEPT_HOLES_PER_ACTIVATION = 16 * _MIB, 0.15
+# Adapted layers leave holes that later activations fit.
+_KEPT_HOLES_PER_ADAPTED_ACTIVATION = 0.08
 
 # CUDA's context, and the least that the allocator was seen to reserve on an H100 beyond what it handed out.
 GPU_FIXED = (512 + 384) * _MIB
@@ -43,6 +45,7 @@ def overhead(question: Question, mechanics: Mechanics, tokens: int, activations:
         or config.optimizer.name != "adamw"
     )
     keeps_holes = not mechanics.saves_memory and question.shards == 1
+    holes_per_activation = _KEPT_HOLES_PER_ADAPTED_ACTIVATION if config.lora else _KEPT_HOLES_PER_ACTIVATION
     hidden_state = tokens * question.architecture.hidden_size * mechanics.compute_dtype.itemsize
     return (
         question.resident
@@ -51,6 +54,6 @@ def overhead(question: Question, mechanics: Mechanics, tokens: int, activations:
         + imports_compiler * _IMPORTED_COMPILER
         + mechanics.compile * _COMPILING
         + min(_HOLES_PER_HIDDEN_STATE * hidden_state, _MOST_HOLES)
-        + keeps_holes * (_KEPT_HOLES + _KEPT_HOLES_PER_ACTIVATION * activations)
+        + keeps_holes * (_KEPT_HOLES + holes_per_activation * activations)
         + mechanics.offloading * _HOLES_OF_OFFLOADING
     )
