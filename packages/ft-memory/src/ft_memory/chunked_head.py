@@ -15,7 +15,7 @@ from ft_memory.transfer import send
 # Each chunk reads the whole head twice, so fewer rows than this leave the matmuls waiting for memory.
 # A wider model, beside which its logits are small, gets the higher number.
 _CPU_CHUNK_TOKENS, _WIDE_CPU_CHUNK_TOKENS, _WIDE = 160, 320, 1536
-_ACCELERATOR_CHUNK_TOKENS = 1024
+_ACCELERATOR_CHUNK_TOKENS = _WALKED_CHUNK_TOKENS = 1024
 
 
 def target_rows(hidden: Tensor, targets: Tensor, ignore_index: int) -> tuple[Tensor, Tensor]:
@@ -64,6 +64,9 @@ class ChunkedLoss:
     """`body(logits, *arguments(rows))` gets fp32 logits and returns `columns` values for each position.
 
     The first is the loss, and `body` overwrites the logits with its gradient.
+
+    `walk(hidden, weight, *arguments(rows), gradient)` gives the same without whole logits, and writes the
+    hidden states' gradient, if one is wanted. It serves a plain, frozen head on a CPU in fp32.
     """
 
     body: Callable[..., Tensor]
@@ -73,6 +76,7 @@ class ChunkedLoss:
     compile: bool
     columns: int = 1
     frozen: FrozenHead | None = None
+    walk: Callable[..., Tensor] | None = None
 
     def __post_init__(self) -> None:
         if self.chunk_tokens is not None and self.chunk_tokens < 1:
@@ -106,8 +110,15 @@ class ChunkedLoss:
             grad_weight = (weight.new_empty if tokens else weight.new_zeros)(weight.shape)
         step = compiled(_step) if self.compile else _step
         chunks = Logits(hidden, weight, self.frozen)
+        special = wants_weight or row_factors is not None or self.softcap or self.frozen or self.compile
+        walkable = weight is not None and not special and hidden.is_cpu and hidden.dtype == torch.float32
+        walk = self.walk if walkable else None
         with torch.autocast(hidden.device.type, enabled=False):
-            for rows in few(self._runs(hidden), hidden):
+            for rows in few(self._runs(hidden, walked=walk is not None), hidden):
+                if walk:
+                    gradient = None if grad_hidden is None else grad_hidden[rows]
+                    values[rows] = walk(hidden[rows], weight, *self.arguments(rows), gradient)
+                    continue
                 logits = chunks[rows]
                 values[rows] = step(self.body, logits, self.softcap, *self.arguments(rows))
                 if row_factors is not None:
@@ -123,17 +134,14 @@ class ChunkedLoss:
                     tiled.weight_gradient(logits, hidden[rows], grad_weight, add=rows.start > 0)
         return values, grad_hidden, grad_weight
 
-    def _runs(self, hidden: Tensor) -> list[slice]:
-        on_cpu = _WIDE_CPU_CHUNK_TOKENS if hidden.shape[1] >= _WIDE else _CPU_CHUNK_TOKENS
+    def _runs(self, hidden: Tensor, walked: bool) -> list[slice]:
+        whole_logits = _WIDE_CPU_CHUNK_TOKENS if hidden.shape[1] >= _WIDE else _CPU_CHUNK_TOKENS
+        on_cpu = _WALKED_CHUNK_TOKENS if walked else whole_logits
         most = self.chunk_tokens or (on_cpu if hidden.is_cpu else _ACCELERATOR_CHUNK_TOKENS)
-        return even_runs(len(hidden), most)
-
-
-def even_runs(tokens: int, most: int) -> list[slice]:
-    """A short last chunk would pay for reading the head and do little with it."""
-    chunks = max(1, -(tokens // -most))
-    size = max(1, -(tokens // -chunks))
-    return [slice(start, start + size) for start in range(0, tokens, size)]
+        # Equal chunks: a short last one would pay for reading the head and do little with it.
+        chunks = max(1, -(len(hidden) // -most))
+        size = max(1, -(len(hidden) // -chunks))
+        return [slice(start, start + size) for start in range(0, len(hidden), size)]
 
 
 def _detached_without_grad(weight: Tensor | None) -> Tensor | None:

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from ft_memory import running_softmax
-from ft_memory.chunked_head import ChunkedLoss, FrozenHead, even_runs, select, target_rows
-from ft_memory.fakes import few
+from ft_memory.chunked_head import ChunkedLoss, FrozenHead, select, target_rows
 
 
 def linear_cross_entropy(
@@ -62,34 +61,15 @@ def _trained_part(
 def _loss(
     targets: Tensor, softcap: float | None, chunk_tokens: int | None, compile: bool, frozen: FrozenHead | None
 ) -> ChunkedLoss:
-    return _CrossEntropy(
-        cross_entropy_, lambda rows: (targets[rows].clone(),), softcap, chunk_tokens, compile, frozen=frozen
+    return ChunkedLoss(
+        cross_entropy_,
+        lambda rows: (targets[rows].clone(),),
+        softcap,
+        chunk_tokens,
+        compile,
+        frozen=frozen,
+        walk=running_softmax.losses,
     )
-
-
-class _CrossEntropy(ChunkedLoss):
-    """Takes the running softmax wherever that applies."""
-
-    def sweep(
-        self,
-        hidden: Tensor,
-        weight: Tensor | None,
-        wants_hidden: bool,
-        wants_weight: bool,
-        row_factors: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        special = wants_weight or row_factors is not None or self.softcap or self.frozen or self.compile
-        if weight is None or special or not (hidden.is_cpu and hidden.dtype == torch.float32):
-            return super().sweep(hidden, weight, wants_hidden, wants_weight, row_factors)
-        values = hidden.new_empty(len(hidden), 1)
-        gradient = torch.empty_like(hidden) if wants_hidden else None
-        with torch.autocast("cpu", enabled=False):
-            for rows in few(
-                even_runs(len(hidden), self.chunk_tokens or running_softmax.CHUNK_TOKENS), hidden
-            ):
-                (targets,), out = self.arguments(rows), None if gradient is None else gradient[rows]
-                values[rows] = running_softmax.losses(hidden[rows], weight, targets, out)
-        return values, gradient, None
 
 
 def cross_entropy_(logits: Tensor, targets: Tensor) -> Tensor:

@@ -11,8 +11,7 @@ from torch import Tensor
 from ft_memory import tiled
 from ft_memory.fakes import few
 
-# With this many of each, the matmuls run at full speed and the logits stay in the cache.
-CHUNK_TOKENS = 1024
+# With this many, the matmuls run at full speed and the logits stay in the cache.
 _HEAD_ROWS = 1024
 
 
