@@ -5,7 +5,6 @@ cannot see the decoded weight: it would keep it for backward, where it is needed
 """
 
 import contextlib
-import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,12 +13,12 @@ from torch import Tensor
 from torch._subclasses import FakeTensor
 
 from ft_peft import int4, nf4
+from ft_peft.scratch import reused_matrix
 
 # A decoded tile stays in a CPU's last cache and is served from the heap, without page faults.
 _CPU_TILE_ELEMENTS = 2**22
 _ACCELERATOR_TILE_ELEMENTS = 2**26
 _SPARE_ELEMENTS = 64
-_scratch = threading.local()
 
 
 def decode(stored: Sequence[Tensor], columns: int, dtype: torch.dtype) -> Tensor:
@@ -38,16 +37,9 @@ def _decode_tile(stored: Sequence[Tensor], columns: int, dtype: torch.dtype) -> 
     if not widens or isinstance(first, FakeTensor):
         return decode(stored, columns, dtype)
     if len(stored) == 1:
-        return _reused_matrix(*first.shape).copy_(first)
-    return nf4.decode_into(_reused_matrix(len(first), 2 * first.shape[1]), *stored)[:, :columns]
-
-
-def _reused_matrix(rows: int, columns: int) -> Tensor:
-    size = rows * columns
-    if len(getattr(_scratch, "values", ())) < size:
-        with torch.inference_mode(False):
-            _scratch.values = torch.empty(max(size, _CPU_TILE_ELEMENTS), dtype=torch.float32, device="cpu")
-    return _scratch.values[:size].view(rows, columns)
+        return reused_matrix(len(first), first.shape[1], dtype, _CPU_TILE_ELEMENTS).copy_(first)
+    padded = reused_matrix(len(first), 2 * first.shape[1], dtype, _CPU_TILE_ELEMENTS)
+    return nf4.decode_into(padded, *stored)[:, :columns]
 
 
 def tiles(stored: Sequence[Tensor], columns: int, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:

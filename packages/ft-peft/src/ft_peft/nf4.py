@@ -11,7 +11,6 @@ That is 4.125 + 16 / columns bits a weight. The square keeps small blocks precis
 """
 
 import functools
-import threading
 from typing import Any
 
 import torch
@@ -19,8 +18,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._subclasses import FakeTensor
 
+from ft_peft.scratch import reused_matrix
+
 BLOCK = 64
-# What each code stands for, from the QLoRA paper (Dettmers et al., 2023).
+# What each code stands for, as in bitsandbytes.
 _LEVELS = (
     *(-1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0),
     *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
@@ -28,7 +29,6 @@ _LEVELS = (
 # Fine enough that a value gets the second-nearest code only when it is within 1e-4 of a boundary.
 _BINS_PER_UNIT = 8192
 _CHUNK_ELEMENTS = 2**20
-_scratch = threading.local()
 
 
 def empty(rows: int, columns: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
@@ -84,18 +84,12 @@ def decode_into(out: Tensor, codes: Tensor, block_codes: Tensor, row_scales: Ten
     step = max(1, _CHUNK_ELEMENTS // out.shape[1])
     for start in range(0, len(codes), step):
         rows = slice(start, start + step)
-        indices, values = _as_indices(codes[rows]), out[rows]
+        values = out[rows]
+        indices = reused_matrix(len(values), codes.shape[1], torch.int64, _CHUNK_ELEMENTS // 2)
+        indices.copy_(codes[rows])
         torch.gather(_pair_of_byte().expand(len(indices), -1), 1, indices, out=values.view(torch.int64))
         values.view(len(values), -1, BLOCK).mul_(scales[rows])
     return out
-
-
-def _as_indices(codes: Tensor) -> Tensor:
-    """Valid until the next call."""
-    if len(getattr(_scratch, "indices", ())) < codes.numel():
-        with torch.inference_mode(False):
-            _scratch.indices = codes.new_empty(max(codes.numel(), _CHUNK_ELEMENTS // 2), dtype=torch.int64)
-    return _scratch.indices[: codes.numel()].view(codes.shape).copy_(codes)
 
 
 def _scales(block_codes: Tensor, row_scales: Tensor) -> Tensor:
