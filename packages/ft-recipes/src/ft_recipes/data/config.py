@@ -37,12 +37,14 @@ class DatasetConfig(Section):
         default=None, description="Columns to read as if they were absent."
     )
     system_prompt: str | None = Field(
-        default=None, min_length=1, description="A system turn for every row, in place of the row's own."
+        default=None, description="A system turn for every row, in place of the row's own; none adds none."
     )
     image_dir: str | None = Field(
         default=None, description="Where relative image paths start, if not in the data file's folder."
     )
-    train_on_input: bool = Field(default=False, description="Train on every token, not only the assistant's.")
+    train_on_input: bool | None = Field(
+        default=None, description="Train on every token, not only the assistant's."
+    )
     packed: bool = Field(default=False, description="Fill each batch row with whole, isolated examples.")
     weight: float | None = Field(default=None, gt=0, description="This dataset's share of the rows in a mix.")
     skip_bad_rows: bool = Field(
@@ -71,6 +73,12 @@ class DatasetConfig(Section):
     @classmethod
     def _accept_one_column(cls, columns: Any) -> Any:
         return [columns] if isinstance(columns, str) else columns
+
+    @field_validator("system_prompt")
+    @classmethod
+    def _accept_none(cls, prompt: str | None) -> str | None:
+        # Held-out rows take training's prompt where theirs is null, so "no prompt" is kept as an empty text.
+        return "" if prompt == "none" else prompt
 
     @field_validator("encoding")
     @classmethod
