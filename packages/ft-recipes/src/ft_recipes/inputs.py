@@ -12,6 +12,7 @@ from ft_recipes import vision
 from ft_recipes.added_tokens import with_room
 from ft_recipes.config import Config
 from ft_recipes.data import Dataset, load_data
+from ft_recipes.data.held_out import like_training
 from ft_recipes.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -50,15 +51,9 @@ def read_inputs(
         logger.warning(
             "max_seq_len=%d is beyond this model, which takes %d tokens.", config.max_seq_len, max_seq_len
         )
-    if any(each.system_prompt for each in config.train_sets) and any(
-        not each.system_prompt for each in config.val_sets
-    ):
-        logger.warning(
-            "dataset_val has no system_prompt, so it is measured without the one that training has."
-        )
     train, val = load_data(
         config.train_sets,
-        config.val_sets,
+        [like_training(each, config.train_sets) for each in config.val_sets],
         tokenizer=tokenizer,
         max_seq_len=max_seq_len,
         val_fraction=config.val_fraction,

@@ -1,6 +1,5 @@
 """Measuring a result: loss and perplexity, exact match, and lm-eval's tasks."""
 
-import contextlib
 import dataclasses
 import functools
 import importlib.util
@@ -23,6 +22,7 @@ from ft_recipes.config.loading import apply_override
 from ft_recipes.config.messages import explain
 from ft_recipes.config.schema import Count, Datasets, Dtype, Natural, Place
 from ft_recipes.data import Dataset, DatasetConfig, Example, load_data
+from ft_recipes.data.held_out import like_training, same_source
 from ft_recipes.errors import InputError, RunError
 from ft_recipes.mechanics import choose_device
 from ft_recipes.objective import Objective
@@ -37,7 +37,6 @@ logger = logging.getLogger(__name__)
 
 _MICRO_BATCH_TOKENS = 1024
 _TAKEN_AS_TYPED = ("answer_pattern", "task_path")
-_CARRIED_OVER = {"column_map", "format", "system_prompt", "train_on_input", "packed"}
 _NEEDS = {
     "answer_pattern": "exact_match",
     "max_new_tokens": "exact_match",
@@ -168,20 +167,7 @@ def _read_data(result: Result, config: EvalConfig) -> _Data:
 
     if config.dataset:
         given = config.dataset if isinstance(config.dataset, list) else [config.dataset]
-        sets = [_read_like_the_run(each, run) if run else each for each in given]
-        if sets != given:
-            # The file may have columns of its own. If it is wrong in another way, it fails again below.
-            with contextlib.suppress(InputError):
-                data = load(sets)
-                logger.info("The data is read with the run's own dataset settings. Set a key to change one.")
-                return data
-        columns = {"column_map", "format"}
-        return load(
-            [
-                each.model_copy(update=own.model_dump(include=columns))
-                for each, own in zip(sets, given, strict=True)
-            ]
-        )
+        return load([_read_like_the_run(each, run) if run else each for each in given])
     if run and (run.val_sets or run.val_fraction):
         data = load(_val_sets(run) or run.train_sets, run.val_fraction)
         if result.checkpoint and data.rows.fingerprint not in result.checkpoint.settings.values():
@@ -202,23 +188,32 @@ def _run_config(result: Result) -> Config | None:
 
 
 def _val_sets(run: Config) -> list[DatasetConfig]:
-    """With the split that a hub dataset has under dataset_val."""
-    return [
-        each
-        if each.split or Path(absolute(each.path)).is_absolute()
-        else each.model_copy(update={"split": "validation"})
-        for each in run.val_sets
-    ]
+    return [_held_out(each, run) for each in run.val_sets]
+
+
+def _held_out(entry: DatasetConfig, run: Config) -> DatasetConfig:
+    """As the run read it, and with the split that a hub dataset has under dataset_val."""
+    if not entry.split and not Path(absolute(entry.path)).is_absolute():
+        entry = entry.model_copy(update={"split": "validation"})
+    return like_training(entry, run.train_sets)
 
 
 def _read_like_the_run(given: DatasetConfig, run: Config) -> DatasetConfig:
-    """One of the run's files is read as it was then. Another takes the settings that choose its targets."""
-    sets = [*_val_sets(run), *run.train_sets]
-    same = next(
-        (each for each in sets if Path(each.path).resolve() == Path(absolute(given.path)).resolve()), None
-    )
-    keys = set(DatasetConfig.model_fields) - {"weight"} if same else _CARRIED_OVER
-    return given.model_copy(update=(same or sets[0]).model_dump(include=keys - given.model_fields_set))
+    """One of the run's files is read as it was then, and another as held-out rows would have been."""
+    typed = given.model_dump(exclude_unset=True)
+    if "system_prompt" in typed:  # Only in a stored config does null stand for a key that was left out.
+        typed["system_prompt"] = typed["system_prompt"] or ""
+    own = [_held_out(each, run) for each in run.val_sets if same_source(each, given)]
+    own += [each for each in run.train_sets if same_source(each, given)]
+    if own:
+        return own[0].model_copy(update={"weight": None} | typed)
+    # Packing splits long texts, which would otherwise be cut.
+    entry = given.model_copy(update={"packed": all(each.packed for each in run.train_sets)} | typed)
+    if not Path(absolute(entry.path)).is_absolute():
+        entry = entry.model_copy(update={"split": entry.split or "train"})
+    mapped = [_held_out(each, run) for each in run.val_sets if each.column_map]
+    known = [each.column_map for each in run.train_sets]
+    return like_training(entry, [*run.train_sets, *(each for each in mapped if each.column_map not in known)])
 
 
 @torch.no_grad()
