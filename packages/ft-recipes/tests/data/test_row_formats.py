@@ -122,7 +122,6 @@ CALL = {"function": {"name": "add", "arguments": "{}"}}
         ({"turns": [Q, A]}, "field 'messages': it is missing; the row has 'turns'"),
         ({"messages": "Hello"}, "field 'messages': 'Hello' is not valid JSON"),
         ({"messages": [Q]}, "field 'messages': there is no assistant turn"),
-        ({"messages": [Q, {**A, "weight": 0}]}, "field 'messages': there is no assistant turn"),
         ({"messages": [Q, {**A, "weight": 0.5}]}, "field 'messages[1].weight': it is '0.5'"),
         ({"messages": [Q, say("robot\x1b", "A")]}, r"field 'messages[1].role': 'robot\x1b' is not a role"),
         ({"messages": [Q, say("assistant", None)]}, "field 'messages[1].content': it is missing or null"),
@@ -168,9 +167,9 @@ def test_a_row_that_lost_its_instruction_is_bad(write, load):
 @pytest.mark.parametrize(
     ("columns", "settings", "complaint"),
     [
-        ("mr ref", {}, "columns are 'mr', 'ref'.*column_map: {input: mr, output: ref}"),
+        ("mr ref", {}, "columns are 'mr', 'ref'.*column_map: {input: COLUMN, output: COLUMN}"),
         ("mr ref", {"skip_bad_rows": True}, "Every row is bad.*column_map"),
-        ("answer text", {}, "column_map: {input: text, output: answer}"),
+        ("answer text", {}, "column_map: {input: COLUMN, output: COLUMN}"),
         ("problem answer solution", {}, "'answer', 'solution' could each be the output"),
         ("messages prompt response", {}, "both chat and instruct"),
         ("mr ref", {"column_map": {"input": "mr", "output": "reff"}}, "'reff'.*the columns are 'mr', 'ref'"),

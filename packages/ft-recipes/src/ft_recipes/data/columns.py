@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from ft_recipes.data.config import DatasetConfig, Format
+from ft_recipes.data.flags import flag_named
+from ft_recipes.data.messages import REASONING_NAMES
 from ft_recipes.data.records import BadRow, listed, quoted
 
 _NAMES = {
@@ -19,28 +21,32 @@ _NAMES = {
     "chosen": ("chosen",),
     "rejected": ("rejected",),
     "images": ("images", "image"),
+    "reasoning": REASONING_NAMES,
+    "documents": ("documents",),
+    "chat_template_kwargs": ("chat_template_kwargs",),
+    # Unless it is mapped, such a column is told by `flag_named`.
+    "label": (),
 }
 # What follows an instruction. Not `prompt`, which beside one is the same text in another model's template.
 _CONTEXT_NAMES = ("input", "context", "question", "query", "problem")
 # Leaving one of these out may leave an answer without its grounds, or train on one that is marked as bad.
-_TELLING_NAMES = ("context", "passage", "choices", "options", "reasoning", "label")
+_TELLING_NAMES = ("context", "passage", "choices", "options", "label", *REASONING_NAMES)
 _IMAGE_NAMES = ("image_path", "image_paths", "image_url", "image_urls", "image_file", "img")
 # Beside a text, one of these is what the model was meant to learn.
 _OUTCOME_NAMES = ("label", "labels", "label_text", "target", "summary", "translation", "sentiment", "intent")
 _KNOWN = {name for role, names in _NAMES.items() for name in names if role != "images"}
+_OF_ANY_CONVERSATION = ("system", "tools", "images", "documents", "chat_template_kwargs", "label")
 _ROLES = {
-    "chat": ("messages", "system", "tools", "images"),
-    "instruct": ("instruction", "input", "output", "system", "history", "tools", "images"),
+    "chat": ("messages", "reasoning", *_OF_ANY_CONVERSATION),
+    "instruct": ("instruction", "input", "output", "reasoning", "history", *_OF_ANY_CONVERSATION),
     "preference": (
         "messages",
         "instruction",
         "input",
         "chosen",
         "rejected",
-        "system",
         "history",
-        "tools",
-        "images",
+        *_OF_ANY_CONVERSATION,
     ),
     "text": ("text",),
 }
@@ -58,6 +64,8 @@ class Layout(NamedTuple):
     """The column for each part of a row, spelt as in the file."""
     unused: tuple[str, ...]
     """Columns that look as if they mattered, and are not read."""
+    flags: tuple[str, ...] = ()
+    """Columns that may mark the row as bad."""
 
 
 def plain_name(name: str) -> str:
@@ -118,7 +126,7 @@ def find_layout(
         if len(found[role]) > 1:
             raise BadRow(
                 f"the columns are {listed(columns)}, and {listed(found[role])} could each be the {role}. "
-                f"Choose with column_map: {{{role}: {quoted(found[role][0])}}}."
+                f"Choose with column_map: {{{role}: COLUMN}}."
             )
     chosen = {role: found[role][0] for role in roles if found[role]}
     telling = named((*_TELLING_NAMES, "instruction", *_NAMES["system"], "history", *_NAMES["tools"]))
@@ -130,8 +138,18 @@ def find_layout(
         telling += named((*_NAMES["output"], "chosen"))
     elif kind == "text":
         telling = [] if "text" in mapped else named((*_OUTCOME_NAMES, *_NAMES["images"]))
-    unused = tuple(column for column in telling if column not in chosen.values())
-    return Layout(kind, chosen, unused)
+    flags = _flags([column for column in free if column not in chosen.values()], kind)
+    unused = tuple(column for column in telling if column not in (*chosen.values(), *flags))
+    return Layout(kind, chosen, unused, (*flags, mapped["label"]) if "label" in mapped else flags)
+
+
+def _flags(columns: list[str], kind: Format) -> tuple[str, ...]:
+    """A plain text has no answer to judge, and a pair's `label` may say which side won."""
+    return tuple(
+        column
+        for column in columns
+        if kind != "text" and (flag := flag_named(column)) and not (flag.is_verdict and kind == "preference")
+    )
 
 
 def _mapped_column(column: str, role: str, columns: Collection[str]) -> str:
@@ -173,28 +191,24 @@ def _choose_format(
             f"column_map: {{messages: {quoted(found['messages'][0])}}} or "
             f"column_map: {{output: {quoted(found['output'][0])}}}."
         )
+    if not fitting and "input_ids" in map(plain_name, columns):
+        raise BadRow(
+            f"the columns are {listed(columns)}, so the row is tokenised already. Give the text that it was "
+            "made from, in a column such as text or messages."
+        )
     # A text beside a lone prompt or answer is as likely to be its other half as a document.
     half_a_pair = found["output"] or found["instruction"] or found["input"]
     if fitting and not (fitting == ["text"] and half_a_pair and "text" not in mapped):
         return fitting[0]
     raise BadRow(
         f"the columns are {listed(columns)}, and their format cannot be told from these names. "
-        f"Say which is which with column_map: {_suggestion(list(columns), found)}."
+        f"Say which is which with column_map: {_suggestion()}."
     )
 
 
-def _suggestion(columns: list[str], found: dict[str, list[str]]) -> str:
-    if len(columns) < 2:
-        return f"{{text: {_spelt(columns[0]) if columns else 'COLUMN'}}}"
-    prompts, answers = found["instruction"] + found["input"], found["output"]
-    others = [column for column in columns if column not in prompts + answers]
-    prompt = (prompts or others or columns)[0]
-    answer = next(column for column in answers + others + columns if column != prompt)
+def _suggestion() -> str:
+    """Names no column: a guess that is pasted would train on the wrong one without a word."""
     return (
-        f"{{input: {_spelt(prompt)}, output: {_spelt(answer)}}} for prompts and answers, "
-        f"{_EXAMPLES['chat']} for conversations or {_EXAMPLES['text']} for plain text"
+        f"{_EXAMPLES['instruct']} for prompts and answers, {_EXAMPLES['chat']} for conversations or "
+        f"{_EXAMPLES['text']} for plain text"
     )
-
-
-def _spelt(column: str) -> str:
-    return column if column.isidentifier() else quoted(column)

@@ -22,6 +22,10 @@ ColumnRole = Literal[
     "chosen",
     "rejected",
     "images",
+    "reasoning",
+    "documents",
+    "chat_template_kwargs",
+    "label",
 ]
 
 
@@ -58,7 +62,7 @@ class DatasetConfig(Section):
     )
     sheet: str | None = Field(default=None, description="The sheet of a workbook that has several.")
     encoding: str | None = Field(
-        default=None, description="The encoding of text files, where it cannot be told."
+        default=None, description="The encoding of text files that are not UTF-8 and have no byte-order mark."
     )
     delimiter: str | None = Field(
         default=None, description="The separator of a CSV file, where it cannot be told."

@@ -1,19 +1,27 @@
 """A row of any format as a conversation or a text."""
 
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from ft_recipes.data.columns import Layout
 from ft_recipes.data.messages import (
     ImageSource,
     Message,
+    add_reasoning,
     as_text,
     from_json,
+    is_empty,
     read_images,
     read_message,
     read_messages,
     read_tools,
+    spelt_turns,
 )
-from ft_recipes.data.records import MAX_MESSAGES, BadRow, check_limits
+from ft_recipes.data.records import MAX_MESSAGES, BadRow, MarkedBad, check_limits, kind_of, quoted
+
+# What a column named `reasoning` or `thinking` holds where it is a switch or an effort.
+_SETTINGS = ("true", "false", "on", "off", "yes", "no", "0", "1", "none", "minimal", "low", "medium", "high")
 
 
 class Conversation(NamedTuple):
@@ -21,6 +29,8 @@ class Conversation(NamedTuple):
     tools: list[Message]
     images: list[ImageSource]
     """Those of the images column. A message holds those of its own parts."""
+    template_kwargs: Mapping[str, Any] = MappingProxyType({})
+    """The row's own arguments for the chat template, its `documents` among them."""
 
 
 class Continuation(NamedTuple):
@@ -47,9 +57,11 @@ def read_conversation(
 ) -> tuple[Conversation, int]:
     """The conversation, and the index at which the answer starts if the row singles one out."""
     cells = _cells(values, layout)
+    answer_role = side if side in cells else "output"
+    _parse_spelt_turns(cells, answer_role)
     messages = read_messages(*cells["messages"]) if "messages" in cells else _prompt(cells)
-    answer = cells.get(side) or cells.get("output")
-    answer_turns = 0
+    answer = cells.get(answer_role)
+    answer_start = answer_turns = 0
     if answer:
         messages, answer_start = _with_answer(messages, answer)
         answer_turns = len(messages) - answer_start
@@ -57,19 +69,22 @@ def read_conversation(
         for earlier in [] if train_on_input else messages[:answer_start]:
             if earlier["role"] == "assistant":
                 earlier["weight"] = 0
+    answers = [message for message in messages[answer_start:] if message["role"] == "assistant"]
+    if answers and _is_filled(cells.get("reasoning")):
+        _add_reasoning_cell(answers[-1], cells["reasoning"])
     if _is_filled(cells.get("history")):
         messages = _history(cells["history"]) + messages
     if _is_filled(cells.get("system")):
         messages = _with_system(messages, cells["system"])
 
     if not any(message["role"] == "assistant" and message.get("weight") != 0 for message in messages):
-        raise BadRow(
-            "there is no assistant turn to train on. Add one, or remove the row.",
-            (answer or cells["messages"]).field,
-        )
+        field = (answer or cells["messages"]).field
+        if answers:
+            raise MarkedBad("every answer in it is marked as not to be trained on, so it is left out.", field)
+        raise BadRow("there is no assistant turn to train on. Add one, or remove the row.", field)
     tools = read_tools(*cells["tools"]) if _is_filled(cells.get("tools")) else []
     images = read_images(*cells["images"]) if _is_filled(cells.get("images")) else []
-    return Conversation(messages, tools, images), len(messages) - answer_turns
+    return Conversation(messages, tools, images, _template_kwargs(cells)), len(messages) - answer_turns
 
 
 def _cells(values: dict[str, Any], layout: Layout) -> dict[str, _Cell]:
@@ -85,12 +100,65 @@ def _is_filled(cell: _Cell | None) -> bool:
     return cell is not None and cell.value not in (None, "", []) and cell.value == cell.value
 
 
+def _parse_spelt_turns(cells: dict[str, _Cell], answer_role: str) -> None:
+    """A table holds messages as JSON text. Such a text is left as it is where the row is about that text."""
+    asking = [role for role in ("instruction", "input") if _is_filled(cells.get(role))]
+    answer = cells.get(answer_role)
+    answer_turns = spelt_turns(*answer) if answer else None
+    if len(asking) == 1 and (turns := spelt_turns(*cells[asking[0]])):
+        field = cells[asking[0]].field
+        # A finished dialogue beside a plain answer is there to be summed up or judged.
+        is_plain_answer = answer and isinstance(answer.value, str) and not answer_turns
+        if not (is_plain_answer and read_message(turns[-1], field)["role"] == "assistant"):
+            cells[asking[0]] = _Cell(turns, field)
+    if answer and answer_turns:
+        read, prompt = read_messages(answer_turns, answer.field), _prompt(cells)
+        # A dialogue that does not hold its prompt is what the prompt asks to be written.
+        is_asked_for = answer_role == "output" and prompt and prompt[-1]["role"] == "user"
+        if not is_asked_for or read[0]["role"] == "assistant" or _is_among(prompt, read):
+            cells[answer_role] = _Cell(answer_turns, answer.field)
+
+
+def _add_reasoning_cell(answer: Message, cell: _Cell) -> None:
+    if str(cell.value).strip().lower() in _SETTINGS:
+        raise BadRow(
+            f"it is {quoted(cell.value)}, which is a setting and no reasoning. Put it in "
+            f"chat_template_kwargs, or set ignore_columns: [{quoted(cell.field)}].",
+            cell.field,
+        )
+    add_reasoning(answer, *cell)
+
+
+def _template_kwargs(cells: dict[str, _Cell]) -> dict[str, Any]:
+    kwargs = dict(_json_cell(cells.get("chat_template_kwargs"), dict) or {})
+    documents = _json_cell(cells.get("documents"), list)
+    if documents and kwargs.get("documents") not in (None, [], documents):
+        raise BadRow(
+            "chat_template_kwargs has other documents. Keep one of the two.", cells["documents"].field
+        )
+    return kwargs | ({"documents": documents} if documents else {})
+
+
+def _json_cell(cell: _Cell | None, kind: type) -> Any:
+    if cell is None or is_empty(cell.value):
+        return None
+    is_json = isinstance(cell.value, str) and cell.value.lstrip().startswith(("[", "{", "null"))
+    value = from_json(*cell) if is_json else cell.value
+    if value is not None and not isinstance(value, kind):
+        raise BadRow(
+            f"it is {kind_of(value)}. Write {kind_of(kind())}, or set ignore_columns: [{quoted(cell.field)}].",
+            cell.field,
+        )
+    return value
+
+
 def _prompt(cells: dict[str, _Cell]) -> list[Message]:
     given = [cells[role] for role in ("instruction", "input") if role in cells]
     if not given:
         return []
-    if len(given) == 1 and isinstance(given[0].value, list):
-        return read_messages(*given[0])
+    filled = list(filter(_is_filled, given)) or given
+    if len(filled) == 1 and isinstance(filled[0].value, list):
+        return read_messages(*filled[0])
     texts = [as_text(*given[0]), *(as_text(*cell) for cell in given[1:] if _is_filled(cell))]
     return [{"role": "user", "content": "\n\n".join(filter(None, texts))}]
 

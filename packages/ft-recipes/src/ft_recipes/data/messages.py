@@ -1,8 +1,10 @@
 """OpenAI and ShareGPT turns, checked and brought into the one shape that chat templates read."""
 
 import json
+import re
 from typing import Any, NamedTuple
 
+from ft_recipes.data.flags import flag_named, name_words
 from ft_recipes.data.records import (
     MAX_MESSAGES,
     BadRow,
@@ -17,6 +19,11 @@ from ft_recipes.data.records import (
 
 Message = dict[str, Any]
 IMAGE_MARKER = "<image>"
+REASONING_NAMES = (
+    *("reasoning_content", "reasoning", "reasoning_text", "reasoning_trace", "rationale"),
+    *("thinking", "thinking_content", "thinking_trace", "think", "thought", "thoughts", "thought_process"),
+    *("chain_of_thought", "cot", "complex_cot"),
+)
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -24,9 +31,12 @@ _ROLES = {
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "function_call"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "function_response", "ipython"), "tool"),
 }
-_TEXT_KEYS = ("name", "tool_call_id", "reasoning_content", "reasoning", "thinking")
-# OpenAI's switch for a turn that is only context, and those of other training tools.
-_UNTRAINED_WHEN = {"weight": 0, "masked": 1, "train": 0, "training": 0, "loss": 0, "loss_mask": 0}
+_TEXT_KEYS = ("name", "tool_call_id")
+# What ft itself puts in a message. A turn's keys of these names are handed on as `turn.images` and so on.
+_OWN_KEYS = ("role", "content", "tool_calls", "images", "image_token", "weight")
+_ABOUT_TOOLS = re.compile("call|function|tool")
+_SPEAKER = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(_ROLES)})["']""", re.IGNORECASE)
+_LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _CALL_KEYS = ("name", "id", "call_id", "type", "index", *_ARGUMENT_KEYS)
 _TEXT_PARTS = ("text", "input_text", "output_text")
@@ -40,6 +50,10 @@ class ImageSource(NamedTuple):
     value: Any
     """None for a content part that only marks the place of one from the images column."""
     field: str
+
+
+def is_empty(value: Any) -> bool:
+    return not value.strip() if isinstance(value, str) else value in (None, [], {}) or value != value
 
 
 def as_text(value: Any, field: str) -> str:
@@ -64,6 +78,29 @@ def from_json(value: Any, field: str) -> Any:
     return parsed
 
 
+def spelt_turns(value: Any, field: str) -> list[Message] | None:
+    """The turns of a text that is a JSON list of messages, or an assistant's one. None for any other."""
+    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")) or not _SPEAKER.search(value):
+        return None
+    try:
+        parsed = from_json(value, field)
+    except BadRow:
+        # Messages as Python prints them would otherwise be trained on with their brackets and keys.
+        if _LIST_OF_OBJECTS.match(value) and value.rstrip().endswith("]"):
+            raise
+        return None
+    turns = parsed if isinstance(parsed, list) else [parsed]
+    if not all(map(_is_turn, turns)):
+        return None
+    return turns if isinstance(parsed, list) or read_message(parsed, field)["role"] == "assistant" else None
+
+
+def _is_turn(value: Any) -> bool:
+    turn = {key.strip().lower(): item for key, item in value.items()} if isinstance(value, dict) else {}
+    speaker = str(turn.get("role") or turn.get("from")).strip().lower()
+    return speaker in _ROLES and bool(turn.keys() & {"content", "value", "tool_calls", "function_call"})
+
+
 def read_messages(value: Any, field: str) -> list[Message]:
     turns = from_json(value, field)
     if not isinstance(turns, list):
@@ -77,15 +114,17 @@ def _read_item(item: Any, field: str) -> list[Message]:
     """A turn, or a whole exchange as `{"user": ..., "assistant": ...}`."""
     if isinstance(item, dict) and item.keys() >= {"user", "assistant"} and not item.keys() & {"role", "from"}:
         roles = [role for role in ("system", "user", "assistant") if role != "system" or item.get(role)]
-        return [{"role": role} | _read_content(item[role], role, f"{field}.{role}") for role in roles]
+        messages = [{"role": role} | _read_content(item[role], role, f"{field}.{role}") for role in roles]
+        _add_keys(messages[-1], {key: value for key, value in item.items() if key not in roles}, field)
+        return messages
     return [read_message(item, field)]
 
 
-def read_message(turn: Any, field: str) -> Message:
-    if not isinstance(turn, dict):
-        raise BadRow(f'it is {kind_of(turn)}. Write {{"role": ..., "content": ...}}.', field)
+def read_message(given: Any, field: str) -> Message:
+    if not isinstance(given, dict):
+        raise BadRow(f'it is {kind_of(given)}. Write {{"role": ..., "content": ...}}.', field)
     # Parquet gives every turn every key, with null for those that it lacked.
-    turn = json_object([(key.strip().lower(), value) for key, value in turn.items() if value is not None])
+    turn = json_object([(key.strip().lower(), value) for key, value in given.items() if value is not None])
     if isinstance(turn, Repeated):
         raise BadRow(f"it has {quoted(turn.key)} twice. Keep one.", field)
     role_key, text_key = ("from", "value") if "from" in turn and "role" not in turn else ("role", "content")
@@ -99,6 +138,7 @@ def read_message(turn: Any, field: str) -> Message:
         )
     message: Message = {"role": _ROLES[speaker], "content": ""}
     text_field = f"{field}.{text_key}"
+    read = {role_key, text_key}
 
     calls_key = "tool_calls" if turn.get("tool_calls") else "function_call"
     if speaker == "function_call":
@@ -106,19 +146,65 @@ def read_message(turn: Any, field: str) -> Message:
         if not message["tool_calls"]:
             raise BadRow("it holds no call. Write one, or remove the turn.", text_field)
     else:
+        read.add(calls_key)
         if turn.get(calls_key) and (calls := _read_calls(turn[calls_key], f"{field}.{calls_key}")):
             if message["role"] != "assistant":
                 raise BadRow("only the assistant can call tools. Change the role.", f"{field}.{calls_key}")
             message["tool_calls"] = calls
         if text_key in turn:
             message |= _read_content(turn[text_key], message["role"], text_field)
-        elif "tool_calls" not in message:
-            raise BadRow("it is missing or null. Write the message's text.", text_field)
 
-    message |= {key: as_text(turn[key], f"{field}.{key}") for key in _TEXT_KEYS if key in turn}
-    if message["role"] == "assistant" and not _is_trained(turn, field):
-        message["weight"] = 0
+    _add_keys(message, {key: value for key, value in given.items() if key.strip().lower() not in read}, field)
+    if text_key not in turn:
+        payload = message.keys() - {"role", "content", "weight", *_TEXT_KEYS}
+        # Where the text's key is absent, any other key may be that text under an unknown name.
+        if text_key not in given:
+            payload = {
+                key for key in payload if key == "reasoning_content" or _ABOUT_TOOLS.search(key.lower())
+            }
+        if not payload:
+            raise BadRow("it is missing or null. Write the message's text.", text_field)
     return message
+
+
+def add_reasoning(message: Message, value: Any, field: str) -> None:
+    if is_empty(value):
+        return
+    text = as_text(value, field)
+    if message.setdefault("reasoning_content", text).strip() != text.strip():
+        raise BadRow("the turn has another reasoning too, with a different text. Keep one.", field)
+
+
+def _add_keys(message: Message, keys: Message, field: str) -> None:
+    """Each key is honoured, or stays in the message for the chat template."""
+    for key, value in keys.items():
+        name, place = "_".join(name_words(key)), f"{field}.{key}"
+        if is_empty(value):
+            continue
+        if name in REASONING_NAMES and not (isinstance(value, bool) and name != "reasoning_content"):
+            add_reasoning(message, value, place)
+        elif name in _TEXT_KEYS:
+            message[name] = as_text(value, place)
+        elif (trains := _trains(key, value, place)) is not None and message["role"] == "assistant":
+            message |= {} if trains else {"weight": 0}
+        # Other turns are context anyway, so only a wish to train on one is left to be named.
+        elif trains is not False:
+            message[f"turn.{key}" if key in _OWN_KEYS else key] = value
+
+
+def _trains(key: str, value: Any, field: str) -> bool | None:
+    """None where the key is no flag."""
+    flag = flag_named(key)
+    if flag is None:
+        return None
+    if name_words(key) == ["mask"] and str(value).strip() in ("0", "1"):
+        raise BadRow(
+            "a mask of 0 or 1 is read either way by different tools. Write trainable: true or false.", field
+        )
+    trains = flag.trains(value)
+    if trains is None and not flag.is_verdict:
+        raise BadRow(f"it is {quoted(value)}. Write true or false, or 1 or 0.", field)
+    return trains
 
 
 def read_tools(value: Any, field: str) -> list[Message]:
@@ -149,7 +235,7 @@ def _read_content(content: Any, role: str, field: str) -> Message:
         return {"content": json.dumps(content, ensure_ascii=False, default=str)}
     if not is_parts:
         return {"content": as_text(content, field)}
-    texts, images = [], []
+    texts, thoughts, images = [], [], []
     for index, part in enumerate(content):
         place = f"{field}[{index}]"
         if part["type"] in _TEXT_PARTS:
@@ -158,24 +244,32 @@ def _read_content(content: Any, role: str, field: str) -> Message:
             given = (part[key] for key in _IMAGE_KEYS if part.get(key) is not None)
             images.append(ImageSource(next(given, None), place))
             texts.append(IMAGE_MARKER)
+        elif part["type"] in REASONING_NAMES:
+            thoughts.append(_thought(part, place))
         else:
             raise BadRow(
-                f"a part of type {quoted(part['type'])} cannot be trained on. Keep only text and image parts.",
+                f"a part of type {quoted(part['type'])} cannot be trained on. "
+                "Keep only text, thinking and image parts.",
                 place,
             )
-    return {"content": "".join(texts)} | ({"images": images} if images else {})
+    message: Message = {"content": "".join(texts)}
+    add_reasoning(message, "\n\n".join(filter(str.strip, thoughts)), field)
+    return message | ({"images": images} if images else {})
+
+
+def _thought(part: Message, field: str) -> str:
+    keys = (part["type"], "text", "content", *REASONING_NAMES, "summary")
+    key = next((key for key in keys if not is_empty(part.get(key))), None)
+    if key is None:
+        return ""
+    # Mistral and OpenAI give the text as a list of parts of its own.
+    pieces = part[key] if isinstance(part[key], list) else [part[key]]
+    texts = (piece.get("text") if isinstance(piece, dict) else piece for piece in pieces)
+    return "".join(as_text(text, f"{field}.{key}") for text in texts)
 
 
 def _is_all_text(parts: Any) -> bool:
     return bool(parts) and all(part["type"] in _TEXT_PARTS for part in parts)
-
-
-def _is_trained(turn: Message, field: str) -> bool:
-    switches = [key for key in _UNTRAINED_WHEN if key in turn]
-    for key in switches:
-        if turn[key] not in (0, 1):
-            raise BadRow(f"it is {quoted(turn[key])}. Write 0 or 1.", f"{field}.{key}")
-    return not any(turn[key] == _UNTRAINED_WHEN[key] for key in switches)
 
 
 def _read_calls(value: Any, field: str) -> list[Message]:

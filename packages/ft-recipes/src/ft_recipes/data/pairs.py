@@ -6,11 +6,10 @@ from typing import Any
 
 from ft_recipes.data.columns import Layout
 from ft_recipes.data.formats import Continuation, Conversation, read_conversation
-from ft_recipes.data.messages import Message
-from ft_recipes.data.records import BadRow, check_limits
+from ft_recipes.data.messages import Message, spelt_turns
+from ft_recipes.data.records import BadRow, MarkedBad, check_limits
 
 _SIDES = ("chosen", "rejected")
-_PROMPT_ROLES = ("messages", "instruction", "input", "system", "history", "tools", "images")
 _LAST_WORD = re.compile(r"\s*\S*\Z")
 _LONGEST_WORD = 100
 
@@ -39,8 +38,11 @@ def read_pair(values: dict[str, Any], layout: Layout) -> list[Conversation] | li
         for message in side.messages[:shared]:
             if message["role"] == "assistant":
                 message["weight"] = 0
-        if not any(m["role"] == "assistant" and m.get("weight") != 0 for m in side.messages[shared:]):
+        answers = [message for message in side.messages[shared:] if message["role"] == "assistant"]
+        if not answers:
             raise BadRow("it has no assistant turn after the prompt. Add one, or remove the row.", column)
+        if all(answer.get("weight") == 0 for answer in answers):
+            raise MarkedBad("its answer is marked as not to be trained on, so the pair is left out.", column)
     return [chosen, rejected]
 
 
@@ -50,9 +52,11 @@ def _said(message: Message) -> Message:
 
 def _is_two_texts(values: dict[str, Any], layout: Layout) -> bool:
     """Any third text in the row may be a prompt under a name that is not known."""
-    texts = {column for column, value in values.items() if isinstance(value, str)}
-    is_bare = not any(role in layout.columns for role in _PROMPT_ROLES)
-    return is_bare and texts == {layout.columns[side] for side in _SIDES}
+    texts = {column for column, value in values.items() if isinstance(value, str)} - set(layout.flags)
+    is_bare = layout.columns.keys() <= {*_SIDES, "label"}
+    if not is_bare or texts != {layout.columns[side] for side in _SIDES}:
+        return False
+    return not any(spelt_turns(values[column], column) for column in texts)
 
 
 def _continuations(values: dict[str, Any], columns: list[str]) -> list[Continuation]:

@@ -20,6 +20,10 @@ class BadRow(Exception):
         return f"{place}, field {quoted(self.field)}: {self}" if self.field else f"{place}: {self}"
 
 
+class MarkedBad(BadRow):
+    """The row itself says not to train on it. It is left out and counted, whatever `skip_bad_rows` is."""
+
+
 class BadFile(Exception):
     """The file cannot be read any further."""
 

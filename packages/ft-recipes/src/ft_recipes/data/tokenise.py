@@ -9,8 +9,9 @@ from ft_recipes.data.columns import Layout, find_layout, holds_images, plain_nam
 from ft_recipes.data.config import DatasetConfig
 from ft_recipes.data.encoding import Encoding
 from ft_recipes.data.image_files import ImageReader
-from ft_recipes.data.records import BadRow, Record, listed, printable, quoted
+from ft_recipes.data.records import BadRow, MarkedBad, Record, listed, printable, quoted
 from ft_recipes.data.rendering import Document, Renderer
+from ft_recipes.data.row_flags import RowFlags
 from ft_recipes.data.sources import Source, find_sources
 from ft_recipes.data.store import Store, StoreWriter
 from ft_recipes.errors import InputError
@@ -76,6 +77,7 @@ class _Job:
         self._config, self._encoding, self._writer, self._advance = config, encoding, writer, advance
         self._images = images
         self._renderer = Renderer(config, encoding, images)
+        self._flags = RowFlags(printable(config.path), self._note)
         self._layouts: dict[tuple[str, ...], Layout] = {}
         self._first_layout: Layout | None = None
         self._never_seen = {plain_name(column): column for column in config.ignore_columns or ()}
@@ -97,7 +99,8 @@ class _Job:
                 try:
                     self._add(record)
                 except BadRow as bad:
-                    self._skip_or_stop(source, bad.at(record.place))
+                    self._skip_or_stop(source, bad, record.place)
+        self._flags.finish()
         self._flush()
         if not self._writer.document_count:
             if self._first_skipped:
@@ -125,6 +128,7 @@ class _Job:
         if isinstance(record.values, BadRow):
             raise record.values
         layout = self._layout(record.values)
+        self._flags.check(record.values, layout)
         # Both sides of a pair are rendered before either is kept.
         documents = self._renderer.render(record, layout, self._source)
         for note in dict.fromkeys(note for document in documents for note in document.rendered.notes):
@@ -204,8 +208,9 @@ class _Job:
     def _note(self, note: str, place: str = "") -> None:
         self._notes.setdefault(note, [0, self._source, place])[0] += 1
 
-    def _skip_or_stop(self, source: Source, why: str) -> None:
-        if not self._config.skip_bad_rows:
+    def _skip_or_stop(self, source: Source, bad: BadRow, place: str) -> None:
+        why = bad.at(place)
+        if not (self._config.skip_bad_rows or isinstance(bad, MarkedBad)):
             # Where no row has been understood yet, the fault is more likely in the settings.
             hint = " To leave such rows out, set skip_bad_rows: true." if self._first_layout else ""
             raise InputError(f"{source.name}, {why}{hint}") from None

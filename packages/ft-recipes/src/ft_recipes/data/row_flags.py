@@ -1,0 +1,102 @@
+"""Leaves out the rows that a column marks as bad, and checks that the column is such a mark."""
+
+from collections import Counter
+from typing import Any
+
+from ft_recipes.data.columns import Layout
+from ft_recipes.data.flags import Flag, flag_named, truth
+from ft_recipes.data.messages import is_empty
+from ft_recipes.data.records import BadRow, MarkedBad, Note, quoted
+from ft_recipes.errors import InputError
+
+
+class RowFlags:
+    """One row cannot show whether `label: 0` is a verdict or a class, so the whole column is watched."""
+
+    def __init__(self, dataset: str, note: Note) -> None:
+        self._dataset, self._note = dataset, note
+        self._columns: dict[str, _Column] = {}
+
+    def check(self, values: dict[str, Any], layout: Layout) -> None:
+        """Raises MarkedBad, or another BadRow."""
+        marked = None
+        for name in layout.flags:
+            value = values[name]
+            if isinstance(value, BadRow):
+                raise BadRow(str(value), name)
+            if is_empty(value):
+                continue
+            trains = (flag_named(name) or Flag(trains_if=True, is_verdict=True)).trains(value)
+            if name != layout.columns.get("label"):
+                self._watch(name, value, trains, _answer(values, layout))
+            elif trains is None:
+                raise BadRow(f"it is {quoted(value)}. Write true or false.", name)
+            marked = name if trains is False else marked
+        if marked is not None:
+            raise MarkedBad(
+                f"it is {quoted(values[marked])}, which marks the answer as bad, so the row is left out. "
+                f"If it means something else, set ignore_columns: [{quoted(marked)}].",
+                marked,
+            )
+
+    def finish(self) -> None:
+        """Raises InputError."""
+        for name, column in self._columns.items():
+            if column.gives_the_answer():
+                raise self._ambiguous(name, "the answers follow from it, as from a class")
+
+    def _watch(self, name: str, value: Any, trains: bool | None, answer: Any) -> None:
+        column = self._columns.setdefault(name, _Column())
+        if trains is None and column.other is None:
+            self._note(
+                f"{quoted(name)} is not read, since it holds {quoted(value)} and not true or false. "
+                f"If that is meant, set ignore_columns: [{quoted(name)}]."
+            )
+        column.add(value, trains, answer)
+        if column.bad is not None and column.other is not None:
+            raise self._ambiguous(name, f"it holds both {quoted(column.bad)} and {quoted(column.other)}")
+
+    def _ambiguous(self, name: str, why: str) -> InputError:
+        return InputError(
+            f"{self._dataset}: the column {quoted(name)} may mark answers as bad, but {why}. To train on "
+            f"every row, set ignore_columns: [{quoted(name)}]. To leave out those that it marks, write true "
+            f"or false in it and set column_map: {{label: {quoted(name)}}}."
+        )
+
+
+class _Column:
+    def __init__(self) -> None:
+        self.bad: Any = None
+        self.other: Any = None
+        self._rows: Counter[bool] = Counter()
+        self._first_answers: dict[bool, Any] = {}
+        self._answers_vary = False
+        self._answers_repeat_it = True
+
+    def add(self, value: Any, trains: bool | None, answer: Any) -> None:
+        if trains is False and self.bad is None:
+            self.bad = value
+        # Either of -1 and 0 can mean bad, but together they are two of three classes.
+        if trains is None or (not trains and _is_negative(value) != _is_negative(self.bad)):
+            self.other = value
+            return
+        self._rows[trains] += 1
+        self._answers_vary |= self._first_answers.setdefault(trains, answer) != answer
+        self._answers_repeat_it &= truth(answer) is not None and truth(answer) == truth(value)
+
+    def gives_the_answer(self) -> bool:
+        one_answer_each = not self._answers_vary and self._rows[True] > 1 and self._rows[False] > 1
+        differ = self._first_answers.get(True) != self._first_answers.get(False)
+        return self.bad is not None and (self._answers_repeat_it or (one_answer_each and differ))
+
+
+def _is_negative(value: Any) -> bool:
+    return str(value).lstrip().startswith("-")
+
+
+def _answer(values: dict[str, Any], layout: Layout) -> Any:
+    column = next(layout.columns[role] for role in ("output", "chosen", "messages") if role in layout.columns)
+    answer = values[column]
+    if isinstance(answer, list) and answer and isinstance(last := answer[-1], dict):
+        return last.get("content") or last.get("value") or last
+    return answer
