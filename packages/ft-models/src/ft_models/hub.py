@@ -14,6 +14,8 @@ INDEX_FILE = "model.safetensors.index.json"
 _DESCRIPTION_FILES = ["*.json", "*.jinja", "tokenizer.model"]
 # Not *.safetensors: some repositories also hold the same weights under other names.
 _WEIGHT_FILES = [SINGLE_FILE, "model-*.safetensors", "model.safetensors-*.safetensors"]
+# Subfolders hold other forms of the model. Templates are let through, for additional_chat_templates/.
+_OTHER_FORMS = ["*/*.json", "*/*.safetensors"]
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
@@ -42,7 +44,7 @@ def _download(repository: str, patterns: list[str]) -> Path:
         quiet = quiet and (SINGLE_FILE not in patterns or cached or not sys.stderr.isatty())
         if quiet:
             utils.disable_progress_bars()
-        return Path(snapshot_download(repository, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        return Path(snapshot_download(repository, allow_patterns=patterns, ignore_patterns=_OTHER_FORMS))
     except errors.GatedRepoError as error:
         raise ModelError(
             f"{repository} is gated. Accept its terms at https://huggingface.co/{repository}, "
