@@ -59,8 +59,7 @@ SAVED = {
     "spaced.csv": table(quoting=csv.QUOTE_ALL).replace('","', '", "'),
     "bom.CSV": table().encode("utf-8-sig"),
     "excel-unicode.txt": table(delimiter="\t").encode("utf-16"),
-    "unmarked-utf16.csv": table().encode("utf-16-be"),
-    "windows.csv": table().replace("\n", "\r\n").encode("cp1252"),
+    "windows.csv": table().replace("\n", "\r\n"),
     "mac.csv": table().replace("\n", "\r"),
     "blank-rows.csv": table([[], HEADER, *CELLS[:2], [], ["", ""], *CELLS[2:], ["  "]]),
     "title.csv": table([["Export of May", ""], ["Made by", "Ann"], [], HEADER, *CELLS]),
@@ -116,6 +115,8 @@ def test_tab_separated_text_with_bare_quotes(write, load, shown):
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
+        ("Déjà vu", "cp1252"),
+        ("Erős idő", "cp1250"),
         ("Привет, мир", "cp1251"),
         ("Zażółć gęślą jaźń", "cp1250"),
         ("こんにちは世界", "shift_jis"),
@@ -124,17 +125,63 @@ def test_tab_separated_text_with_bare_quotes(write, load, shown):
 )
 def test_other_code_pages_must_be_named(text, encoding, write, load, shown):
     path = write(table([HEADER, ["Q", text]]).encode(encoding), "rows.csv")
-    with pytest.raises(InputError, match=r"line 2: it is not UTF-8.*set encoding"):
+    with pytest.raises(InputError, match=r"line 2: it is not UTF-8.*dataset.encoding=cp1252"):
         load(path)
     assert text in shown(load(path, encoding=encoding))[0]
 
 
-def test_utf8_under_another_encoding_is_reported(write, load, caplog):
-    load(write("question,answer\nQ,A\n", "ascii.csv"), encoding="cp1252")
-    load(write("question,answer\nQ,café\n".encode("cp1252"), "windows.csv"), encoding="cp1252")
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le"])
+def test_wide_encodings_without_a_mark_must_be_named(encoding, write, load, shown):
+    path = write(table().encode(encoding), "rows.csv")
+    with pytest.raises(InputError, match=r"line 1: it is not UTF-8.*encoding="):
+        load(path)
+    assert shown(load(path, encoding=encoding)) == EXPECTED
+
+
+def test_a_byte_order_mark_outranks_encoding(write, load, shown, caplog):
+    assert shown(load(write(table().encode("utf-8-sig"), "rows.csv"), encoding="cp1250")) == EXPECTED
+    assert "encoding does not apply to a file with a byte-order mark" in caplog.text
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_a_bad_byte_far_into_a_file_is_given_its_line(line_end, write, load):
+    lines = ["text", *["é" * 500] * 3000, ""]
+    with pytest.raises(InputError, match="line 3002: it is not UTF-8"):
+        load(write(line_end.join(lines).encode() + b"caf\xe9", "rows.csv"))
+
+
+@pytest.mark.parametrize("delimiter", ["\t", ",", ";"])
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ['Motto?|"Onward', "Colour?|Teal", 'Pipe?|3"'],
+        ['"Motto?|Onward', 'Cut it to 3"|Done'],
+    ],
+)
+def test_stray_quotes_do_not_join_rows(lines, delimiter, write, load):
+    text = "\n".join(["question|answer", "Q|A", *lines]).replace("|", delimiter)
+    with pytest.raises(InputError, match="line 3: a quotation mark opens a cell"):
+        load(write(text, "rows.csv"), skip_bad_rows=True)
+
+
+@pytest.mark.parametrize(
+    ("delimiter", "cell"),
+    [
+        (",", "Dear Ann,\nwell, hello"),
+        (",", "It costs\n1,000"),
+        ("\t", "def f():\n\treturn 1"),
+        (",", '"a"\n1,2'),
+    ],
+)
+def test_cells_of_several_lines_are_not_taken_for_rows(delimiter, cell, write, load, shown, caplog):
+    path = write(table([HEADER, ["Q", cell]], delimiter), "rows.csv")
+    assert shown(load(path)) == [f"<user\nQ>\n<assistant\n«{cell}>»\n"]
     assert not caplog.text
-    load(write("question,answer\nQ,café\n", "rows.csv"), encoding="cp1252")
-    assert "rows.csv: it looks like UTF-8" in caplog.text
+
+
+def test_a_cell_that_looks_like_rows_among_quoted_cells_is_reported(write, load, caplog):
+    assert len(load(write(table([HEADER, ["Q", "x,y\n1,2"], ["Q", "Yes, do"]]), "rows.csv"))) == 2
+    assert "line 2: a quotation mark opens a cell" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -157,14 +204,6 @@ def test_a_prompt_beside_the_list_of_rows_is_reported(content, write, load, capl
     assert "'system' is beside the list of rows" in caplog.text
 
 
-def test_windows_1252_is_reported(write, load, shown, caplog):
-    assert (
-        "«\xa0café\xa0»"
-        in shown(load(write("question,answer\n«\xa0café\xa0»,A".encode("cp1252"), "rows.csv")))[0]
-    )
-    assert "Windows-1252" in caplog.text
-
-
 BROKEN = {
     "wide.csv": ('question,answer\n"Two\nlines",A\nQ,yes, please\n', "line 4: it has 3 cells"),
     "short.csv": ("question,answer\nQ,A\nQ\n", "line 3, field 'answer': it is missing"),
@@ -173,7 +212,7 @@ BROKEN = {
     "unknown.csv": ("content;type\nHello;text\nWorld;text\n", "line 2: the columns are 'content', 'type'"),
     "header-only.csv": ("question,answer\n", "has no rows"),
     "empty.jsonl": ("", "has no rows"),
-    "mixed.csv": ("question,answer\nçà,é\n".encode() + b"Q,\xe9\n", "line 3: it is not valid UTF-8"),
+    "mixed.csv": ("question,answer\nçà,é\n".encode() + b"Q,\xe9\n", "line 3: it is not UTF-8"),
     "syntax.jsonl": ('{"text": "a"}\n\n{"text": "b\n{"text": "c"}\n', "line 3: it is not valid JSON"),
     "first.jsonl": ('{"text": "a\n{"text": "b"}\n', "line 1: it is not valid JSON"),
     "syntax.json": ('[\n{"text": "a"},\n{\n"text": b}\n]', r"line 4 \(row 2\): it is not valid JSON"),
@@ -205,6 +244,12 @@ def test_a_workbook_cell_is_the_text_that_it_shows(write, load, shown):
     cells = {
         "42": 42.0,
         "0.3": 0.1 + 0.2,
+        "0.00001": 1e-5,
+        "-0.000000125": -1.25e-7,
+        "1.5E-12": 1.5e-12,
+        "a\tb\nc": "a_x0009_b_x000D_\nc",
+        "_x0009_ x005F_": "_x005F_x0009_ x005F_",
+        "😀": "_xD83D__xDE00_",
         "007": (7, "000"),
         "1.50": (1.5, "0.00"),
         "-$1,234.57": (-1234.565, '"$"#,##0.00'),
@@ -230,6 +275,42 @@ def test_a_workbook_cell_is_the_text_that_it_shows(write, load, shown):
 def test_a_workbook_cell_with_no_certain_text(cell, complaint, write, load):
     with pytest.raises(InputError, match=f"row 2, field 'answer': .*{complaint}"):
         load(write(workbook(Data=[HEADER, ["Q", cell]]), "rows.xlsx"))
+
+
+def edited_workbook(rows, edit):
+    import openpyxl
+
+    book = openpyxl.Workbook()
+    for row in rows:
+        book.active.append(row)
+    edit(book.active)
+    file = io.BytesIO()
+    book.save(file)
+    return file.getvalue()
+
+
+def test_hidden_rows_and_columns_are_not_read(write, load, shown, caplog):
+    def hide(sheet):
+        sheet.row_dimensions[3].hidden = True
+        sheet.column_dimensions.group("C", "D", hidden=True)
+
+    rows = [
+        [*HEADER, "system", "label"],
+        ["Q", "A", "S", True],
+        ["Old", "A", "S", True],
+        ["Q", "W", "S", False],
+    ]
+    path = write(edited_workbook(rows, hide), "rows.xlsx")
+    assert shown(load(path)) == ["<user\nQ>\n<assistant\n«A>»\n"]
+    assert "row 3: it is hidden" in caplog.text
+    assert "the column 'system' is hidden" in caplog.text
+    assert shown(load(path, column_map={"system": "system"}))[0].startswith("<system\nS>")
+
+
+def test_a_cell_merged_over_rows_belongs_to_each(write, load, shown):
+    rows = [[*HEADER, "system"], ["Q", "A", "S"], ["Q", "B"], ["Q", "C"]]
+    path = write(edited_workbook(rows, lambda sheet: sheet.merge_cells("C2:C3")), "rows.xlsx")
+    assert [text.startswith("<system\nS>") for text in shown(load(path))] == [True, True, False]
 
 
 def test_one_of_several_sheets_must_be_chosen(write, load, shown):

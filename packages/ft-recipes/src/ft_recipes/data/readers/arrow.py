@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ft_recipes.data.readers.decoding import open_bytes
+from ft_recipes.data.readers.opening import open_bytes
 from ft_recipes.data.records import BadFile, BadRow, Record, printable
 
 BATCH_ROWS = 256

@@ -8,6 +8,7 @@ from itertools import islice
 from typing import NamedTuple, TextIO
 
 from ft_recipes.data.config import DatasetConfig
+from ft_recipes.data.readers.stray_quotes import checked_for_stray_quotes
 from ft_recipes.data.readers.tables import HEADER_SEARCH_ROWS, Header, Row, find_header, read_table
 from ft_recipes.data.records import MAX_ROW_CHARACTERS, BadFile, Note, Record, too_large
 
@@ -43,7 +44,8 @@ def read_delimited(file: TextIO, config: DatasetConfig, usual: str, note: Note) 
         note("its quotation marks do not pair up as CSV's would, so they are read as part of the text.")
         dialect = dialect._replace(quoted=False)
         header = find_header(_top(file, dialect), config)
-    return read_table(_rows(file, dialect), header, config, note, separated=True)
+    rows = checked_for_stray_quotes(_rows(file, dialect), dialect.delimiter, dialect.spaced, note)
+    return read_table(rows, header, config, note, separated=True)
 
 
 def _is_spaced(rows: list[Row]) -> bool:
@@ -53,7 +55,7 @@ def _is_spaced(rows: list[Row]) -> bool:
 def _top(file: TextIO, dialect: Dialect) -> list[Row]:
     rows: list[Row] = []
     with suppress(BadFile):
-        for row in islice(_rows(file, dialect), HEADER_SEARCH_ROWS):
+        for row, _ in islice(_rows(file, dialect), HEADER_SEARCH_ROWS):
             rows.append(row)
     return rows
 
@@ -66,10 +68,12 @@ def _has_valid_quotes(file: TextIO, dialect: Dialect) -> bool:
     return True
 
 
-def _rows(file: TextIO, dialect: Dialect) -> Iterator[Row]:
+def _rows(file: TextIO, dialect: Dialect) -> Iterator[tuple[Row, str]]:
+    """Each row, with its text as written."""
     file.seek(0)
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS + 1))
     line, characters = 1, 0
+    written: list[str] = []
 
     def lines() -> Iterator[str]:
         nonlocal characters
@@ -79,6 +83,7 @@ def _rows(file: TextIO, dialect: Dialect) -> Iterator[Row]:
             characters += len(text)
             if characters > MAX_ROW_CHARACTERS:
                 raise BadFile(f"{too_large()} An unclosed quotation mark does this too.", f"line {line}")
+            written.append(text)
             yield text
 
     reader = csv.reader(
@@ -90,7 +95,8 @@ def _rows(file: TextIO, dialect: Dialect) -> Iterator[Row]:
     )
     try:
         for cells in reader:
-            yield Row(f"line {line}", cells)
+            yield Row(f"line {line}", cells), "".join(written)
+            written.clear()
             line, characters = reader.line_num + 1, 0
     except csv.Error as error:
         raise BadFile(

@@ -7,9 +7,9 @@ from typing import TextIO
 
 from ft_recipes.data.config import DatasetConfig
 from ft_recipes.data.readers.arrow import read_parquet
-from ft_recipes.data.readers.decoding import find_encoding, open_bytes, open_text
 from ft_recipes.data.readers.delimited import find_dialect, read_delimited
 from ft_recipes.data.readers.json_rows import read_json
+from ft_recipes.data.readers.opening import marked_encoding, open_bytes, open_text
 from ft_recipes.data.readers.plain import read_plain
 from ft_recipes.data.readers.tables import HEADER_SEARCH_ROWS
 from ft_recipes.data.readers.workbook import read_workbook
@@ -55,7 +55,10 @@ def read_file(path: Path, config: DatasetConfig, note: Note) -> Iterator[Record]
         yield from read_workbook(path, config, note)
         return
 
-    with open_text(path, find_encoding(path, config.encoding, note)) as file:
+    marked = marked_encoding(start)
+    if marked and config.encoding and not marked.startswith(config.encoding[:6]):
+        report_unused("a file with a byte-order mark", "encoding")
+    with open_text(path, marked or config.encoding or "utf-8") as file:
         beginning = file.read(4096)
         file.seek(0)
         named_json = suffix in _JSON and beginning.lstrip().startswith(("{", "["))

@@ -1,54 +1,40 @@
-"""Excel workbooks. A cell is read as the text that it shows."""
+"""Excel workbooks. A sheet is read as it is shown."""
 
-import datetime
-import re
-import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
-from decimal import ROUND_HALF_UP, Context, Decimal
-from itertools import islice
+from contextlib import closing
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from ft_recipes.data.columns import plain_name
 from ft_recipes.data.config import DatasetConfig
-from ft_recipes.data.readers.decoding import open_bytes
+from ft_recipes.data.flags import flag_named
+from ft_recipes.data.readers.opening import open_bytes
 from ft_recipes.data.readers.tables import HEADER_SEARCH_ROWS, Row, find_header, is_blank, read_table
-from ft_recipes.data.records import BadFile, BadRow, Note, Record, listed, printable, quoted
-
-_NUMBER_FORMAT = re.compile(
-    r"(?P<sign>[$£€]?)(?P<groups>#,##)?(?P<whole>0+)(?:\.(?P<decimals>0+))?(?P<percent>%?)"
-)
-_ISO_DATE_FORMAT = re.compile(r"yyyy\\?-mm\\?-dd(\\? hh?:mm:ss)?(;@)?", re.IGNORECASE)
-_AS_TEXT = "Format the column as text and type what the model should see."
+from ft_recipes.data.records import BadFile, Note, Record, listed, printable, quoted
 
 
 def read_workbook(path: Path, config: DatasetConfig, note: Note) -> Iterator[Record]:
-    with ExitStack() as stack:
-        # A formula that was never calculated has no value, and looks empty unless the formulas are read too.
-        values, formulas = (_open(path, stack, data_only=data_only) for data_only in (True, False))
+    # Importing openpyxl takes a while.
+    from ft_recipes.data.readers.sheets import open_workbook
 
-        def rows(name: str) -> Iterator[Row]:
-            return _rows(values[name], formulas[name])
-
-        sheets = [sheet for sheet in values.worksheets if config.sheet or sheet.sheet_state == "visible"]
-        tops = {sheet.title: list(islice(rows(sheet.title), HEADER_SEARCH_ROWS)) for sheet in sheets}
-        name = _choose_sheet(tops, config, note)
-        if name is not None:
-            header = find_header(tops[name], config)
-            yield from read_table(rows(name), header, config, note, separated=False)
-
-
-def _open(path: Path, stack: ExitStack, *, data_only: bool) -> Any:
-    import openpyxl
-
-    file = stack.enter_context(open_bytes(path))
-    try:
-        # Its warnings are about styles and extensions that would be lost on saving.
-        with warnings.catch_warnings(action="ignore"):
-            workbook = openpyxl.load_workbook(file, read_only=True, data_only=data_only, keep_links=False)
-    except Exception as error:
-        raise _unreadable(error) from error
-    return stack.enter_context(closing(workbook))
+    with open_bytes(path) as file:
+        try:
+            workbook = open_workbook(file)
+        except Exception as error:
+            raise _unreadable(error) from error
+        with closing(workbook):
+            sheets = [
+                sheet for sheet in workbook.worksheets if config.sheet or sheet.sheet_state == "visible"
+            ]
+            tops = {sheet.title: list(islice(_rows(sheet, config), HEADER_SEARCH_ROWS)) for sheet in sheets}
+            name = _choose_sheet(tops, config, note)
+            if name is not None:
+                rows = _rows(workbook[name], config, note)
+                top = list(islice(rows, HEADER_SEARCH_ROWS))
+                yield from read_table(
+                    chain(top, rows), find_header(top, config), config, note, separated=False
+                )
 
 
 def _unreadable(error: Exception) -> BadFile:
@@ -71,56 +57,33 @@ def _choose_sheet(tops: dict[str, list[Row]], config: DatasetConfig, note: Note)
     return fitting[0] if fitting else None
 
 
-def _rows(values: Any, formulas: Any) -> Iterator[Row]:
-    # Some writers state a size that is too small, and the rest would be left out.
-    values.reset_dimensions()
-    formulas.reset_dimensions()
+def _rows(sheet: Any, config: DatasetConfig, note: Note | None = None) -> Iterator[Row]:
+    """The rows that are shown. Without `note`, a quick look that is good only for choosing a sheet."""
+    from ft_recipes.data.readers.sheets import sheet_rows
+
+    mapped = {plain_name(column) for column in (config.column_map or {}).values()}
+    is_read: dict[int, bool] = {}
     width = 0
     try:
-        for number, pair in enumerate(zip(values.iter_rows(), formulas.iter_rows(), strict=True), 1):
-            cells = [_text(cell, source) for cell, source in zip(*pair, strict=True)]
-            width = max(width, len(cells))
-            row = Row(f"row {number}", cells + [""] * (width - len(cells)))
+        for number, cells, is_hidden, hidden_columns in sheet_rows(sheet, only_top=note is None):
+            place = f"row {number}"
+            if is_hidden:
+                if note:
+                    note("it is hidden or filtered out, so it is not read. Show it to train on it.", place)
+                continue
+            for column in sorted(cells.keys() & hidden_columns):
+                # Hiding the column that marks bad answers must not bring them back.
+                if column not in is_read:
+                    name = str(cells[column])
+                    is_read[column] = plain_name(name) in mapped or flag_named(name) is not None
+                    if note and not is_read[column]:
+                        note(f"the column {quoted(name)} is hidden, so it is not read.")
+                if not is_read[column]:
+                    del cells[column]
+            width = max(width, max(cells, default=0))
+            row = Row(place, [cells.get(column, "") for column in range(1, width + 1)])
             if not is_blank(row):
                 yield row
     # The sheet is parsed as it is read, by whichever XML library is installed.
     except Exception as error:
         raise _unreadable(error) from error
-
-
-def _text(cell: Any, source: Any) -> str | BadRow:
-    """An unusable cell is an error only if its column is read."""
-    value = cell.value
-    if value is None:
-        if source.data_type == "f" and cell.data_type != "str":
-            return BadRow("its formula was never calculated. Open the workbook in a spreadsheet and save it.")
-        return ""
-    if cell.data_type == "e":
-        return BadRow(f"it holds the error {quoted(value)}. Mend the formula.")
-    if isinstance(value, str):
-        return value.replace("_x000D_", "\r").replace("\r\n", "\n").replace("\r", "\n")
-    if isinstance(value, bool):
-        return str(value).upper()
-    if isinstance(value, int | float):
-        return _number(value, cell.number_format)
-    if isinstance(value, datetime.date) and (iso := _ISO_DATE_FORMAT.fullmatch(cell.number_format)):
-        return value.strftime("%Y-%m-%d %H:%M:%S" if iso[1] else "%Y-%m-%d")
-    return BadRow(
-        f"it is a date or time ({value}), whose text depends on the computer that shows it. {_AS_TEXT}"
-    )
-
-
-def _number(value: float, number_format: str) -> str | BadRow:
-    # A spreadsheet keeps 15 digits.
-    shown = str(value) if isinstance(value, int) else f"{value:.15g}"
-    if number_format in ("General", "@"):
-        return shown
-    parts = _NUMBER_FORMAT.fullmatch(number_format.replace('"', "").replace("\\", ""))
-    if not parts:
-        return BadRow(f"it is the number {shown} in the format {quoted(number_format)}. {_AS_TEXT}")
-    decimals = len(parts["decimals"] or "")
-    number = Decimal(shown) * (100 if parts["percent"] else 1)
-    number = number.quantize(Decimal(10) ** -decimals, context=Context(prec=400, rounding=ROUND_HALF_UP))
-    width = len(parts["whole"]) + (decimals + 1 if decimals else 0)
-    digits = f"{abs(number):0{width}{',' if parts['groups'] else ''}.{decimals}f}"
-    return f"{'-' if number < 0 else ''}{parts['sign']}{digits}{parts['percent']}"
