@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import sys
+import zipfile
 
 import pytest
 
@@ -107,6 +108,11 @@ def test_an_array_larger_than_the_read_buffer(write, load):
     assert as_array.fingerprint == load(write(rows)).fingerprint
 
 
+def test_spaces_after_separators_except_before_quotes(write, load, shown):
+    path = write('question, answer\nQ,"A, B"\nQ, 007\n', "rows.csv")
+    assert shown(load(path)) == [f"<user\nQ>\n<assistant\n«{answer}>»\n" for answer in ("A, B", "007")]
+
+
 def test_tab_separated_text_with_bare_quotes(write, load, shown):
     path = write('question\tanswer\n"Hi," I said\t5" nail\n', "rows.tsv")
     assert shown(load(path)) == ['<user\n"Hi," I said>\n<assistant\n«5" nail>»\n']
@@ -176,6 +182,8 @@ def test_stray_quotes_do_not_join_rows(lines, delimiter, write, load):
 def test_cells_of_several_lines_are_not_taken_for_rows(delimiter, cell, write, load, shown, caplog):
     path = write(table([HEADER, ["Q", cell]], delimiter), "rows.csv")
     assert shown(load(path)) == [f"<user\nQ>\n<assistant\n«{cell}>»\n"]
+    path = write(table([HEADER, [cell, "A"]], delimiter), "rows.csv")
+    assert shown(load(path)) == [f"<user\n{cell}>\n<assistant\n«A>»\n"]
     assert not caplog.text
 
 
@@ -287,6 +295,28 @@ def edited_workbook(rows, edit):
     file = io.BytesIO()
     book.save(file)
     return file.getvalue()
+
+
+def test_escapes_in_shared_strings(write, load, shown):
+    """Excel keeps its texts in a table of their own, while openpyxl writes them in their cells."""
+    with zipfile.ZipFile(io.BytesIO(workbook(Data=[HEADER, ["Q", 0]]))) as archive:
+        parts = {name: archive.read(name).decode() for name in archive.namelist()}
+    sheet = "xl/worksheets/sheet1.xml"
+    parts[sheet] = parts[sheet].replace('r="B2" t="n"', 'r="B2" t="s"')
+    parts["xl/sharedStrings.xml"] = (
+        '<sst xmlns="http://schemas.openxmlformats.org/spreadsheetml/2006/main">'
+        "<si><t>a_x0009_b _x005F_x0009_</t></si></sst>"
+    )
+    parts["[Content_Types].xml"] = parts["[Content_Types].xml"].replace(
+        "</Types>",
+        '<Override PartName="/xl/sharedStrings.xml" '
+        'ContentType="application/vnd.openxmlformats-officedocument.spreadsheetml.sharedStrings+xml"/></Types>',
+    )
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, text in parts.items():
+            archive.writestr(name, text)
+    assert shown(load(write(file.getvalue(), "rows.xlsx"))) == ["<user\nQ>\n<assistant\n«a\tb _x0009_>»\n"]
 
 
 def test_hidden_rows_and_columns_are_not_read(write, load, shown, caplog):

@@ -49,7 +49,9 @@ def read_delimited(file: TextIO, config: DatasetConfig, usual: str, note: Note) 
 
 
 def _is_spaced(rows: list[Row]) -> bool:
-    return all(str(row.cells[1]).startswith(" ") for row in rows[:1] if len(row.cells) > 1)
+    """By most rows, since people often leave the space out before a quoted cell."""
+    spaced = [str(row.cells[1]).startswith(" ") for row in rows if len(row.cells) > 1]
+    return 2 * sum(spaced) >= len(spaced)
 
 
 def _top(file: TextIO, dialect: Dialect) -> list[Row]:

@@ -22,15 +22,16 @@ def checked_for_stray_quotes(
     separator = re.escape(delimiter)
     # The punctuation of prose and numbers separates no cells. Nor, below, does the indentation of code.
     if delimiter != "\t" and not spaced:
-        separator = rf"(?!(?<=\d),\d{{3}}\b){separator}(?! )"
+        separator = rf"(?!(?<=\d),\d{{3}}\b){separator}(?! |$)"
     separators = re.compile(separator).findall
     suspects: list[tuple[str, bool]] = []
     quotes_cells = False
     for row, written in rows:
         lines = [line.lstrip() for line in written.split("\n") if line.strip()]
-        like_rows = [0 < len(separators(line)) == len(row.cells) - 1 for line in lines] if lines[1:] else []
-        if like_rows and 2 * sum(like_rows[1:]) >= len(like_rows) - 1 and not _doubles_quotes(row, written):
-            suspects.append((row.place, all(like_rows[1:])))
+        first, *later = [len(separators(line)) + 1 for line in lines] if lines[1:] else [0]
+        like_rows = later.count(len(row.cells))
+        if first >= len(row.cells) > 1 and 2 * like_rows >= len(later) and not _doubles_quotes(row, written):
+            suspects.append((row.place, like_rows == len(later)))
         elif not quotes_cells:
             quotes_cells = _has_quoted_cell(row, written)
         yield row
