@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import importlib.util
 import json
 import os
 import random
+import re
 import shutil
 from pathlib import Path
 
@@ -78,6 +80,25 @@ TOY_FAMILIES = {
         },
     },
 }
+# The tokens that end a turn, by the start of a template's name. The table is model-written.
+TEMPLATE_STOPS = {
+    "cohere": ["<|END_OF_TURN_TOKEN|>"],
+    "deepseek": ["<｜end▁of▁sentence｜>"],
+    ("gemma4", "diffusion_gemma"): ["<eos>", "<turn|>", "<|tool_response>"],
+    "gemma": ["<eos>", "<end_of_turn>"],
+    "glm": ["<|endoftext|>", "<|user|>", "<|observation|>"],
+    "gptoss": ["<|return|>", "<|call|>"],
+    ("idefics", "smolvlm"): ["<end_of_utterance>"],
+    "inkling": ["<|content_model_end_sampling|>"],
+    "laguna": ["</assistant>"],
+    "llama3": ["<|eot_id|>", "<|eom_id|>"],
+    ("llava", "mistral"): ["</s>"],
+    "muse": ["<|eot|>"],
+    "olmo": ["<|endoftext|>", "<|im_end|>"],
+    ("phi3", "phi4_mini"): ["<|endoftext|>", "<|end|>"],
+    "": ["<|im_end|>"],
+}
+TEMPLATE_TOKEN = r"<[|｜][\w▁]+[|｜]?>|<\w+\|>|<\w+_of_\w+>|\[/?[A-Z_]{4,}\]"
 
 # Workers already fill the cores, and torch's threads spin when they have to share one.
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -156,13 +177,71 @@ def tiny_model(hf_llama, tmp_path_factory):
     return save
 
 
-def _save_byte_tokenizer(folder):
+def _byte_tokenizer(merges=()):
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    symbols = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
+    tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, list(merges)))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not merges)
     tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
+def published_templates():
+    """The chat templates that trl ships as their models' authors wrote them, by name."""
+    folder = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
+    return {path.stem: path for path in sorted(folder.glob("*.jinja")) if not path.stem.endswith("_training")}
+
+
+def pytest_generate_tests(metafunc):
+    if "template_name" in metafunc.fixturenames:
+        metafunc.parametrize(
+            "template_name", published_templates() if importlib.util.find_spec("trl") else []
+        )
+
+
+@pytest.fixture(scope="session")
+def template_tokenizer(tmp_path_factory):
+    """Returns a folder with a published template and a byte tokenizer that has its tokens, and no weights."""
+
+    @functools.cache
+    def save(name):
+        template, folder = (
+            published_templates()[name].read_text(encoding="utf-8"),
+            tmp_path_factory.mktemp(name),
+        )
+        stops = next(tokens for start, tokens in TEMPLATE_STOPS.items() if name.startswith(start))
+        # As in real vocabularies, two line ends are one token.
+        tokenizer = _byte_tokenizer([("Ċ", "Ċ")])
+        tokenizer.add_special_tokens(sorted({"<s>", *stops, *re.findall(TEMPLATE_TOKEN, template)}))
+        tokenizer.add_tokens(["<think>", "</think>"])
+        tokenizer.save(str(folder / "tokenizer.json"))
+        settings = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": stops[0]}
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+        generation = {"eos_token_id": [tokenizer.token_to_id(stop) for stop in stops]}
+        (folder / "generation_config.json").write_text(json.dumps(generation))
+        (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
+        return folder
+
+    return save
+
+
+@pytest.fixture(scope="session")
+def template_model(hf_llama, template_tokenizer, tmp_path_factory):
+    """Returns the folder of a small Llama with that tokenizer."""
+
+    @functools.cache
+    def save(name):
+        folder, files = tmp_path_factory.mktemp(name), template_tokenizer(name)
+        stops = json.loads((files / "generation_config.json").read_text())["eos_token_id"]
+        hf_llama(vocab_size=320, bos_token_id=None, eos_token_id=stops[0]).save_pretrained(folder)
+        return shutil.copytree(files, folder, dirs_exist_ok=True)
+
+    return save
+
+
+def _save_byte_tokenizer(folder):
+    tokenizer = _byte_tokenizer()
     tokenizer.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {

@@ -4,6 +4,7 @@ import json
 import random
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 from transformers import PreTrainedTokenizerFast
 
@@ -17,7 +18,6 @@ class Family(NamedTuple):
     trims: bool = False
     has_system: bool = True
     before_answer: str = ""
-    before_last_answer: str = ""
 
 
 LLAMA3 = Family("<|start_header_id|>assistant<|end_header_id|>\n\n", "<|eot_id|>", trims=True)
@@ -30,7 +30,6 @@ FAMILIES = {
     "qwen2": CHATML,
     "qwen2_5": CHATML,
     "qwen3_instruct_2507": CHATML,
-    "qwen3": CHATML._replace(before_last_answer="<think>\n\n</think>\n\n"),
     "smollm2": CHATML,
     "gemma": GEMMA._replace(has_system=False),
     "gemma3": GEMMA,
@@ -80,7 +79,7 @@ def call(city):
 
 def targets(tokenizer, messages, tools=(), **options):
     rendered = tokenizer.render_chat(messages, tools, **options)
-    return [rendered.text[start:end] for start, end in rendered.targets]
+    return [each.text[start:end] for each in rendered.examples for start, end in each.targets]
 
 
 def random_conversation(rng, family):
@@ -91,8 +90,10 @@ def random_conversation(rng, family):
         )
 
     messages = [say("system", words())] if family.has_system and rng.random() < 0.4 else []
+    # A first question between a format's tokens would be refused as formatted already.
+    messages += [say("user", "Hi" + words()), say("assistant", words(), weight=1)]
     echo = words()
-    for _ in range(rng.randint(1, 4)):
+    for _ in range(rng.randint(0, 3)):
         messages.append(say("user", echo if rng.random() < 0.3 else words()))
         messages.append(
             say("assistant", echo if rng.random() < 0.3 else words(), weight=rng.choice([1, 1, 0]))
@@ -100,20 +101,22 @@ def random_conversation(rng, family):
     return messages
 
 
-def expected_spans(reference, messages, family):
-    """Where each answer lies, from the length of what follows it when it is swapped for a placeholder."""
-    text = reference.apply_chat_template(messages, tokenize=False)
-    spans = []
+def expected_turns(reference, messages, family):
+    """For each trained answer, the ids of its prompt and the text that it adds to that prompt."""
     for index, message in enumerate(messages):
-        if message["role"] != "assistant" or not message["weight"]:
-            continue
-        swapped = [*messages[:index], say("assistant", "@@"), *messages[index + 1 :]]
-        before, after = reference.apply_chat_template(swapped, tokenize=False).split("@@")
-        lead = family.before_answer + (family.before_last_answer if index == len(messages) - 1 else "")
-        assert before.endswith(family.header + lead)
-        assert after.startswith(family.terminator)
-        spans.append((len(before) - len(lead), len(text) - len(after) + len(family.terminator)))
-    return text, spans
+        if message["role"] == "assistant" and message["weight"]:
+            prompt = reference.apply_chat_template(
+                messages[:index], tokenize=False, add_generation_prompt=True
+            )
+            swapped = [*messages[:index], say("assistant", "@@")]
+            before, after = reference.apply_chat_template(swapped, tokenize=False).split("@@")
+            assert before.endswith(family.header + family.before_answer)
+            assert after.startswith(family.terminator)
+            text = reference.apply_chat_template(messages[: index + 1], tokenize=False)
+            turn = text[
+                len(before) - len(family.before_answer) : len(text) - len(after) + len(family.terminator)
+            ]
+            yield reference.encode(prompt, add_special_tokens=False), turn
 
 
 @pytest.mark.parametrize("kind", ["bytes", "pieces"])
@@ -134,20 +137,30 @@ def test_random_conversations(name, kind, real_template, tokenizer_folder):
     rng = random.Random(f"{name} {kind}")
     for _ in range(40):
         messages = random_conversation(rng, family)
-        text, spans = expected_spans(reference, messages, family)
-        expected = reference(text, add_special_tokens=False, return_offsets_mapping=True)
-        # A token that swallows the white space after it is still a header, or still a terminator.
-        swallowing = [reference.convert_tokens_to_ids(token) for token in ("<|assistant|>", "<|end|>")]
-        ranges = [
-            (start, start + 1 if token in swallowing else end)
-            for token, (start, end) in zip(expected.input_ids, expected.offset_mapping, strict=True)
-        ]
-        mask = [any(start < high and low < end for low, high in spans) for start, end in ranges]
 
-        (encoded,) = tokenizer.encode_rendered([tokenizer.render_chat(messages)])
+        encoded = tokenizer.encode_rendered([tokenizer.render_chat(messages)])
 
-        assert encoded.ids.tolist() == expected.input_ids, messages
-        assert encoded.targets.tolist() == mask, messages
+        found = []
+        for ids, mask in encoded:
+            edges = np.flatnonzero(np.diff(mask, prepend=False, append=False)).reshape(-1, 2)
+            found += [(ids[:start].tolist(), ids[start:end].tolist()) for start, end in edges]
+        expected = list(expected_turns(reference, messages, family))
+        assert [prompt for prompt, _ in found] == [prompt for prompt, _ in expected], messages
+        for (prompt, ids), (_, turn) in zip(found, expected, strict=True):
+            said = tokenizer.decode(prompt + ids).removeprefix(tokenizer.decode(prompt))
+            # Phi's tokens swallow the white space after them.
+            swallows = family.terminator == "<|end|>"
+            assert "".join(said.split()) == "".join(turn.split()) if swallows else said == turn, messages
+
+
+def test_a_conversation_that_is_not_rewritten_has_the_ids_of_transformers(real_template, tokenizer_folder):
+    folder = tokenizer_folder(real_template("smollm2"), "bytes")
+    tokenizer, reference = load_tokenizer(folder), PreTrainedTokenizerFast.from_pretrained(folder)
+    messages = [say("user", "One?"), say("assistant", "One"), say("user", "Two?"), say("assistant", "Two")]
+
+    (encoded,) = tokenizer.encode_rendered([tokenizer.render_chat(messages)])
+
+    assert encoded.ids.tolist() == reference.apply_chat_template(messages).input_ids
 
 
 def test_an_answer_that_recurs_and_is_also_asked(real_template, tokenizer_folder):
@@ -162,7 +175,7 @@ def test_an_answer_that_recurs_and_is_also_asked(real_template, tokenizer_folder
 @pytest.mark.parametrize("name", ["llama3_1", "llama3_2", "qwen2_5", "qwen3", "mistral_medium_3_5"])
 def test_tool_calls_are_targets_and_results_are_not(name, real_template, tokenizer_folder):
     tokenizer = load_tokenizer(tokenizer_folder(real_template(name)))
-    end = FAMILIES[name].terminator
+    end = FAMILIES.get(name, CHATML).terminator
     rng = random.Random(name)
     for _ in range(15):
         messages, expected = [], []
@@ -180,19 +193,8 @@ def test_tool_calls_are_targets_and_results_are_not(name, real_template, tokeniz
         for target, said in zip(found, expected, strict=True):
             assert target.count(said) == 1
             assert target.endswith(end)
-            assert target.startswith(("ANSWER", "<think>", "<tool_call>", '{"name"', "[TOOL_CALLS]"))
+            assert target.startswith(("ANSWER", "<tool_call>", '{"name"', "[TOOL_CALLS]"))
             assert not any(word in target for word in ("QUESTION", "RESULT", "assistant", "Today"))
-
-
-def test_qwen3_drops_earlier_reasoning_and_says_so(real_template, tokenizer_folder):
-    tokenizer = load_tokenizer(tokenizer_folder(real_template("qwen3")))
-    first = [say("user", "One?"), say("assistant", "<think>Hm</think>One")]
-    second = [say("user", "Two?"), say("assistant", "Two", reasoning_content="Well")]
-
-    assert targets(tokenizer, first) == ["<think>\nHm\n</think>\n\nOne<|im_end|>"]
-    assert not tokenizer.render_chat(first).notes
-    assert targets(tokenizer, first + second) == ["One<|im_end|>", "<think>\nWell\n</think>\n\nTwo<|im_end|>"]
-    assert "reasoning" in tokenizer.render_chat(first + second).notes[0]
 
 
 @pytest.mark.parametrize(
@@ -253,7 +255,7 @@ def test_a_template_with_no_generation_prompt_and_no_terminator(tokenizer_folder
         tokenizer_folder("{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}")
     )
     messages = [say("user", "One?"), say("assistant", "One"), say("user", "Two?"), say("assistant", "Two")]
-    assert targets(tokenizer, messages) == ["One", "Two</s>"]
+    assert targets(tokenizer, messages) == ["assistant: One</s>", "assistant: Two</s>"]
     assert "learn to stop" in tokenizer.render_chat(messages).notes[0]
 
 
@@ -318,11 +320,19 @@ def rendered_sizes(monkeypatch):
     return sizes
 
 
-def test_thousands_of_empty_turns_are_refused_early(real_template, tokenizer_folder, rendered_sizes):
+def test_a_long_conversation_that_is_rewritten_is_refused_early(
+    real_template, tokenizer_folder, rendered_sizes
+):
+    tokenizer = load_tokenizer(tokenizer_folder(real_template("qwen3")))
+    with pytest.raises(ChatError, match="each turn needs its own copy"):
+        tokenizer.render_chat([say("user", "?"), say("assistant", "!")] * 1000)
+    assert sum(rendered_sizes) < 400_000
+
+
+def test_thousands_of_empty_turns_take_linear_work(real_template, tokenizer_folder, rendered_sizes):
     tokenizer = load_tokenizer(tokenizer_folder(real_template("smollm2")))
-    with pytest.raises(ChatError, match="too many empty turns"):
-        tokenizer.render_chat([say("user", ""), say("assistant", "")] * 1000)
-    assert sum(rendered_sizes) < 60_000
+    assert targets(tokenizer, [say("user", ""), say("assistant", "")] * 1000) == ["<|im_end|>"] * 1000
+    assert sum(rendered_sizes) < 12 * 2000
 
 
 @pytest.mark.parametrize("result", ["RESULT", "RESULT\n", "<out>RESULT</out>"])
@@ -333,7 +343,7 @@ def test_a_long_run_of_tool_calls_takes_linear_work(result, real_template, token
         f'<tool_call>\n{{"name": "weather", "arguments": {{"city": "{number}"}}}}\n</tool_call><|im_end|>'
         for number in range(400)
     ]
-    assert sum(rendered_sizes) < 3 * len(steps)
+    assert sum(rendered_sizes) < 12 * len(steps)
 
 
 @pytest.mark.parametrize("name", ["smollm2", "qwen2_5", "llama3_1"])
@@ -345,5 +355,5 @@ def test_the_assistant_may_speak_first(name, real_template, tokenizer_folder):
 
 def test_a_default_system_turn_is_not_taken_for_an_empty_first_answer(real_template, tokenizer_folder):
     tokenizer = load_tokenizer(tokenizer_folder(real_template("smollm2")))
-    with pytest.raises(ChatError, match="opens with an assistant turn"):
+    with pytest.raises(ChatError, match="no prompt leads up"):
         tokenizer.render_chat([say("assistant", ""), say("user", "Hi"), say("assistant", "Ok")])

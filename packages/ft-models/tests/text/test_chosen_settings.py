@@ -49,7 +49,7 @@ def test_a_named_template_writes_what_the_family_does(name, real, real_template,
     assert named.stop_ids == theirs.stop_ids
 
 
-@pytest.mark.parametrize("name", TEMPLATE_NAMES)
+@pytest.mark.parametrize("name", [name for name in TEMPLATE_NAMES if name != "none"])
 def test_a_named_template_is_saved_and_loses_no_turn(name, tokenizer_folder, tmp_path):
     folder = tokenizer_folder(None)
     tokenizer = load_tokenizer(folder, chat_template=name)

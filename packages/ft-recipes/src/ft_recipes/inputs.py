@@ -43,7 +43,10 @@ def read_inputs(
     folder = ft_models.model_folder(config.model, weights=False)
     architecture = read_architecture(config)
     tokenizer = ft_models.load_tokenizer(
-        folder, chat_template=config.chat_template, added_tokens=config.added_tokens
+        folder,
+        chat_template=config.chat_template,
+        added_tokens=config.added_tokens,
+        chat_template_kwargs=config.chat_template_kwargs,
     )
     architecture = with_room(architecture, tokenizer)
     max_seq_len = min(config.max_seq_len, architecture.max_position_embeddings)
@@ -71,7 +74,7 @@ def read_inputs(
             f"{config.model}: the tokenizer has {tokenizer.vocab_size} tokens and the model only "
             f"{architecture.vocab_size}. Use the tokenizer that was published with these weights."
         )
-    return Inputs(architecture, tokenizer, train, val)
+    return Inputs(architecture, tokenizer.with_defaults(train.template_defaults), train, val)
 
 
 def warn_of_untrained_tokens(inputs: Inputs, weights: ft_models.Weights) -> None:

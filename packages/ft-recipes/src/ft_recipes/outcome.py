@@ -49,6 +49,7 @@ def summarise(
         "result_step": kept.step,
         "rows": len(inputs.train),
         "formats": sorted({kind for part in parts_of(inputs.train) for kind in part.store.report["formats"]}),
+        "chat_template_kwargs": inputs.tokenizer.template_kwargs,
         "dropped": inputs.train.dropped,
         "truncated": inputs.train.truncated,
         "skipped": inputs.train.skipped,

@@ -2,20 +2,27 @@
 
 import json
 import logging
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from ft_recipes.config import Config
+from ft_recipes.config.loading import read_settings
+from ft_recipes.data.dataset import parts_of
 from ft_recipes.errors import InputError
 from ft_recipes.inputs import Inputs
 from ft_recipes.mechanics import Mechanics
+from ft_recipes.paths import absolute, user_path
 from ft_recipes.placement import Placement
 from ft_recipes.schedule import Schedule
-from ft_recipes.storage.checkpoint import Checkpoint
+from ft_recipes.storage.checkpoint import MANIFEST, Checkpoint, Progress
 
 logger = logging.getLogger(__name__)
 
 _GLOBAL_BATCH = "global batch (batch_size x gradient_accumulation_steps x processes)"
 _MODEL, _TEACHER, _DATA, _VALIDATION = "base model", "teacher", "training data", "validation data"
+# Raised when ft comes to turn the same conversations into other tokens.
+_RENDERING, _RENDERING_VERSION = "rendering", 2
 # These leave the saved tensors and the position in the data meaningful.
 _MAY_CHANGE = (
     "epochs",
@@ -37,6 +44,7 @@ def result_settings(
         _TEACHER: models[1:] or None,
         _DATA: inputs.train.fingerprint,
         _VALIDATION: inputs.val.fingerprint if inputs.val else None,
+        _RENDERING: _RENDERING_VERSION,
         _GLOBAL_BATCH: schedule.global_batch,
         "dtype": str(mechanics.dtype).removeprefix("torch."),
     }
@@ -61,7 +69,62 @@ def check_agreement(placement: Placement, settings: dict[str, Any]) -> None:
             )
 
 
-def check_resumable(checkpoint: Checkpoint, settings: dict[str, Any], steps: int) -> None:
+def resumable(
+    checkpoint: Checkpoint, settings: dict[str, Any], steps: int, config: Config, inputs: Inputs
+) -> Checkpoint:
+    """The checkpoint to go on from. Raises InputError if it is of another run than `settings` describe."""
+    if checkpoint.settings.get(_RENDERING) != _RENDERING_VERSION:
+        checkpoint = _with_new_rendering(checkpoint, settings, config, inputs)
+    _check_settings(checkpoint, settings, steps)
+    return checkpoint
+
+
+def _with_new_rendering(
+    checkpoint: Checkpoint, settings: dict[str, Any], config: Config, inputs: Inputs
+) -> Checkpoint:
+    """A checkpoint knows its data only by the tokens, so other signs must show that the rows are the same."""
+    changed = {
+        key: settings[key] for key in (_DATA, _VALIDATION) if checkpoint.settings.get(key) != settings[key]
+    }
+    updated = replace(checkpoint, settings=checkpoint.settings | {_RENDERING: _RENDERING_VERSION})
+    if not changed or not _may_be_same_data(checkpoint, config, inputs):
+        return updated
+    logger.warning(
+        "This ft renders the run's rows to other tokens than the one that saved %s, so that each turn follows "
+        "its real prompt. The run goes on with the new tokens; to train on them throughout, start anew.%s",
+        checkpoint.path,
+        " The held-out rows are drawn again, so some may have been trained on."
+        if config.val_fraction
+        else "",
+    )
+    # Losses on the old tokens cannot be compared with those to come.
+    progress = Progress(checkpoint.progress.step) if _VALIDATION in changed else checkpoint.progress
+    return replace(updated, settings=updated.settings | changed, progress=progress)
+
+
+def _may_be_same_data(checkpoint: Checkpoint, config: Config, inputs: Inputs) -> bool:
+    """The settings are the run's own, and the rows are of a kind that was mended, or older than the checkpoint."""
+    stored = Config.model_validate(read_settings(checkpoint.path.parent.parent / "config.yaml"))
+    if _reading(stored) != _reading(config):
+        return False
+    parts = [part for data in (inputs.train, inputs.val) if data for part in parts_of(data)]
+    if not all(part.store.report["only_plain_chats"] for part in parts):
+        return True
+    saved = (checkpoint.path / MANIFEST).stat().st_mtime
+    then, now = ([user_path(absolute(e.path)) for e in c.train_sets + c.val_sets] for c in (stored, config))
+    return then == now and all(file.is_file() and file.stat().st_mtime < saved for file in now)
+
+
+def _reading(config: Config) -> list[Any]:
+    datasets = [
+        each.model_dump(exclude={"path", "image_dir", "encoding"})
+        for each in config.train_sets + config.val_sets
+    ]
+    template = config.chat_template and Path(config.chat_template).name
+    return [datasets, template, config.chat_template_kwargs, config.max_seq_len, config.val_fraction]
+
+
+def _check_settings(checkpoint: Checkpoint, settings: dict[str, Any], steps: int) -> None:
     fatal: list[str] = []
     tolerated: list[str] = []
     for key in dict.fromkeys([*checkpoint.settings, *settings]):

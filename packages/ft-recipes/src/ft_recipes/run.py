@@ -28,7 +28,7 @@ from ft_recipes.profiling.tracing import traced
 from ft_recipes.recipes import find_recipe
 from ft_recipes.results.report import write_report
 from ft_recipes.results.samples import Sampler
-from ft_recipes.resuming import check_agreement, check_resumable, result_settings
+from ft_recipes.resuming import check_agreement, result_settings, resumable
 from ft_recipes.storage.checkpoint import Checkpoint, Progress, newest_whole
 from ft_recipes.storage.export import export
 from ft_recipes.storage.run_folder import RunFolder, new_run_path
@@ -199,7 +199,7 @@ class Run:
         if checkpoint is None:
             logger.warning("%s has no whole checkpoint, so the run starts from the beginning.", folder.path)
             return None
-        check_resumable(checkpoint, settings, self._job.schedule.steps)
+        checkpoint = resumable(checkpoint, settings, self._job.schedule.steps, self._config, self._job.inputs)
         logger.info("Resuming from %s.", checkpoint.path)
         return checkpoint
 

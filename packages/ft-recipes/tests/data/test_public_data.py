@@ -56,7 +56,7 @@ def test_tool_calls_need_a_template_with_tools(
     shared_data, smollm, smollm_tokenizer, with_template, tool_template, load
 ):
     path = shared_data / "sharegpt-tools.json"
-    with pytest.raises(InputError, match="leaves out the tool call"):
+    with pytest.raises(InputError, match="leaves out the tool definitions"):
         load(path, tokenizer=smollm_tokenizer)
 
     dataset = load(path, tokenizer=with_template(tool_template, smollm), max_seq_len=16384)

@@ -1,7 +1,7 @@
 """From ranges of characters to a mask over tokens.
 
-The text is tokenised whole, so the ids are those that inference sees. tokenizers 1.0 gives no offsets, so a
-position is found by tokenising the text that leads up to it from the nearest special token.
+A text is tokenised whole, as a prompt is at inference. tokenizers 1.0 gives no offsets, so a position is found
+by tokenising the text that leads up to it from the nearest special token.
 """
 
 from bisect import bisect_left
@@ -9,7 +9,7 @@ from bisect import bisect_left
 import numpy as np
 from numpy.typing import NDArray
 
-from ft_models.text.turns import Rendered
+from ft_models.text.rendered import Encoded, Rendered
 from ft_models.text.vocabulary import Vocabulary, shared_length
 
 _LONGEST_REMEMBERED_PIECE = 64
@@ -23,28 +23,54 @@ class Masker:
         self._is_special[list(vocabulary.special.values())] = True
         self._pieces: dict[str, list[int]] = {}
 
-    def mask(self, rendered: Rendered, ids: NDArray[np.int32]) -> NDArray[np.bool_]:
-        """True for each token that overlaps a target range, except the first, which nothing predicts."""
+    def encode(self, rendered: Rendered, text_ids: list[int]) -> Encoded:
+        """A target is each token that overlaps a target range, except the first, which nothing predicts."""
+        ids = np.array(text_ids, dtype=np.int32)
+        mask = self._mask(rendered, ids)
+        if mask is None:
+            ids, mask = self._prompt_apart(rendered)
+        if first := rendered.first_ids:
+            ids = np.concatenate([np.array(first, dtype=np.int32), ids])
+            mask = np.concatenate([np.zeros(len(first), dtype=bool), mask])
+        mask[:1] = False
+        return Encoded(ids, mask)
+
+    def _mask(self, rendered: Rendered, ids: NDArray[np.int32]) -> NDArray[np.bool_] | None:
+        """None if the last turn's first characters have merged with its prompt's last token."""
         text = rendered.text
-        mask = np.zeros(len(ids), dtype=bool)
-        if rendered.targets == [(0, len(text))]:
-            mask[1:] = True
-            return mask
-        if skipped := len(rendered.first_ids):
-            mask[skipped:] = self.mask(rendered._replace(first_ids=()), ids[skipped:])
-            return mask
+        if rendered.targets == [(0, len(text))] and not rendered.prompt_length:
+            return np.ones(len(ids), dtype=bool)
         characters, tokens = self._anchors(text, ids)
 
-        def locate(position: int) -> tuple[int, bool]:
+        def leading_up_to(position: int) -> tuple[str, int]:
             anchor = max(bisect_left(characters, position) - 1, 0)
-            count, exact = self._tokens_within(text[characters[anchor] : position], ids[tokens[anchor] :])
-            return tokens[anchor] + count, exact
+            return text[characters[anchor] : position], tokens[anchor]
 
+        def locate(position: int) -> tuple[int, bool]:
+            piece, first = leading_up_to(position)
+            count, exact = self._tokens_within(piece, ids[first:])
+            return first + count, exact
+
+        piece, first = leading_up_to(rendered.prompt_length)
+        alone = self._encode(piece)
+        if ids[first : first + len(alone)].tolist() != alone:
+            return None
+        mask = np.zeros(len(ids), dtype=bool)
         for start, end in rendered.targets:
             last, exact = locate(end)
             mask[locate(start)[0] : last if exact else last + 1] = True
-        mask[:1] = False
         return mask
+
+    def _prompt_apart(self, rendered: Rendered) -> tuple[NDArray[np.int32], NDArray[np.bool_]]:
+        text, length = rendered.text, rendered.prompt_length
+        before = [(start, min(end, length)) for start, end in rendered.targets if start < length]
+        prompt = np.array(self._vocabulary.encode(text[:length]), dtype=np.int32)
+        mask = self._mask(Rendered(text[:length], before), prompt)
+        assert mask is not None
+        turn = self._vocabulary.encode_continuation(text[length : rendered.targets[-1][1]])
+        return np.append(prompt, np.array(turn, dtype=np.int32)), np.append(
+            mask, np.ones(len(turn), dtype=bool)
+        )
 
     def _anchors(self, text: str, ids: NDArray[np.int32]) -> tuple[list[int], list[int]]:
         """The character and token positions of the start and of each special token."""

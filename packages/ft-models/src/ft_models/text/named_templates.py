@@ -82,18 +82,28 @@ _TEMPLATES = {
         ("<|system|>", "<|user|>", "<|assistant|>", "<|end|>"),
     ),
 }
-TEMPLATE_NAMES = tuple(_TEMPLATES)
+NO_TEMPLATE = "none"
+# Saved with a result, so that other programs too leave a prompt as it is.
+RAW_SOURCE = (
+    "{% for message in messages %}{{ message.content }}"
+    "{{ eos_token if message.role == 'assistant' }}{% endfor %}"
+)
+TEMPLATE_NAMES = (*_TEMPLATES, NO_TEMPLATE)
 
 
 def chosen_templates(choice: str | Path, start_of_text: str) -> dict[str, str]:
     """The template with this name or in this file. Raises ModelError."""
+    if choice == NO_TEMPLATE:
+        return {"default": start_of_text + RAW_SOURCE}
     if named := _TEMPLATES.get(str(choice)):
         return {"default": ("{{ bos_token }}" if named.writes_bos else start_of_text) + named.source}
     path = Path(os.path.expanduser(choice))  # noqa: PTH111  (Path's own raises for an unknown user)
     if not os.path.isfile(path):  # noqa: PTH113  (Path's own raises for a name that is too long)
         close = get_close_matches(path.name.lower(), TEMPLATE_NAMES, n=1)
         fix = (
-            f"Did you mean {close[0]}?" if close else f"Name a Jinja file or one of {', '.join(_TEMPLATES)}."
+            f"Did you mean {close[0]}?"
+            if close
+            else f"Name a Jinja file or one of {', '.join(TEMPLATE_NAMES)}."
         )
         raise ModelError(f"chat_template {str(choice)[:200]!r} is neither a file nor a known name. {fix}")
     return files.read_template_file(path)

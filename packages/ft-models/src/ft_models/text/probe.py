@@ -1,13 +1,20 @@
 """Learns a chat template's habits by rendering small conversations with it."""
 
 import json
+import re
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from itertools import product
 from typing import Any, NamedTuple
 
 from ft_models.text.marks import MARK, mark
 from ft_models.text.template import ChatError, ChatTemplate, Message
 from ft_models.text.vocabulary import Vocabulary, any_of, shared_length
+
+_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}}
+_TOOL = {"type": "function", "function": {"name": "f", "description": "A tool", "parameters": _PARAMETERS}}
+# Mistral's templates want nine characters.
+_CALL_ID = "123456789"
 
 
 class Dialect(NamedTuple):
@@ -37,42 +44,58 @@ class Dialect(NamedTuple):
 
 class Habits(NamedTuple):
     dialect: Dialect
-    terminators: list[str]
-    """What ends an assistant turn. The one for the last turn comes first."""
-    has_generation_prompt: bool
+    terminator: str
+    """What the template ends a last answer with; empty if nothing."""
+    after_answer: str
+    after_call: str
+    """The stop token that opens the next turn, where there is one: some formats end a turn with nothing else."""
     loses_arguments: bool
     """It writes a tool call's name, and not its arguments."""
 
 
 def probe(template: ChatTemplate, vocabulary: Vocabulary, stop_tokens: Collection[str]) -> Habits:
     messages = [{"role": ("user", "assistant")[index % 2], "content": mark(index)} for index in range(4)]
-    for dialect in (Dialect(), Dialect(content_as_parts=True)):
-        try:
-            pieces = MARK.split(template.render(dialect.translate(messages)))
-            opening = dialect.translate(messages[:1])
-            has_prompt = template.render(opening, prompt=True) != template.render(opening)
-        except ChatError:
-            continue
-        if len(pieces) == len(messages) + 1:
-            terminators = _terminators(pieces[2], pieces[4], vocabulary, stop_tokens)
-            dialect, loses_arguments = _probe_calls(template, dialect)
-            dialect = dialect._replace(images_as_parts=_takes_images(template))
-            return Habits(dialect, terminators, has_prompt, loses_arguments)
-    dialect, loses_arguments = _probe_calls(template, Dialect())
-    return Habits(dialect, [], True, loses_arguments)
+    dialect, after_earlier, after_last = Dialect(), "", ""
+    for candidate in (Dialect(), Dialect(content_as_parts=True)):
+        with suppress(ChatError):
+            pieces = MARK.split(template.render(candidate.translate(messages)))
+            if len(pieces) == len(messages) + 1:
+                dialect = candidate._replace(images_as_parts=_takes_images(template))
+                after_earlier, after_last = pieces[2], pieces[4]
+                break
+    dialect, loses_arguments = _probe_calls(template, dialect)
+    stop = any_of(stop_tokens)
+    after_answer, after_call = (
+        found[0] if (found := stop.match(following.lstrip())) else ""
+        for following in (after_earlier, _after_call(template, dialect))
+    )
+    terminator = _terminator(after_earlier, after_last, vocabulary, stop)
+    return Habits(dialect, terminator, after_answer, after_call, loses_arguments)
 
 
-def _terminators(
-    after_earlier: str, after_last: str, vocabulary: Vocabulary, stop_tokens: Collection[str]
-) -> list[str]:
+def _terminator(after_earlier: str, after_last: str, vocabulary: Vocabulary, stop: re.Pattern[str]) -> str:
+    """Only the last turn shows what the model writes. An earlier one may end with a mere separator."""
     after_both = after_last[: shared_length(after_earlier, after_last)]
+    # A closing tag may come before the stop token. White space may not: what follows it is no turn's end.
+    adjoining = next(iter(after_both.split()), "")
     token = any_of(text for text in vocabulary.added if text.strip())
-    # A closing tag may come before the stop token. A separator may not: what follows it is no turn's end.
-    adjoining = after_both.split()[:1]
-    if adjoining and (declared := any_of(stop_tokens).search(adjoining[0])):
-        return [declared[0]]
-    found = [token.match(after.lstrip()) for after in (after_last, after_earlier)]
-    return [match[0] for match in found if match] or adjoining
+    found = stop.search(adjoining) or token.match(after_last.lstrip())
+    return found[0] if found else adjoining
+
+
+def _after_call(template: ChatTemplate, dialect: Dialect) -> str:
+    called = _calling("f", "a")
+    answered = [*called, {"role": "tool", "content": "b", "tool_call_id": _CALL_ID}]
+    try:
+        before, after = (template.render(dialect.translate(each), [_TOOL]) for each in (called, answered))
+    except ChatError:
+        return ""
+    return after[shared_length(before, after) :]
+
+
+def _calling(name: str, value: str) -> list[Message]:
+    call = {"id": _CALL_ID, "type": "function", "function": {"name": name, "arguments": {"key": value}}}
+    return [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
 
 
 def _takes_images(template: ChatTemplate) -> bool:
@@ -97,18 +120,11 @@ def _parts(content: str, image_token: str) -> list[Message]:
 
 def _probe_calls(template: ChatTemplate, dialect: Dialect) -> tuple[Dialect, bool]:
     name, value = mark(0), mark(1)
-    parameters = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}}
-    tool = {"type": "function", "function": {"name": "f", "description": "A tool", "parameters": parameters}}
-    call = {"id": "123456789", "type": "function", "function": {"name": name, "arguments": {"key": value}}}
-    messages: list[Message] = [
-        {"role": "user", "content": "Hello"},
-        {"role": "assistant", "content": "", "tool_calls": [call]},
-    ]
     writes_name = False
     for as_text, null in product((False, True), repeat=2):
         candidate = dialect._replace(arguments_as_text=as_text, null_beside_calls=null)
         try:
-            text = template.render(candidate.translate(messages), [tool])
+            text = template.render(candidate.translate(_calling(name, value)), [_TOOL])
         except ChatError:
             continue
         writes_name |= name in text

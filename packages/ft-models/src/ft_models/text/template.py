@@ -6,11 +6,15 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
-from jinja2 import ext, nodes, parser, sandbox
+from jinja2 import ext, meta, nodes, parser, sandbox
 
 from ft_models.errors import ModelError
 
 Message = Mapping[str, Any]
+Kwargs = Mapping[str, Any]
+"""Variables for a template, such as `enable_thinking`."""
+
+_FROM_THE_CONVERSATION = {"messages", "tools", "add_generation_prompt"}
 
 # With the real date, a run resumed tomorrow would train on other tokens. Llama 3 falls back on this one.
 _TODAY = datetime(2024, 7, 26)
@@ -33,6 +37,23 @@ def default_template(start_of_text: str) -> str:
     return start_of_text + _PLAIN_TEMPLATE
 
 
+def with_defaults(source: str, defaults: Kwargs) -> str:
+    """A template that takes these values unless it is given others, in whichever program renders it."""
+    lines = (
+        f"{{% if {name} is not defined %}}{{% set {name} = {_literal(value)} %}}{{% endif %}}\n"
+        for name, value in defaults.items()
+    )
+    return "".join(lines) + source
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{_literal(key)}: {_literal(item)}" for key, item in value.items()) + " }"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(_literal, value)) + "]"
+    return "none" if value is None else json.dumps(value, ensure_ascii=False)
+
+
 class ChatTemplate:
     """A model's template, or its pair of templates for conversations without and with tools."""
 
@@ -45,20 +66,29 @@ class ChatTemplate:
         environment.globals.update(token_names, raise_exception=_refuse, strftime_now=_TODAY.strftime)
         try:
             self._templates = {name: environment.from_string(source) for name, source in sources.items()}
+            read = [meta.find_undeclared_variables(environment.parse(text)) for text in sources.values()]
         except (jinja2.TemplateSyntaxError, RecursionError, SyntaxError) as error:
             raise ModelError(
                 f"The chat template is not valid Jinja ({error}). "
                 "Mend it, or choose another with chat_template."
             ) from error
+        self.source = "\n".join(sources.values())
+        self.variables = set().union(*read) - _FROM_THE_CONVERSATION
+        """The names that kwargs can set."""
 
     def render(
-        self, messages: Sequence[Message], tools: Sequence[Message] = (), *, prompt: bool = False
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Message] = (),
+        kwargs: Kwargs | None = None,
+        *,
+        prompt: bool = False,
     ) -> str:
         """With `prompt`, the text ends where the assistant is to start writing."""
         template = self._templates["tool_use" if tools and "tool_use" in self._templates else "default"]
         try:
             return template.render(
-                messages=list(messages), tools=list(tools) or None, add_generation_prompt=prompt
+                kwargs or {}, messages=list(messages), tools=list(tools) or None, add_generation_prompt=prompt
             )
         # A template is a program, and may fail in any way.
         except Exception as error:

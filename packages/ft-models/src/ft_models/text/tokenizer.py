@@ -1,32 +1,28 @@
 """A model's tokenizer together with its chat template."""
 
+import copy
 import hashlib
 import json
+import logging
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import tokenizers
-from numpy.typing import NDArray
 
 from ft_models.errors import ModelError
 from ft_models.text import files
 from ft_models.text.additions import add_tokens
+from ft_models.text.chats import Chats
 from ft_models.text.masks import Masker
 from ft_models.text.model_file import convert_model_file
-from ft_models.text.named_templates import check_tokens, chosen_templates
-from ft_models.text.template import ChatTemplate, Message, default_template
-from ft_models.text.turns import SPECIAL_TEXT, TEXT_TERMINATOR, Rendered, TurnFinder
+from ft_models.text.named_templates import RAW_SOURCE, check_tokens, chosen_templates
+from ft_models.text.rendered import SPECIAL_TEXT, TEXT_TERMINATOR, Encoded, Rendered
+from ft_models.text.template import ChatTemplate, Kwargs, Message, default_template, with_defaults
+from ft_models.text.turns import RawTurns, Turns
 from ft_models.text.vocabulary import Vocabulary
 
-
-class Encoded(NamedTuple):
-    """Token ids, and for each whether it is a target. The first never is."""
-
-    ids: NDArray[np.int32]
-    targets: NDArray[np.bool_]
+logger = logging.getLogger(__name__)
 
 
 class Tokenizer:
@@ -34,11 +30,18 @@ class Tokenizer:
 
     Messages have a `role` and a string `content`. An assistant's may also have `tool_calls`, each
     `{"type": "function", "function": {"name": ..., "arguments": {...}}}`, and `weight: 0` to be no target.
+    Its reasoning is under `reasoning_content`, `reasoning` or `thinking`, or between tags in its content.
     A message with images has `image_token`: the model's token for one, which `content` holds for each.
+    Any other key goes to the template.
     """
 
     def __init__(
-        self, folder: Path, *, chat_template: str | Path | None = None, added_tokens: Sequence[str] = ()
+        self,
+        folder: Path,
+        *,
+        chat_template: str | Path | None = None,
+        added_tokens: Sequence[str] = (),
+        chat_template_kwargs: Kwargs | None = None,
     ) -> None:
         self._settings = files.read_settings(folder)
         vocabulary, own_names = _read_vocabulary(folder, self._settings)
@@ -72,8 +75,60 @@ class Tokenizer:
             )
         if "eos_token" not in self._names:
             self._names["eos_token"] = self._settings["eos_token"] = self._stop_tokens[0]
-        self._turns = TurnFinder(ChatTemplate(self._templates, self._names), vocabulary, self._stop_tokens)
         self._masker = Masker(vocabulary)
+        self._kwargs, self._defaults = dict(chat_template_kwargs or {}), dict[str, Any]()
+        self._chats = self._new_chats()
+        self._check_kwargs()
+
+    def _new_chats(self) -> Chats:
+        kind = RawTurns if self._is_raw else Turns
+        turns = kind(ChatTemplate(self._templates, self._names), self._vocabulary, self._stop_tokens)
+        return Chats(turns, self._vocabulary, self._kwargs, self._start_of_text)
+
+    def _check_kwargs(self) -> None:
+        for name in self.unused_kwargs(self._kwargs):
+            # One config may serve several models, and a template without this switch does without thinking.
+            if name == "enable_thinking" and self._kwargs.pop(name) is False:
+                logger.warning("chat_template_kwargs: this model's chat template has no enable_thinking.")
+                continue
+            known = ", ".join(sorted(self._chats.turns.template.variables)) or "none"
+            raise ModelError(
+                f"chat_template_kwargs has {name!r}, which the chat template never reads. Remove it. "
+                f"The template's variables are: {known}."
+            )
+
+    @property
+    def _is_raw(self) -> bool:
+        return self._templates["default"] == self._start_of_text + RAW_SOURCE
+
+    @property
+    def template_kwargs(self) -> dict[str, Any]:
+        """What prompts are rendered with, beyond the template's own defaults. `save` keeps them."""
+        return self._defaults | self._kwargs
+
+    @property
+    def knows_reasoning(self) -> bool:
+        """Whether the chat template has a way of its own to write a thought."""
+        return self._chats.turns.thinking.is_known
+
+    @property
+    def thinking_switch(self) -> str | None:
+        """The template's variable that turns thinking on and off, if it has one."""
+        return self._chats.turns.thinking.switch
+
+    def with_defaults(self, defaults: Kwargs) -> "Tokenizer":
+        """A copy whose template has these defaults. `chat_template_kwargs` and a row's own still win."""
+        if not defaults:
+            return self
+        other = copy.copy(self)
+        other._templates = {name: with_defaults(text, defaults) for name, text in self._templates.items()}
+        other._defaults = self._defaults | dict(defaults)
+        other._chats = other._new_chats()
+        return other
+
+    def unused_kwargs(self, kwargs: Kwargs) -> list[str]:
+        """The names that the chat template never reads."""
+        return self._chats.unused(kwargs)
 
     @property
     def vocab_size(self) -> int:
@@ -87,14 +142,14 @@ class Tokenizer:
     @property
     def stop_ids(self) -> frozenset[int]:
         """The tokens that end a text or an assistant's turn."""
-        ids = map(self._vocabulary.id_of, self._turns.terminators)
+        ids = map(self._vocabulary.id_of, self._chats.turns.terminators)
         return frozenset(index for index in ids if index is not None)
 
-    @cached_property
+    @property
     def fingerprint(self) -> str:
         """Changes with anything that could change ids or masks, this code included."""
         digest = hashlib.sha256(self._vocabulary.definition)
-        settings = [self._templates, self._names, self._stop_tokens, tokenizers.__version__]
+        settings = [self._templates, self._kwargs, self._names, self._stop_tokens, tokenizers.__version__]
         digest.update(json.dumps(settings).encode())
         for source in sorted(Path(__file__).parent.glob("*.py")):
             digest.update(source.read_bytes())
@@ -108,19 +163,79 @@ class Tokenizer:
         """The text of `ids`, special tokens included."""
         return self._vocabulary.decode(ids)
 
-    def encode_prompt(self, messages: Sequence[Message], tools: Sequence[Message] = ()) -> list[int]:
+    def encode_prompt(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Message] = (),
+        *,
+        template_kwargs: Kwargs | None = None,
+    ) -> list[int]:
         """The ids from which the assistant's next turn is generated. Raises ChatError."""
-        return self.encode(self.render_prompt(messages, tools))
+        text = self.render_prompt(messages, tools, template_kwargs=template_kwargs)
+        return [*self._start_before(text), *self.encode(text)]
 
-    def render_prompt(self, messages: Sequence[Message], tools: Sequence[Message] = ()) -> str:
+    def render_prompt(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Message] = (),
+        *,
+        template_kwargs: Kwargs | None = None,
+    ) -> str:
         """The text of those ids. Raises ChatError."""
-        return self._turns.prompt(messages, tools)
+        return self._chats.prompt(messages, tools, template_kwargs or {})
 
     def render_chat(
-        self, messages: Sequence[Message], tools: Sequence[Message] = (), *, train_on_input: bool = False
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Message] = (),
+        *,
+        train_on_input: bool = False,
+        template_kwargs: Kwargs | None = None,
+        thinking: bool | None = None,
     ) -> Rendered:
-        """Apply the chat template. Raises ChatError where it refuses, or leaves out, part of the chat."""
-        return self._turns.render(messages, tools, train_on_input)
+        """Each assistant turn after the prompt that it has at inference; see `Rendered.examples`.
+
+        Unless the kwargs say otherwise, thinking is on if `thinking`, which by default is `has_reasoning`.
+        Raises ChatError where the template refuses, or leaves out, part of the chat.
+        """
+        thinking = self.has_reasoning(messages) if thinking is None else thinking
+        return self._with_start(
+            self._chats.examples(
+                messages, tools, template_kwargs or {}, train_on_input=train_on_input, thinking=thinking
+            )
+        )
+
+    def render_question(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Message] = (),
+        *,
+        template_kwargs: Kwargs | None = None,
+    ) -> Rendered:
+        """The last trained turn alone, after the prompt that `render_prompt` gives for it. Raises ChatError."""
+        return self._with_start(self._chats.question(messages, tools, template_kwargs or {}))
+
+    def has_reasoning(self, messages: Sequence[Message]) -> bool:
+        """Whether a turn that is trained has any. Raises ChatError."""
+        return not self._is_raw and self._chats.has_reasoning(messages)
+
+    def thinks(self, prompt: str, template_kwargs: Kwargs | None = None) -> bool:
+        """Whether the model may reason after this text of `render_prompt`."""
+        return self._chats.thinks(prompt, template_kwargs or {})
+
+    def read_reply(self, prompt: str, reply: str) -> Message:
+        """The text generated after `prompt`, as a message. A thought that is not closed leaves no content."""
+        return self._chats.turns.thinking.read_reply(prompt, reply)
+
+    def _start_before(self, text: str) -> tuple[int, ...]:
+        """A template writes the start token itself. Without one, it is added as to any text."""
+        return self._start_ids if self._is_raw and not text.startswith(self._start_of_text) else ()
+
+    def _with_start(self, rendered: Rendered) -> Rendered:
+        if not self._is_raw:
+            return rendered
+        earlier = tuple(map(self._with_start, rendered.earlier))
+        return rendered._replace(first_ids=self._start_before(rendered.text), earlier=earlier)
 
     def render_text(self, text: str) -> Rendered:
         """Put a document between its start and end tokens, unless it has them. All of it is a target."""
@@ -136,30 +251,38 @@ class Tokenizer:
         return Rendered(text, [(0, len(text))], tuple(notes), first_ids=first_ids)
 
     def encode_rendered(self, batch: Sequence[Rendered]) -> list[Encoded]:
-        """Tokenise a batch on all cores."""
-        encoded = []
-        all_ids = self._vocabulary.encode_batch([rendered.text for rendered in batch])
-        for rendered, id_list in zip(batch, all_ids, strict=True):
-            ids = np.array([*rendered.first_ids, *id_list], dtype=np.int32)
-            encoded.append(Encoded(ids, self._masker.mask(rendered, ids)))
-        return encoded
+        """Tokenise a batch on all cores. The result has an entry for each of their `examples`."""
+        examples = [example for rendered in batch for example in rendered.examples]
+        all_ids = self._vocabulary.encode_batch([example.text for example in examples])
+        return [self._masker.encode(example, ids) for example, ids in zip(examples, all_ids, strict=True)]
 
     def save(self, folder: Path) -> None:
-        """Write the tokenizer and the chat template in use, for transformers and vLLM to load."""
+        """Write the tokenizer and the chat template in use, with its kwargs as defaults, for other programs."""
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "tokenizer.json").write_bytes(self._vocabulary.definition)
-        files.write_settings(folder, self._settings, self._templates)
+        templates = {name: with_defaults(text, self._kwargs) for name, text in self._templates.items()}
+        files.write_settings(folder, self._settings, templates)
 
 
 def load_tokenizer(
-    folder: Path, *, chat_template: str | Path | None = None, added_tokens: Sequence[str] = ()
+    folder: Path,
+    *,
+    chat_template: str | Path | None = None,
+    added_tokens: Sequence[str] = (),
+    chat_template_kwargs: Kwargs | None = None,
 ) -> Tokenizer:
     """Load a model's tokenizer.json, or else its tokenizer.model, and its chat template. Raises ModelError.
 
     `chat_template` is one of `TEMPLATE_NAMES` or a file, to use in place of the model's own.
     `added_tokens` take the next free ids; one that the vocabulary has already keeps its id.
+    `chat_template_kwargs` are variables for the template, such as `enable_thinking`.
     """
-    return Tokenizer(Path(folder), chat_template=chat_template, added_tokens=added_tokens)
+    return Tokenizer(
+        Path(folder),
+        chat_template=chat_template,
+        added_tokens=added_tokens,
+        chat_template_kwargs=chat_template_kwargs,
+    )
 
 
 def _read_vocabulary(folder: Path, settings: Mapping[str, Any]) -> tuple[Vocabulary, dict[str, str]]:

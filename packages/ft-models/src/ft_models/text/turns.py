@@ -1,223 +1,240 @@
-"""Finds the assistant's turns in a rendered conversation, with no help from the template.
+"""One assistant turn: the prompt that the model gets for it, and what the model should write there.
 
-A conversation is rendered twice, as it is and with marks. A turn starts where the generation prompt would
-end after the previous message's mark, and runs through the first terminator after its own mark. Both are
-looked up in the whole text, so it does not matter that some templates rewrite earlier turns.
+The prompt is always the template's own. The completion is what the template adds for the turn when that is
+the last one. Where this does not continue the prompt, or lacks the reasoning, the thought is written here.
 """
 
-import re
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ft_models.text.marks import MARK, Layout, Marked, left_out, mark_conversation
+from ft_models.text.marks import (
+    MARK,
+    REASONING,
+    Marked,
+    Marker,
+    left_out,
+    mark,
+    marked_position,
+    missing,
+    unmark,
+)
 from ft_models.text.probe import probe
-from ft_models.text.template import ChatError, ChatTemplate, Message
-from ft_models.text.vocabulary import Vocabulary, any_of, shared_length
+from ft_models.text.rendered import TEXT_TERMINATOR
+from ft_models.text.template import ChatError, ChatTemplate, Kwargs, Message
+from ft_models.text.thinking import Thinking
+from ft_models.text.vocabulary import Vocabulary, any_of
 
-Span = tuple[int, int]
-
-REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-_TAG_OR_LINE_END = re.compile(r"</?\w+>|\n")
-_LONGEST_REMEMBERED_GAP = 200
-_MOST_REMEMBERED_GAPS = 1000
-# About a second's work.
-_MOST_MESSAGES_IN_PROMPTS = 50_000
-
-SPECIAL_TEXT = (
-    "the text spells one of the model's special tokens, which is read as that token, as it is at inference. "
-    "Remove it if it is not meant as one."
-)
-_SHORTENED = (
-    "the chat template leaves out part of an assistant turn, such as the reasoning of earlier turns. "
-    "To train on the reasoning of every turn, end a row at each."
-)
 _UNTERMINATED = (
-    "the chat template does not end the last turn with a token, so one was added: "
+    "the chat template does not end a turn with a token, so one was added: "
     "without it the model would not learn to stop."
 )
-TEXT_TERMINATOR = (
-    "the end of a turn or text is not read as one token by this tokenizer, so generation will not stop "
-    "there. Check that the chat template and tokenizer belong to this model, or set added_tokens."
+_NEW_TAGS = (
+    "the chat template has no place for reasoning, so it is trained between <think> and </think>, before the "
+    "answer. To train on answers alone, leave it out of the rows or list its column in ignore_columns."
 )
+_SPARE_MARKS = 10**9
+_ANY_QUESTION = Marked({"role": "user", "content": "?"}, {"role": "user", "content": "?"}, [])
 
 
-class Rendered(NamedTuple):
-    """A text ready to be tokenised."""
+class Chat(NamedTuple):
+    """A conversation, ready to be rendered in part or whole."""
 
-    text: str
-    targets: list[Span]
-    """The ranges of characters to train on."""
+    messages: list[Marked]
+    tools: Marked
+    kwargs: Kwargs
+
+
+class Turn(NamedTuple):
+    prompt: str
+    completion: str
     notes: tuple[str, ...] = ()
-    """What its author should be told."""
-    chat_token_ids: frozenset[int] = frozenset()
-    """The special tokens that the chat template wrote."""
-    first_ids: tuple[int, ...] = ()
-    """Tokens to put before those of the text."""
 
 
-@dataclass
-class _Prompts:
-    """One conversation's prompts. Rendering one for each turn would take quadratic time."""
+class Turns:
+    """Every method raises ChatError where the template refuses the conversation, or leaves out part of it."""
 
-    lead_ins: dict[tuple[str, str], str] = field(default_factory=dict)
-    """By the role of the message before, and what follows its mark."""
-    messages_rendered: int = 0
-
-
-class TurnFinder:
     def __init__(self, template: ChatTemplate, vocabulary: Vocabulary, stop_tokens: Sequence[str]) -> None:
-        self._template = template
-        self._vocabulary = vocabulary
-        self._turn_starts: dict[tuple[str, str], int] = {}
+        self.template, self._vocabulary, self._stop_tokens = template, vocabulary, stop_tokens
         self._habits = probe(template, vocabulary, stop_tokens)
-        self.terminators = list(dict.fromkeys([*self._habits.terminators, *stop_tokens]))
+        self.thinking = Thinking(template, self._habits)
+        self.terminators = list(dict.fromkeys(filter(None, [self._habits.terminator, *stop_tokens])))
         self._terminator = any_of(self.terminators)
 
-    def prompt(self, messages: Sequence[Message], tools: Sequence[Message]) -> str:
-        marked = self._mark(messages, tools)
-        # Only for its check that nothing is left out.
-        Layout(self._text(marked.messages, marked.tools, prompt=True), marked)
-        return self._text(messages, tools, prompt=True)
-
-    def render(self, messages: Sequence[Message], tools: Sequence[Message], train_on_input: bool) -> Rendered:
-        text = self._text(messages, tools)
-        marked = self._mark(messages, tools)
-        layout = Layout(self._text(marked.messages, marked.tools), marked)
-        if MARK.sub("", layout.text) != text:
-            raise _cannot_tell("it changes this conversation's text in a way that cannot be followed")
-
-        find_special = self._vocabulary.special_pattern.findall
-        spelt = [token for message in messages for token in find_special(message["content"])]
-        image_tokens = {message.get("image_token") for message in messages}
-        notes = [SPECIAL_TEXT] if set(spelt) - image_tokens else []
-        trained, untrained = [], []
-        prompts = _Prompts()
-        for index, message in enumerate(messages):
-            if message["role"] != "assistant":
-                continue
-            marked_start = self._start(index, marked, layout, prompts)
-            marked_end, terminator = self._end(index, marked, layout, marked_start)
-            start, end = layout.unmarked(marked_start), layout.unmarked(marked_end)
-            if terminator is None and index == len(messages) - 1 and self.terminators:
-                text = text[:end] + self.terminators[0]
-                end = len(text)
-                notes.append(_UNTERMINATED)
-            elif terminator is not None and not self._vocabulary.ends_with_token(text, end, terminator):
-                notes.append(TEXT_TERMINATOR)
-            if message.get("weight", 1) == 0:
-                untrained.append((start, end))
-                continue
-            trained.append((start, end))
-            if not _says_everything(text[start:end], message):
-                notes.append(_SHORTENED)
-        targets = _complement(untrained, len(text)) if train_on_input else trained
-        in_text = find_special(text)
-        written = Counter(in_text) - Counter(spelt) if spelt else in_text
-        chat_token_ids = frozenset(self._vocabulary.special[token] for token in written)
-        return Rendered(text, targets, tuple(dict.fromkeys(notes)), chat_token_ids)
-
-    def _text(self, messages: Sequence[Message], tools: Sequence[Message], *, prompt: bool = False) -> str:
-        return self._template.render(self._habits.dialect.translate(messages), tools, prompt=prompt)
-
-    def _mark(self, messages: Sequence[Message], tools: Sequence[Message]) -> Marked:
+    def prepare(self, messages: Sequence[Message], tools: Sequence[Message], kwargs: Kwargs) -> Chat:
         if self._habits.loses_arguments and any(message.get("tool_calls") for message in messages):
             raise left_out("the arguments of tool calls")
-        return mark_conversation(messages, tools, self._terminator)
+        marker = Marker(self._terminator)
+        # A template with no key for reasoning gets an earlier turn as it was written, tags included.
+        separates = self.thinking.key is not None
+        return Chat(
+            [
+                marker.message(
+                    self.thinking.separate(each) if separates and is_answer(each) else each, number
+                )
+                for number, each in enumerate(messages, 1)
+            ],
+            marker.tools(tools),
+            kwargs,
+        )
 
-    def _start(self, index: int, marked: Marked, layout: Layout, prompts: _Prompts) -> int:
-        message = marked.messages[index]
-        previous_role = marked.messages[index - 1]["role"] if index else ""
-        previous_mark, after_previous = layout.before(index)
-        content = message["content"].strip()
-        text_start = -1
-        if content and not message.get("tool_calls") and not any(map(message.get, REASONING_KEYS)):
-            text_start = layout.text.find(content, after_previous, layout.ends[index][0] + len(content))
+    def text(self, chat: Chat, *, prompt: bool = False, marked: bool = False) -> str:
+        messages = [each.marked if marked else each.plain for each in chat.messages]
+        translated = self._habits.dialect.translate(self.thinking.translate(messages))
+        tools = chat.tools.marked if marked else chat.tools.plain
+        return self.template.render(translated, tools, chat.kwargs, prompt=prompt)
 
-        # Many templates cannot write a prompt that follows no message.
-        if index == 0 and text_start >= 0:
-            return text_start
+    def prompt(self, chat: Chat) -> str:
+        self._check_shown(chat, 0, self.text(chat, prompt=True, marked=True))
+        return self.text(chat, prompt=True)
 
-        if text_start < 0:
-            previous = marked.messages[index - 1]["content"] if index else ""
-            adjoins = bool(previous_mark) and previous_mark in previous
-            key = (previous_role, previous.partition(previous_mark)[2] if adjoins else "")
-            lead_in = prompts.lead_ins.get(key) if adjoins else None
-            if lead_in is None or not layout.text.startswith(lead_in, after_previous):
-                lead_in = self._lead_in(index, marked, previous_mark, prompts)
-            if adjoins:
-                prompts.lead_ins[key] = lead_in
-            following = layout.text[after_previous : after_previous + len(lead_in)]
-            # A default system turn, which that prompt lacks, would be taken for the assistant's.
-            if index == 0 and following != lead_in:
-                raise _cannot_tell("the conversation opens with an assistant turn that is not plain text")
-            return after_previous + _shared_words(lead_in, following)
-
-        gap = layout.text[after_previous:text_start]
-        key = (previous_role, gap)
-        if key in self._turn_starts:
-            return after_previous + self._turn_starts[key]
-        lead_in = self._lead_in(index, marked, previous_mark, prompts)
-        offset = len(lead_in) if gap.startswith(lead_in) else len(gap)
-        if not self._habits.has_generation_prompt and gap[offset:].strip():
-            offset = len(gap)
-        # The same few gaps recur in every row, and remembering them saves a rendering for each turn.
-        if len(gap) <= _LONGEST_REMEMBERED_GAP and len(self._turn_starts) < _MOST_REMEMBERED_GAPS:
-            self._turn_starts[key] = offset
-        return after_previous + offset
-
-    def _lead_in(self, index: int, marked: Marked, previous_mark: str, prompts: _Prompts) -> str:
-        """What the template writes between the previous mark and the point where generation starts."""
-        prompts.messages_rendered += index
-        if prompts.messages_rendered > _MOST_MESSAGES_IN_PROMPTS:
+    def last_turn(self, chat: Chat, first_new: int) -> Turn:
+        """The messages from `first_new` on are in no earlier turn's prompt, so this one must show them."""
+        *earlier, answer = chat.messages
+        if (separated := self.thinking.separate(answer.plain)) != answer.plain:
+            answer = Marker(self._terminator, first=_SPARE_MARKS + 1).message(separated, len(chat.messages))
+        history, chat = chat._replace(messages=earlier), chat._replace(messages=[*earlier, answer])
+        whole = self._marked_text(chat)
+        prompt = self.text(history, prompt=True) if earlier else _before_answer(whole, answer)
+        shown = whole if unmark(whole).startswith(prompt) else self.text(history, prompt=True, marked=True)
+        self._check_shown(history, first_new, shown)
+        reasons = REASONING in answer.plain
+        if reasons and not self.may_reason(prompt, chat.kwargs):
             raise ChatError(
-                "the conversation has too many empty turns, or turns that the chat template rewrites, for "
-                "its length. Remove the empty turns, or split it."
+                "an answer has reasoning, and chat_template_kwargs or the template itself switches thinking "
+                "off, so the model could not write it. Remove that setting, or the reasoning."
             )
-        prompt = self._text(marked.messages[:index], marked.tools, prompt=True)
-        if previous_mark not in prompt:
-            raise _cannot_tell(f"its prompt for message {index + 1} lacks the message before")
-        return prompt[prompt.index(previous_mark) + len(previous_mark) :]
 
-    def _end(self, index: int, marked: Marked, layout: Layout, start: int) -> tuple[int, str | None]:
-        own = layout.ends.get(index, [])
-        limit = layout.next_foreign(index, start)
-        if not all(start < end <= limit for end in own):
-            raise _cannot_tell(f"it mixes message {index + 1} with other messages")
-        after_own = max(own, default=start)
-        if found := self._terminator.search(layout.text, after_own, limit):
-            return found.end(), found[0]
-        message = marked.messages[index]
-        if message.get("tool_calls") and index == len(marked.messages) - 1:
-            return len(layout.text.rstrip()), None
-        if message.get("tool_calls") or not own:
-            raise _cannot_tell(f"it ends message {index + 1} with none of the model's stop tokens")
-        closing_tag = MARK.split(message["content"].rstrip())[-1]
-        return after_own + len(closing_tag), None
+        written = self._continuation(whole, prompt, answer) or self._rewritten(chat, prompt)
+        notes = [_NEW_TAGS] if reasons and not self.thinking.is_known else []
+        completion = self._terminated(written, answer.plain, notes)
+        _check_not_cut(answer.plain["content"], completion, self.thinking.tags.close)
+        return Turn(prompt, completion, tuple(notes))
+
+    def may_reason(self, prompt: str, kwargs: Kwargs) -> bool:
+        prefill = self.thinking.prefill(prompt)
+        return prefill.opens or not (prefill.closes or self.thinking.is_off(kwargs))
+
+    def end_of_answer(self, chat: Chat, index: int) -> int:
+        """Where message `index` ends in the conversation's prompt."""
+        text = self.text(chat, prompt=True, marked=True)
+        marks = {part.mark for message in chat.messages[: index + 1] for part in message.parts}
+        end = max((found.end() for found in MARK.finditer(text) if found[0] in marks), default=0)
+        following = MARK.search(text, end)
+        terminator = self._terminator.search(text, end, following.start() if following else len(text))
+        return len(unmark(text[: terminator.end() if terminator else end]))
+
+    def _marked_text(self, chat: Chat) -> str:
+        text = self.text(chat, marked=True)
+        if unmark(text) != self.text(chat):
+            raise _cannot_tell("it changes this conversation's text in a way that cannot be followed")
+        return text
+
+    def _check_shown(self, chat: Chat, first: int, text: str) -> None:
+        """Reasoning may be dropped from a prompt. Nothing else that the model has not yet seen may."""
+        if lost := missing(chat.tools.parts, text):
+            raise left_out(lost[0].description)
+        absent = set(missing((part for each in chat.messages[first:] for part in each.parts), text))
+        for index, message in enumerate(chat.messages[first:], first) if absent else ():
+            lost = [part for part in message.parts if part in absent and not part.is_reasoning]
+            # To some templates, words beside a call are reasoning, which they drop once the model has answered.
+            if lost and is_answer(message.plain):
+                lost = missing(
+                    lost, self.text(chat._replace(messages=chat.messages[: index + 1]), marked=True)
+                )
+            if lost:
+                raise left_out(lost[0].description)
+
+    def _continuation(self, marked_text: str, prompt: str, answer: Marked) -> str | None:
+        """What the template writes after the prompt, if that is all that the model should."""
+        if not unmark(marked_text).startswith(prompt):
+            return None
+        written = marked_text[marked_position(marked_text, len(prompt)) :]
+        stays_open = self.thinking.prefill(prompt).opens and self.thinking.tags.close not in written
+        return None if stays_open or missing(answer.parts, written) else written
+
+    def _rewritten(self, chat: Chat, prompt: str) -> str:
+        """The last message as it must follow `prompt`, which the template's text for it does not do."""
+        *earlier, answer = chat.messages
+        prefill = self.thinking.prefill(prompt)
+        # The template may have rewritten the turns before. After a single question there is less to rewrite.
+        question = self.text(chat._replace(messages=[_ANY_QUESTION]), prompt=True)
+        if self.thinking.prefill(question) == prefill:
+            text = self._marked_text(chat._replace(messages=[_ANY_QUESTION, answer]))
+            if written := self._continuation(text, question, answer):
+                return written
+
+        reasoning = answer.plain.get(REASONING, "").strip()
+        if reasoning and self.thinking.key and not self.thinking.has_tags:
+            raise left_out(f"the reasoning of message {len(chat.messages)}")
+        plain, marked = ({k: v for k, v in each.items() if k != REASONING} for each in answer[:2])
+        bare = Marked(plain, marked, [part for part in answer.parts if not part.is_reasoning])
+        for before, its_prompt in ((earlier, prompt), ([_ANY_QUESTION], question)):
+            header = its_prompt.removesuffix(self.thinking.prefill(its_prompt).text)
+            text = self._marked_text(chat._replace(messages=[*before, bare]))
+            if lost := missing(bare.parts, text):
+                raise left_out(lost[0].description)
+            if unmark(text).startswith(header):
+                break
+        else:
+            header = _before_answer(text, bare)
+        rest = self.thinking.without_empty_thought(text[marked_position(text, len(header)) :])
+        # With a mark, a terminator inside the thought is not taken for the turn's end.
+        return self.thinking.thought(reasoning, prefill) + mark(_SPARE_MARKS) + rest
+
+    def _terminated(self, written: str, answer: Message, notes: list[str]) -> str:
+        """The marked text of a turn, without marks, up to and with the token that ends it."""
+        after_own = max((found.end() for found in MARK.finditer(written)), default=0)
+        if found := self._terminator.search(written, after_own):
+            completion = unmark(written[: found.end()])
+            if not self._vocabulary.ends_with_token(completion, len(completion), found[0]):
+                notes.append(TEXT_TERMINATOR)
+            return completion
+        if follower := self._habits.after_call if answer.get("tool_calls") else self._habits.after_answer:
+            return unmark(written) + follower
+        notes.append(_UNTERMINATED)
+        return unmark(written).rstrip() + self.terminators[0]
 
 
-def _shared_words(lead_in: str, text: str) -> int:
-    """The length of what both start with, not ending inside a word or a tag."""
-    shared = shared_length(lead_in, text)
-    if shared < len(lead_in):
-        while shared and lead_in[shared - 1] not in "> \n]":
-            shared -= 1
-    return shared
+class RawTurns(Turns):
+    """For `chat_template: none`. Texts follow each other as they are, and an answer ends in a stop token."""
+
+    def prepare(self, messages: Sequence[Message], tools: Sequence[Message], kwargs: Kwargs) -> Chat:
+        if tools or any(each.get("tool_calls") or each.get(REASONING) for each in messages):
+            raise ChatError(
+                "chat_template is none, which has no place for tools or for reasoning beside an answer. "
+                "Write them into the texts, or use a template."
+            )
+        return Chat([Marked(each, each, []) for each in messages], Marked((), (), []), kwargs)
+
+    def text(self, chat: Chat, *, prompt: bool = False, marked: bool = False) -> str:
+        return "".join(self._written(each.plain) for each in chat.messages)
+
+    def last_turn(self, chat: Chat, first_new: int) -> Turn:
+        prompt = self.text(chat._replace(messages=chat.messages[:-1]))
+        return Turn(prompt, self._written(chat.messages[-1].plain).rstrip())
+
+    def _written(self, message: Message) -> str:
+        is_open = is_answer(message) and not message["content"].rstrip().endswith(tuple(self._stop_tokens))
+        return message["content"] + (self._stop_tokens[0] if is_open else "")
 
 
-def _says_everything(turn: str, message: Message) -> bool:
-    for key in ("content", *REASONING_KEYS):
-        said = (message.get(key) or "").strip()
-        # Templates lay out thinking tags in their own way.
-        if said not in turn and not all(line.strip() in turn for line in _TAG_OR_LINE_END.split(said)):
-            return False
-    return True
+def is_answer(message: Message) -> bool:
+    return message["role"] == "assistant"
 
 
-def _complement(spans: list[Span], length: int) -> list[Span]:
-    edges = [0, *(edge for span in spans for edge in span), length]
-    return [(start, end) for start, end in zip(edges[::2], edges[1::2], strict=True) if start < end]
+def _before_answer(marked_text: str, answer: Marked) -> str:
+    """For where no prompt shows the start of a turn: all that comes before the answer's words."""
+    content = answer.marked["content"].strip()
+    if len(answer.parts) != 1 or not content or content not in marked_text:
+        raise _cannot_tell("no prompt leads up to an assistant turn that is not plain text")
+    return unmark(marked_text[: marked_text.index(content)])
+
+
+def _check_not_cut(content: str, completion: str, closing_tag: str) -> None:
+    """Templates cut an answer at a closing tag, and the mark at its end does not show that."""
+    start = content.partition(closing_tag)[0].strip()
+    if closing_tag in content and not all(line.strip() in completion for line in start.splitlines()):
+        raise left_out(f"what an answer says before {closing_tag}")
 
 
 def _cannot_tell(reason: str) -> ChatError:

@@ -10,6 +10,11 @@ import tokenizers
 
 from ft_models.errors import ModelError
 
+# Tokens are short, so this much on each side decides whether one lies across a position.
+_AROUND_BOUNDARY = 64
+# Characters that seldom merge with what follows them.
+_SEPARATORS = ("0", "\n", "\x01")
+
 
 def any_of(strings: Iterable[str]) -> re.Pattern[str]:
     """A pattern for the longest of `strings` at a position. With no strings it never matches."""
@@ -85,6 +90,22 @@ class Vocabulary:
         """What the published post-processor puts before a text: a BOS token, or nothing."""
         bare, wrapped = self.encode("a"), self.encode("a", add_special_tokens=True)
         return tuple(wrapped[: wrapped.index(bare[0])] if bare else ())
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """The ids of `text` after other tokens, so without the space that SentencePiece puts at a start."""
+        ids, before = self.encode(text), self.encode("a")
+        if self.decode(before + ids) != self.decode(before) + text:
+            for separator in _SEPARATORS:
+                start, after = self.encode(separator), self.encode(separator + text)
+                if after[: len(start)] == start:
+                    return after[len(start) :]
+        return ids
+
+    def is_boundary(self, text: str, position: int) -> bool:
+        """Whether the text before `position` has the same ids alone as with what follows."""
+        start = max(0, position - _AROUND_BOUNDARY)
+        before = self.encode(text[start:position])
+        return self.encode(text[start : position + _AROUND_BOUNDARY])[: len(before)] == before
 
     def ends_with_token(self, text: str, end: int, token: str) -> bool:
         """Whether `token`, which ends at `end`, is read as one. Some tokenizers need a space before it."""

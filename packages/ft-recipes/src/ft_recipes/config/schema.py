@@ -128,6 +128,7 @@ class Config(Section):
     val_fraction: Annotated[NonNegative, Field(lt=1)] | None = None
     max_seq_len: Annotated[Count, Field(ge=2)] = 4096
     chat_template: Place | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
     added_tokens: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_as_list)] = Field([])
     lora: LoraConfig | None = None
     vision: VisionConfig | None = None

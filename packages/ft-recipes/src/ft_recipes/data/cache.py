@@ -29,6 +29,7 @@ def cache_key(sources: list[Source], config: DatasetConfig, encoding: Encoding) 
         config.model_dump(exclude=_NOT_IN_KEY),
         encoding.tokenizer.fingerprint,
         encoding.pairs,
+        encoding.questions,
         images,
     ]
     contents = [source.fingerprint() for source in sources]

@@ -1,9 +1,9 @@
 """The rows of an epoch."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,13 +37,18 @@ class Part(NamedTuple):
     dropped: int
     truncated: int
     skipped: int
+    packed: bool
 
 
 class Dataset(Sequence[list[Example]]):
-    """Batch rows in file order. A row is one Example, the documents of a pack, or `[chosen, rejected]`."""
+    """Batch rows in file order. A row is a text, a conversation's examples, a pack, or `[chosen, rejected]`."""
 
-    def __init__(self, parts: Sequence[Part]) -> None:
+    def __init__(self, parts: Sequence[Part], template_defaults: Mapping[str, Any] | None = None) -> None:
         self._parts = parts
+        self.template_defaults = dict(template_defaults or {})
+        """The chat template's kwargs with which a model that is trained on these rows should be prompted."""
+        self.most_examples = max(int(part.row_sizes.max()) for part in parts)
+        """In one row."""
         self._examples = np.concatenate([part.examples for part in parts])
         self._part_ends = np.cumsum([len(part.examples) for part in parts])
         self._row_starts = np.cumsum(np.concatenate([[0], *(part.row_sizes for part in parts)]))

@@ -1,6 +1,7 @@
 """What a run will train on, as plain data."""
 
-from itertools import groupby
+from collections.abc import Iterator
+from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
@@ -32,8 +33,16 @@ def describe_data(train: Dataset, val: Dataset | None, tokenizer: Tokenizer) -> 
             for part in parts_of(train)
         ],
         "validation": None if val is None else {**_counts(val), "overlap": validation_overlap(train, val)},
-        "examples": [_row(train[index], tokenizer) for index in range(min(_EXAMPLES, len(train)))],
+        "examples": [_row(row, tokenizer) for row in _first_rows(train)],
+        "chat_template_kwargs": tokenizer.template_kwargs,
     }
+
+
+def _first_rows(dataset: Dataset) -> Iterator[list[Example]]:
+    """A pack or a pair is shown as one. The examples of a conversation are shown apart, as they are run."""
+    packed = (part.packed for part in parts_of(dataset) for _ in part.row_sizes)
+    for row, is_pack in zip(islice(dataset, _EXAMPLES), packed, strict=False):
+        yield from [row] if is_pack or dataset.pairs else ([example] for example in row)
 
 
 def _counts(dataset: Dataset) -> dict[str, int]:

@@ -10,3 +10,5 @@ class Encoding(NamedTuple):
     tokenizer: Tokenizer
     pairs: bool
     image_tokens: ImageTokens | None
+    questions: bool = False
+    """Each conversation gives only its last answer, after the prompt that generation would send."""

@@ -94,9 +94,12 @@ class ImageWriter:
         unplaced = iter(listed)
         return messages, [slot or next(unplaced) for slot in slots]
 
+    def count(self, text: str) -> int:
+        return text.count(self._placeholder)
+
     def check(self, text: str, images: Sequence[Any]) -> None:
         """The model would pair its image tokens with the wrong images, or none. Raises BadRow."""
-        if (written := text.count(self._placeholder)) != len(images):
+        if (written := self.count(text)) != len(images):
             raise BadRow(
                 f"the row has {_count(len(images), 'image')}, and its text comes to hold {self._placeholder} "
                 f"{_count(written, 'time')}. Put images only in chat turns that the template writes them in."

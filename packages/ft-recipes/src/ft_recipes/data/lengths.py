@@ -7,10 +7,12 @@ from numpy.typing import NDArray
 
 from ft_recipes.data.store import TARGET_BIT, Kind, Store
 
+_ODD = np.uint64(0x9E3779B97F4A7C15)
+
 
 class Fitted(NamedTuple):
     rows: NDArray[np.void]
-    """The file's rows, uncut: each a document, or a pair with the length of its longer side."""
+    """The file's rows, uncut: each with the length of its longest document, and a hash of them all."""
     examples: NDArray[np.void]
     origins: NDArray[np.int64]
     """For each example, the index of its row."""
@@ -42,29 +44,34 @@ def fit(store: Store, limit: int, *, packed: bool) -> Fitted:
     examples[is_cut] = cut
 
     kept = examples["targets"] > 0
-    lost = np.zeros(len(documents), dtype=np.int64)
-    truncated = kept & (too_long & ~to_split)[origins]
-    lost[origins[truncated]] = (documents["length"][origins] - examples["length"])[truncated]
-    return Fitted(documents, examples[kept], origins[kept], lost)
+    cut_off = np.where(too_long & ~to_split, documents["length"] - limit, 0)
+    truncated = kept & (cut_off[origins] > 0)
+    cut_off[origins[truncated]] = (documents["length"][origins] - examples["length"])[truncated]
+
+    opens_row = np.diff(documents["row"], prepend=-1) != 0
+    firsts, row_of = np.flatnonzero(opens_row), np.cumsum(opens_row) - 1
+    rows = documents[firsts]
+    rows["length"] = np.maximum.reduceat(documents["length"], firsts)
+    # The odd multiplier tells a pair from its reverse.
+    is_last = np.append(opens_row[1:], True)
+    rows["hash"] = np.add.reduceat(np.where(is_last, documents["hash"], documents["hash"] * _ODD), firsts)
+    origins = row_of[origins[kept]]
+    lost = np.zeros(len(rows), dtype=np.int64)
+    lost[origins] = np.add.reduceat(cut_off, firsts)[origins]
+    return Fitted(rows, examples[kept], origins, lost)
 
 
 def fit_pairs(store: Store, limit: int) -> Fitted:
     """Cut both sides at the same length. A pair goes if either keeps no target, or they no longer differ."""
-    sides = fit(store, limit, packed=False)
-    chosen, rejected = store.documents[0::2], store.documents[1::2]
-    rows = chosen.copy()
-    rows["length"] = np.maximum(chosen["length"], rejected["length"])
-    # The odd multiplier tells a pair from its reverse.
-    rows["hash"] = chosen["hash"] * np.uint64(0x9E3779B97F4A7C15) + rejected["hash"]
-
-    origins = sides.origins // 2
+    rows, examples, origins, cut_off, _ = fit(store, limit, packed=False)
     whole = np.bincount(origins, minlength=len(rows))[origins] == 2
-    examples, origins = sides.examples[whole], origins[whole]
+    examples, origins = examples[whole], origins[whole]
     differs = np.repeat(examples["hash"][0::2] != examples["hash"][1::2], 2)
     examples, origins = examples[differs], origins[differs]
     lost = np.zeros(len(rows), dtype=np.int64)
-    lost[origins] = (sides.lost[0::2] + sides.lost[1::2])[origins]
-    return Fitted(rows, examples, origins, lost, int((chosen["hash"] == rejected["hash"]).sum()))
+    lost[origins] = cut_off[origins]
+    hashes = store.documents["hash"]
+    return Fitted(rows, examples, origins, lost, int((hashes[0::2] == hashes[1::2]).sum()))
 
 
 def _whole_images(store: Store, start: int, length: int) -> int:

@@ -18,6 +18,7 @@ from ft_recipes.data.packing import pack
 from ft_recipes.data.records import printable
 from ft_recipes.data.sampling import choose, mixed_sizes
 from ft_recipes.data.store import Kind, Store
+from ft_recipes.data.template_defaults import template_defaults
 from ft_recipes.data.tokenise import tokenised
 from ft_recipes.errors import InputError
 
@@ -52,11 +53,13 @@ def load_data(
     progress: Callable[[int], None] | None = None,
     pairs: bool = False,
     image_tokens: ImageTokens | None = None,
+    questions: bool = False,
 ) -> tuple[Dataset, Dataset | None]:
     """Return the training and validation rows. Raises InputError.
 
     `progress` gets the number of rows tokenised so far; it is not called for rows found in the cache.
     With `pairs`, each row is `[chosen, rejected]`. Without `image_tokens`, a column of images is not read.
+    With `questions`, each row is only its last answer, after the prompt that generation would send for it.
     """
     if not train:
         raise InputError("There is no dataset. Set dataset.path.")
@@ -81,18 +84,28 @@ def load_data(
         if progress:
             progress(done)
 
-    def select(config: DatasetConfig, split: str) -> _Selection:
+    def select(config: DatasetConfig, split: str, encoding: Encoding) -> _Selection:
+        if encoding.questions:
+            config = config.model_copy(update={"packed": False, "train_on_input": False})
         return _usable_rows(config, tokenised(config, encoding, advance, split), max_seq_len)
 
-    training = [select(config, "train") for config in train]
-    validation = [select(config, "validation") for config in val]
+    # Rows are held out by the tokens that they are trained as.
+    first = encoding if val_fraction else encoding._replace(questions=questions)
+    training = [select(config, "train", first) for config in train]
+    counts = (selection.store.report["template_kwargs"] for selection in training)
+    defaults = {} if questions else template_defaults(counts, tokenizer.thinking_switch)
+    as_prompted = encoding._replace(tokenizer=tokenizer.with_defaults(defaults), questions=questions)
+    validation = [select(config, "validation", as_prompted) for config in val]
     if val_fraction:
         training, validation = _hold_out(training, val_fraction, seed)
+    if val_fraction and questions:
+        asked = [select(config, "train", as_prompted) for config in train]
+        training, validation = (list(map(_same_rows, side, asked)) for side in (training, validation))
 
-    train_set = _assemble(training, max_seq_len, seed)
+    train_set = Dataset(_parts(training, max_seq_len, seed), defaults)
     if not validation:
         return train_set, None
-    val_set = _assemble(validation, max_seq_len, seed)
+    val_set = Dataset(_parts(validation, max_seq_len, seed))
     if overlap := validation_overlap(train_set, val_set):
         logger.warning(
             "Validation rows that are also trained on: %s. The validation loss will look better than it is; "
@@ -174,13 +187,22 @@ def _hold_out(
     return training, validation
 
 
-def _assemble(selections: list[_Selection], limit: int, seed: int) -> Dataset:
+def _same_rows(selection: _Selection, other: _Selection) -> _Selection:
+    """The rows of `selection`, as `other` has tokenised them."""
+    chosen = other.chosen & np.isin(other.fitted.rows["row"], selection.fitted.rows["row"][selection.chosen])
+    if not chosen.any():
+        raise InputError(f"{printable(other.config.path)}: no last answer fits in max_seq_len. Raise it.")
+    config = other.config.model_copy(update={"weight": selection.config.weight})
+    return selection._replace(config=config, store=other.store, fitted=other.fitted, chosen=chosen)
+
+
+def _parts(selections: list[_Selection], limit: int, seed: int) -> list[Part]:
     sizes: Sequence[float] = [selection.size for selection in selections]
     if any(selection.config.weight for selection in selections):
         if len(selections) == 1:
             logger.warning("weight changes nothing with one dataset: it is a share of a mix. Use epochs.")
         sizes = mixed_sizes([s.size for s in selections], [s.config.weight or 1 for s in selections])
-    return Dataset([_part(each, size, limit, seed) for each, size in zip(selections, sizes, strict=True)])
+    return [_part(each, size, limit, seed) for each, size in zip(selections, sizes, strict=True)]
 
 
 def _part(selection: _Selection, size: float, limit: int, seed: int) -> Part:
@@ -200,13 +222,25 @@ def _part(selection: _Selection, size: float, limit: int, seed: int) -> Part:
             "%s: to reach its weight, its %s rows are repeated to %s in each epoch.",
             *(path, f"{selection.size:,}", f"{round(size):,}"),
         )
-    one_pass = fitted.examples[chosen[fitted.origins]]
-    examples = np.concatenate([*[one_pass] * passes, fitted.examples[once_more[fitted.origins]]])
-
-    row_size = 2 if store.report["pairs"] else 1
-    row_sizes = np.full(len(examples) // row_size, row_size, dtype=np.int64)
+    taken = np.concatenate(
+        [*[np.flatnonzero(chosen[fitted.origins])] * passes, np.flatnonzero(once_more[fitted.origins])]
+    )
+    examples = fitted.examples[taken]
+    # The examples of a conversation or a pair share a row. Each piece of a long text has its own.
+    opens_row = (np.diff(fitted.origins, prepend=-1) != 0) | (fitted.examples["kind"] != Kind.CONVERSATION)
+    row_sizes = np.diff(np.flatnonzero(opens_row[taken]), append=len(taken))
     if config.packed:
         order, row_sizes = pack(examples["length"], limit)
         examples = examples[order]
     truncated = int(np.count_nonzero(fitted.lost[chosen]))
-    return Part(config.path, store, examples, row_sizes, fitted.rows[chosen], dropped, truncated, skipped)
+    return Part(
+        config.path,
+        store,
+        examples,
+        row_sizes,
+        fitted.rows[chosen],
+        dropped,
+        truncated,
+        skipped,
+        config.packed,
+    )

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ft_models.text import ChatError, Encoded, Rendered
+from ft_models.text import ChatError, Rendered
 from ft_recipes.data.columns import Layout
 from ft_recipes.data.config import DatasetConfig
 from ft_recipes.data.encoding import Encoding
@@ -12,7 +12,7 @@ from ft_recipes.data.image_files import ImageFile, ImageReader
 from ft_recipes.data.images import ImageWriter, refuse_images
 from ft_recipes.data.pairs import read_pair
 from ft_recipes.data.records import BadRow, Record, printable
-from ft_recipes.data.store import Kind, PlacedImage
+from ft_recipes.data.store import Kind, Tokenised
 
 _EMPTY_ANSWER = "the answer is empty, which teaches the model to say nothing. Fill it in or remove the row."
 _EMPTY_PROMPT = "the prompt is empty. Fill it in or remove the row, unless that is meant."
@@ -20,60 +20,72 @@ _NO_PROMPT = (
     "there is no prompt column, so the words that chosen and rejected both start with are the prompt. They "
     "are trained on as plain text, without the chat template."
 )
+_SEVERAL_EXAMPLES = (
+    "an answer has several assistant turns, and the chat template rewrites the earlier ones in the prompts of "
+    "the later, so no one text holds them all. End both answers at the first turn in which they differ."
+)
+_KEYS_OF_PLAIN_TURNS = {"role", "content", "tool_calls", "name", "tool_call_id", "images"}
 
 
 class Document(NamedTuple):
     rendered: Rendered
     kind: Kind
     images: Sequence[ImageFile] = ()
+    row: int = 0
 
 
 class Renderer:
     def __init__(self, config: DatasetConfig, encoding: Encoding, images: ImageReader) -> None:
-        self._train_on_input, self._system_prompt = config.train_on_input, config.system_prompt
-        self._tokenizer, self._pairs, image_tokens = encoding
+        self._train_on_input, self._system_prompt = bool(config.train_on_input), config.system_prompt
+        self._tokenizer, self._pairs, image_tokens, self._questions = encoding
+        self.only_plain_chats = True
+        """Whether every conversation so far is simply the template's text for it, as a whole."""
         self._image_reader = images
         self._image_writer = ImageWriter(image_tokens, self._tokenizer) if image_tokens else None
 
-    def render(self, record: Record, layout: Layout, source: int) -> list[Document]:
-        """One document, or two for a pair. Raises BadRow."""
+    def render(self, record: Record, layout: Layout, source: int, number: int) -> list[Document]:
+        """Two documents for a pair, and one or more for a conversation. Raises BadRow."""
         assert not isinstance(record.values, BadRow)
         rows: Sequence[Conversation | Continuation | str]
         if self._pairs:
             rows = read_pair(record.values, layout)
         else:
             rows = [read_row(record.values, layout, train_on_input=self._train_on_input)]
+        if self._system_prompt and not isinstance(rows[0], Conversation):
+            raise BadRow("it is plain text, which has no turns. Remove system_prompt.")
         documents = []
         for row in rows:
-            if self._system_prompt and not isinstance(row, Conversation):
-                raise BadRow("it is plain text, which has no turns. Remove system_prompt.")
             if isinstance(row, Conversation):
-                document = self._conversation(row, layout, source)
+                documents += self._conversation(row, rows, layout, source)
             elif isinstance(row, Continuation):
-                document = self._continuation(row)
+                documents.append(self._continuation(row))
             elif row.strip():
                 kind = Kind.WHOLE_FILE if record.whole_file else Kind.TEXT
-                document = Document(self._tokenizer.render_text(row), kind)
+                documents.append(Document(self._tokenizer.render_text(row), kind))
             else:
                 raise BadRow("the text is empty. Fill it in or remove the row.", layout.columns["text"])
+        if self._pairs and len(documents) > len(rows):
+            raise BadRow(_SEVERAL_EXAMPLES, layout.columns["chosen"])
+        for document in documents:
             _check_encodable(document.rendered.text)
             if self._image_writer:
                 self._image_writer.check(document.rendered.text, document.images)
-            documents.append(document)
-        return documents
+        return [document._replace(row=number) for document in documents]
 
-    def encode(self, documents: Sequence[Document]) -> list[tuple[Encoded, Kind, Sequence[PlacedImage]]]:
-        finished: list[tuple[Encoded, Kind, Sequence[PlacedImage]]] = []
+    def encode(self, documents: Sequence[Document]) -> list[Tokenised]:
+        finished = []
         batch = self._tokenizer.encode_rendered([document.rendered for document in documents])
-        for encoded, document in zip(batch, documents, strict=True):
-            if self._image_writer and document.images:
-                expanded, placed = self._image_writer.expand(encoded, document.images)
-                finished.append((expanded, document.kind, placed))
+        for encoded, (_, kind, images, row) in zip(batch, documents, strict=True):
+            if self._image_writer and images:
+                expanded, placed = self._image_writer.expand(encoded, images)
+                finished.append(Tokenised(expanded, kind, placed, row))
             else:
-                finished.append((encoded, document.kind, ()))
+                finished.append(Tokenised(encoded, kind, (), row))
         return finished
 
-    def _conversation(self, row: Conversation, layout: Layout, source: int) -> Document:
+    def _conversation(
+        self, row: Conversation, sides: Sequence[object], layout: Layout, source: int
+    ) -> list[Document]:
         if self._system_prompt:
             rest = row.messages[row.messages[0]["role"] == "system" :]
             row = row._replace(messages=[{"role": "system", "content": self._system_prompt}, *rest])
@@ -84,14 +96,45 @@ class Renderer:
         else:
             refuse_images(row)
         try:
-            rendered = self._tokenizer.render_chat(messages, row.tools, train_on_input=self._train_on_input)
+            rendered = self._rendered(row._replace(messages=messages), sides)
         except ChatError as error:
             raise BadRow(printable(str(error)), layout.columns.get("messages")) from error
-        silent = {m["role"] for m in messages if not m["content"].strip() and "tool_calls" not in m}
+        silent = {
+            m["role"]
+            for m in messages
+            if not m["content"].strip() and m.keys() <= {"role", "content", "weight", "reasoning_content"}
+        }
         notes = [
             note for role, note in (("assistant", _EMPTY_ANSWER), ("user", _EMPTY_PROMPT)) if role in silent
         ]
-        return Document(rendered._replace(notes=(*notes, *rendered.notes)), Kind.CONVERSATION, files)
+        self.only_plain_chats = self.only_plain_chats and self._is_plain(row, rendered)
+        examples = rendered._replace(notes=(*notes, *rendered.notes)).examples
+        # An example ends with its own turn, so it may hold only the first of the images.
+        count = self._image_writer.count if self._image_writer else len
+        shown = [files[: count(example.text)] for example in examples]
+        if not self._questions:
+            shown[-1] = files
+        return [
+            Document(example, Kind.CONVERSATION, own) for example, own in zip(examples, shown, strict=True)
+        ]
+
+    def _rendered(self, row: Conversation, sides: Sequence[object]) -> Rendered:
+        tokenizer, (messages, tools, _, kwargs) = self._tokenizer, row
+        if self._questions:
+            return tokenizer.render_question(messages, tools, template_kwargs=kwargs)
+        # Both sides of a pair must have the same prompt.
+        thinking = any(
+            tokenizer.has_reasoning(side.messages) for side in sides if isinstance(side, Conversation)
+        )
+        return tokenizer.render_chat(
+            messages, tools, train_on_input=self._train_on_input, template_kwargs=kwargs, thinking=thinking
+        )
+
+    def _is_plain(self, row: Conversation, rendered: Rendered) -> bool:
+        return not (rendered.earlier or row.template_kwargs or self._tokenizer.knows_reasoning) and all(
+            message.keys() <= _KEYS_OF_PLAIN_TURNS and not message["content"][:1].isspace()
+            for message in row.messages
+        )
 
     def _continuation(self, row: Continuation) -> Document:
         whole = self._tokenizer.render_text(row.text)

@@ -27,6 +27,8 @@ DOCUMENT = np.dtype(
         ("kind", "u1"),
         # A hash of its images' contents, or 0 if it has none.
         ("images", "<u8"),
+        # Which of the files' rows it came from. A pair gives two documents, and a conversation may give several.
+        ("row", "<i8"),
     ]
 )
 EMBEDDED = -1
@@ -50,6 +52,13 @@ class Kind(IntEnum):
     WHOLE_FILE = 2
 
 
+class Tokenised(NamedTuple):
+    encoded: Encoded
+    kind: Kind
+    images: Sequence[PlacedImage]
+    row: int
+
+
 def _measure(tokens: NDArray[np.uint32], images: int) -> tuple[int, int]:
     """The number of targets in an example, and a hash of its ids, labels and images."""
     if len(tokens) and tokens[0] >= TARGET_BIT:
@@ -68,9 +77,9 @@ class StoreWriter:
         self._images: dict[int, Sequence[PlacedImage]] = {}
         self.document_count = 0
 
-    def add(self, batch: list[tuple[Encoded, Kind, Sequence[PlacedImage]]]) -> None:
+    def add(self, batch: list[Tokenised]) -> None:
         documents = []
-        for encoded, kind, images in batch:
+        for encoded, kind, images, row in batch:
             seed = 0
             if images:
                 self._images[self._token_count] = images
@@ -78,7 +87,7 @@ class StoreWriter:
             self._highest_id = max(self._highest_id, int(encoded.ids.max(initial=0)))
             tokens = encoded.ids.astype(_TOKEN)
             tokens[encoded.targets] |= TARGET_BIT
-            documents.append((self._token_count, len(tokens), *_measure(tokens, seed), kind, seed))
+            documents.append((self._token_count, len(tokens), *_measure(tokens, seed), kind, seed, row))
             self._tokens.write(tokens.data)
             self._token_count += len(tokens)
         self._documents.write(np.array(documents, dtype=DOCUMENT).tobytes())

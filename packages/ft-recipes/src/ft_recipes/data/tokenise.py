@@ -13,7 +13,8 @@ from ft_recipes.data.records import BadRow, MarkedBad, Record, listed, printable
 from ft_recipes.data.rendering import Document, Renderer
 from ft_recipes.data.row_flags import RowFlags
 from ft_recipes.data.sources import Source, find_sources
-from ft_recipes.data.store import Store, StoreWriter
+from ft_recipes.data.store import Kind, Store, StoreWriter
+from ft_recipes.data.template_defaults import KwargsCount
 from ft_recipes.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -84,7 +85,8 @@ class _Job:
         self._source = 0
         self._first_text_source: int | None = None
         self._batch: list[Document] = []
-        self._characters = 0
+        self._characters = self._rows_in_batch = self._rows_read = 0
+        self._kwargs = KwargsCount()
         self._chat_token_ids: set[int] = set()
         self._formats: set[str] = set()
         self._columns: set[str] = set()
@@ -96,6 +98,7 @@ class _Job:
         for self._source, source in enumerate(sources):
             self._first_layout = None
             for record in source.records(self._note):
+                self._rows_read += 1
                 try:
                     self._add(record)
                 except BadRow as bad:
@@ -116,6 +119,8 @@ class _Job:
             "formats": sorted(self._formats),
             "columns": sorted(self._columns),
             "chat_token_ids": sorted(self._chat_token_ids),
+            "template_kwargs": self._kwargs.as_json(),
+            "only_plain_chats": self._renderer.only_plain_chats,
             "pairs": self._encoding.pairs,
             "image_files": self._images.seen,
             "notes": self._notes,
@@ -130,7 +135,10 @@ class _Job:
         layout = self._layout(record.values)
         self._flags.check(record.values, layout)
         # Both sides of a pair are rendered before either is kept.
-        documents = self._renderer.render(record, layout, self._source)
+        documents = self._renderer.render(record, layout, self._source, self._rows_read)
+        if documents[-1].kind == Kind.CONVERSATION:
+            self._kwargs.add(documents[-1].rendered.template_kwargs)
+        self._rows_in_batch += 1
         for note in dict.fromkeys(note for document in documents for note in document.rendered.notes):
             self._note(note, record.place)
         for document in documents:
@@ -221,5 +229,5 @@ class _Job:
     def _flush(self) -> None:
         if self._batch:
             self._writer.add(self._renderer.encode(self._batch))
-            self._advance(len(self._batch) // (2 if self._encoding.pairs else 1))
-        self._batch, self._characters = [], 0
+            self._advance(self._rows_in_batch)
+        self._batch, self._characters, self._rows_in_batch = [], 0, 0

@@ -52,12 +52,13 @@ class Workload:
                 sizes.add(tuple(sorted(groups)))
         together = len(data[0]) if objective.whole_rows else 1
         packed = any(dataset.packed for dataset in config.train_sets)
+        per_row = config.max_seq_len / data.longest if packed else data.most_examples / together
         return cls(
             longest_row=max(map(max, sizes)) if sizes else data.longest * together,
             step_tokens=round(data.tokens / len(data) * rows),
             processes=processes,
             steps=schedule.steps,
-            rows_per_step=math.ceil(rows * (config.max_seq_len / data.longest if packed else 1)),
+            rows_per_step=math.ceil(rows * per_row),
             sizes=tuple(sorted(sizes)),
             documents_per_row=together,
             rows_apart=objective.rows_apart,
