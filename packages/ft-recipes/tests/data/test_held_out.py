@@ -82,12 +82,12 @@ def test_ignored_columns_stay_ignored_and_need_not_be_there(held_out, caplog):
     assert "ignore_columns" not in caplog.text
 
 
-@pytest.mark.parametrize(("encoding", "delimiter"), [("utf-8", ","), ("utf-8", "~"), ("cp500", "~")])
+@pytest.mark.parametrize(("encoding", "delimiter"), [("utf-8", ","), ("utf-8", "~"), ("cp1250", "~")])
 def test_encoding_and_delimiter_are_taken_only_by_a_file_that_needs_them(held_out, encoding, delimiter):
-    table = "input~output\nReady?~sí\n"
-    keys = "dataset.encoding=cp500", "dataset.delimiter=~"
-    found = held_out(table.encode("cp500"), table.replace("~", delimiter).encode(encoding), *keys)
-    assert found[1] == "sí<|im_end|>"
+    table = "input~output\nReady?~hűtő\n"
+    keys = "dataset.encoding=cp1250", "dataset.delimiter=~"
+    found = held_out(table.encode("cp1250"), table.replace("~", delimiter).encode(encoding), *keys)
+    assert found[1] == "hűtő<|im_end|>"
 
 
 def test_in_a_mix_the_entry_with_the_same_columns_counts(held_out):
