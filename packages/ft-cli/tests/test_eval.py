@@ -71,6 +71,25 @@ def test_a_new_file_gets_the_runs_system_prompt(train, held_out):
     assert figures(*run)["tokens"] > figures(*run, "dataset.system_prompt=null")["tokens"]
 
 
+def test_held_out_rows_and_a_new_file_are_read_as_the_training_rows_were(train, tmp_path):
+    def reviews(name, count):
+        return write(tmp_path / name, [{"text": f"{name}{n}", "stars": "*" * n} for n in range(1, count)])
+
+    reading = "dataset.column_map={input: text, output: stars}", "dataset.system_prompt=Rate it."
+    files = f"dataset.path={reviews('a.jsonl', 6)}", f"dataset_val.path={reviews('b.jsonl', 3)}"
+    run = train(*files, *reading, "report_samples=0")
+    copy = tmp_path / "c.jsonl"
+    copy.write_bytes((tmp_path / "b.jsonl").read_bytes())
+    spelt_out = figures(run.folder, f"dataset.path={copy}", *reading)
+    assert spelt_out["loss"] == pytest.approx(run.summary["val_loss"], abs=1e-5)
+    assert figures(run.folder) == figures(run.folder, f"dataset.path={copy}") == spelt_out
+
+
+def test_another_template_can_be_measured(tiny_model, held_out):
+    keys = tiny_model(), f"dataset.path={held_out}", "limit=1"
+    assert figures(*keys, "chat_template=none")["tokens"] == len("0 abcd") + 30 + 1 < figures(*keys)["tokens"]
+
+
 def test_a_hub_dataset_is_measured_on_the_split_that_the_run_held_out(train, monkeypatch):
     datasets = pytest.importorskip("datasets")
 
@@ -110,7 +129,8 @@ def test_exact_match_compares_generated_answers(train, tmp_path):
         (["exact_mach=true"], "Did you mean exact_match"),
         (["num_fewshot=2"], "without tasks"),
         (["exact_match=true", "answer_pattern=("], "regular expression"),
-        (["dataset.path={}", "exact_match=true", "dataset.train_on_input=true"], "no answer"),
+        (["dataset.path={}", "exact_match=true", "dataset.column_map.text=output"], "no answer"),
+        (["dataset.path={}", "chat_template_kwargs.mood=calm"], "never reads 'mood'"),
         (["dataset.path={}", "exact_match=true", "answer_pattern=[0-9]"], "finds nothing"),
     ],
 )

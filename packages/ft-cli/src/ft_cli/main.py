@@ -9,7 +9,15 @@ from typing import Any
 import click
 
 import ft_recipes
-from ft_cli import editing, launching, plan_command, profile_command, result_commands, run_view
+from ft_cli import (
+    editing,
+    launching,
+    plan_command,
+    profile_command,
+    result_commands,
+    run_view,
+    speaking_commands,
+)
 from ft_cli.collection import without_collection
 from ft_cli.options import as_json, takes_config
 from ft_cli.terminal import err, out, plain, show_logs
@@ -157,6 +165,7 @@ for command in (
     plan_command.plan,
     profile_command.profile,
     profile_command.candidate,
+    *speaking_commands.COMMANDS,
     *result_commands.COMMANDS,
 ):
     main.add_command(command)

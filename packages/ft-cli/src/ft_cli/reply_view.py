@@ -16,13 +16,14 @@ if TYPE_CHECKING:
     from ft_recipes.results.conversation import Reply
 
 
-def show_replies(replies: Mapping[str, "Reply"]) -> None:
+def show_replies(replies: Mapping[str, "Reply"], *, titled: bool = False) -> None:
+    titled = titled or len(replies) > 1
     if len(replies) > 1 and out.is_terminal:
         _side_by_side(replies)
     else:
         # In a file or a pipe, columns would break the text's lines.
         for number, (title, reply) in enumerate(replies.items()):
-            if len(replies) > 1:
+            if titled:
                 _write(("\n" if number else "") + f"{title.capitalize()}:\n")
             try:
                 for piece in reply:
@@ -31,7 +32,7 @@ def show_replies(replies: Mapping[str, "Reply"]) -> None:
                 _write("\n")
     for title, reply in replies.items():
         if reply.cut:
-            whose = f"The {title} reply" if len(replies) > 1 else "The reply"
+            whose = f"The {title} reply" if titled else "The reply"
             err.print(f"{whose} was cut at {len(reply.ids):,} tokens; see --max-new-tokens.", style="dim")
 
 

@@ -15,7 +15,6 @@ import torch
 from pydantic import BeforeValidator, ValidationError, field_validator
 from torch import nn
 
-import ft_models
 from ft_recipes.batches import count_targets, micro_batches
 from ft_recipes.config import Config
 from ft_recipes.config.loading import apply_override
@@ -27,8 +26,8 @@ from ft_recipes.errors import InputError, RunError
 from ft_recipes.mechanics import choose_device
 from ft_recipes.objective import Objective
 from ft_recipes.paths import absolute
-from ft_recipes.results.answers import Question, examples_of, question_of
-from ft_recipes.results.decoding import decode_after
+from ft_recipes.results.answers import examples_of
+from ft_recipes.results.exact_match import ExactMatch
 from ft_recipes.results.loading import load_result
 from ft_recipes.results.result import Result
 from ft_recipes.section import Section
@@ -54,6 +53,8 @@ def _names(value: Any) -> Any:
 
 class EvalConfig(Section):
     dataset: Datasets | None = None
+    chat_template: Place | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
     max_seq_len: Count | None = None
     limit: Count | None = None
     batch_size: Count = 256
@@ -105,8 +106,11 @@ def evaluate(
     """With no `dataset` and no `tasks`, a run is measured on its own held-out rows. Raises InputError."""
     device = choose_device(config.device)
     figures: dict[str, Any] = {}
+    result = result.prompted_with(config.chat_template_kwargs or {}, config.chat_template)
     data = _read_data(result, config) if config.dataset or config.exact_match or not config.tasks else None
-    questions = _questions(data, result.tokenizer, config) if data and config.exact_match else []
+    exam = None
+    if data and config.exact_match:
+        exam = ExactMatch(result.tokenizer, data.questions(), config.answer_pattern, config.max_new_tokens)
     dtypes = config.model_dump(include={"dtype", "compute_dtype"})
     load = functools.cache(
         lambda: load_result(result, device, **dtypes, for_generation=config.exact_match or bool(config.tasks))
@@ -125,19 +129,28 @@ def evaluate(
     if data:
         figures |= _loss(load(), data.examples(), config.batch_size, device, progress)
         figures |= {key: getattr(data.rows, key) for key in ("dropped", "truncated", "skipped")}
-    if questions:
-        figures |= _exact_match(load(), result.tokenizer, questions, config, progress)
+    if exam:
+        figures |= exam.score(load(), functools.partial(progress, "Generating answers"))
     return figures
 
 
 @dataclasses.dataclass(frozen=True)
 class _Data:
     rows: Dataset
-    pairs: bool
+    load_questions: Callable[[], Dataset]
+    packed: bool
     limit: int | None
 
     def examples(self) -> Iterable[Example]:
-        return itertools.islice(examples_of(self.rows, pairs=self.pairs), self.limit)
+        """Those of the first rows. A conversation may give several; of a pair, the chosen side counts."""
+        rows: Iterable[list[Example]] = (self.rows[index] for index in range(len(self.rows)))
+        if self.packed or self.rows.pairs:
+            rows = ([example] for example in examples_of(self.rows, pairs=self.rows.pairs))
+        return itertools.chain.from_iterable(itertools.islice(rows, self.limit))
+
+    def questions(self) -> list[Example]:
+        questions = self.load_questions()
+        return list(itertools.islice(examples_of(questions, pairs=questions.pairs), self.limit))
 
 
 def _read_data(result: Result, config: EvalConfig) -> _Data:
@@ -146,6 +159,12 @@ def _read_data(result: Result, config: EvalConfig) -> _Data:
     longest = min(config.max_seq_len or (run or Config.model_construct()).max_seq_len, context)
 
     def load(sets: Sequence[DatasetConfig], fraction: float | None = None) -> _Data:
+        def questions() -> Dataset:
+            return read(sets, fraction, questions=True)
+
+        return _Data(read(sets, fraction), questions, any(each.packed for each in sets), config.limit)
+
+    def read(sets: Sequence[DatasetConfig], fraction: float | None, *, questions: bool = False) -> Dataset:
         seed, pairs = run.seed if run else 0, bool(run and run.dpo and not config.dataset)
         rows, held_out = load_data(
             sets,
@@ -155,6 +174,7 @@ def _read_data(result: Result, config: EvalConfig) -> _Data:
             val_fraction=fraction,
             seed=seed,
             pairs=pairs,
+            questions=questions,
             image_tokens=getattr(result.architecture, "image_tokens", None),
         )
         size = max(result.architecture.vocab_size, result.adapter_rows)
@@ -163,7 +183,7 @@ def _read_data(result: Result, config: EvalConfig) -> _Data:
                 f"The data has token {(held_out or rows).highest_id}, and the model only {size} tokens. "
                 "Use the tokenizer that was published with these weights."
             )
-        return _Data(held_out or rows, pairs, config.limit)
+        return held_out or rows
 
     if config.dataset:
         given = config.dataset if isinstance(config.dataset, list) else [config.dataset]
@@ -239,52 +259,4 @@ def _loss(
         "examples": count,
         "tokens": tokens,
         "target_tokens": targets,
-    }
-
-
-def _questions(data: _Data, tokenizer: ft_models.Tokenizer, config: EvalConfig) -> list[Question]:
-    found = [question_of(example) for example in data.examples()]
-    whole = [question for question in found if question and question.answer[-1] in tokenizer.stop_ids]
-    advice = "It needs prompts with answers, within max_seq_len, and dataset.train_on_input=false."
-    if not whole:
-        raise InputError(f"exact_match finds no answer to compare with. {advice}")
-    if len(whole) < len(found):
-        logger.warning(
-            "exact_match leaves out %d of %d examples. %s", len(found) - len(whole), len(found), advice
-        )
-    for prompt, answer, _ in whole:
-        if _essence(text := decode_after(tokenizer, answer, prompt), config) is None:
-            raise InputError(
-                f"answer_pattern finds nothing in the answer {text[-200:]!r}. Widen the pattern."
-            )
-    return whole
-
-
-def _essence(answer: str, config: EvalConfig) -> str | None:
-    """What is compared: the whole answer, or the pattern's last match."""
-    found = [answer] if config.answer_pattern is None else re.findall(config.answer_pattern, answer)
-    return found[-1].strip() if found else None
-
-
-def _exact_match(
-    model: nn.Module,
-    tokenizer: ft_models.Tokenizer,
-    questions: list[Question],
-    config: EvalConfig,
-    progress: Progress,
-) -> dict[str, Any]:
-    answers = []
-    for prompt, answer, images in questions:
-        # Without a pattern, an answer much longer than the right one cannot match.
-        most = config.max_new_tokens or 2 * len(answer) + (256 if config.answer_pattern else 8)
-        tokens = ft_models.generate(
-            model, prompt, max_new_tokens=most, stop_ids=tokenizer.stop_ids, images=images
-        )
-        text, reference = (decode_after(tokenizer, ids, prompt) for ids in (list(tokens), answer))
-        match = _essence(text, config) == _essence(reference, config)
-        answers.append({"generated": text, "reference": reference, "match": match})
-        progress("Generating answers", len(answers))
-    return {
-        "exact_match": sum(answer["match"] is True for answer in answers) / len(answers),
-        "answers": answers,
     }

@@ -15,7 +15,9 @@ from ft_recipes.errors import InputError
 from ft_recipes.results.result import Result
 
 
-def image_prompt(result: Result, messages: Sequence[Message], images: Sequence[Path]) -> list[int]:
+def image_prompt(
+    result: Result, messages: Sequence[Message], images: Sequence[Path], tools: Sequence[Message] = ()
+) -> list[int]:
     """The images go where the text says <image>, or else before it. Raises InputError."""
     image_tokens = getattr(result.architecture, "image_tokens", None)
     if image_tokens is None:
@@ -25,7 +27,7 @@ def image_prompt(result: Result, messages: Sequence[Message], images: Sequence[P
     try:
         files = [reader.read(source, 0) for source in sources]
         placed, _ = writer.place(Conversation(list(messages), [], sources))
-        text = result.tokenizer.render_prompt(placed)
+        text = result.tokenizer.render_prompt(placed, tools)
         writer.check(text, files)
     except (BadRow, ChatError) as error:
         raise InputError(f"--image: {error}") from None

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -35,6 +36,10 @@ class Result:
     settings: dict[str, Any] = field(default_factory=dict)
     """The run's config.yaml."""
     summary: dict[str, Any] = field(default_factory=dict)
+    chat_template: str | None = None
+    """In place of the saved one."""
+    template_kwargs: Mapping[str, Any] | None = None
+    """In place of the run's `chat_template_kwargs`."""
 
     @cached_property
     def folder(self) -> Path:
@@ -82,10 +87,36 @@ class Result:
 
     @cached_property
     def tokenizer(self) -> ft_models.Tokenizer:
-        """With the chat template and added tokens that were trained with."""
-        if self.adapter and any((self.adapter / name).is_file() for name in _TOKENIZER_FILES):
-            return ft_models.load_tokenizer(self.adapter)
-        return ft_models.load_tokenizer(self.folder)
+        """With the chat template, its arguments and the added tokens that were trained with."""
+        has_own = self.adapter and any((self.adapter / name).is_file() for name in _TOKENIZER_FILES)
+        folder = self.adapter if self.adapter and has_own else self.folder
+        tokenizer = ft_models.load_tokenizer(folder, chat_template=self.chat_template)
+        unused = tokenizer.unused_kwargs(self._kwargs)
+        if kwargs := {name: value for name, value in self._kwargs.items() if name not in unused}:
+            return ft_models.load_tokenizer(
+                folder, chat_template=self.chat_template, chat_template_kwargs=kwargs
+            )
+        return tokenizer
+
+    @property
+    def _kwargs(self) -> dict[str, Any]:
+        own = (
+            self.settings.get("chat_template_kwargs")
+            if self.template_kwargs is None
+            else self.template_kwargs
+        )
+        return dict(own or {})
+
+    def prompted_with(self, kwargs: Mapping[str, Any], chat_template: str | None = None) -> "Result":
+        """With these arguments for the template on top of the run's. Raises InputError."""
+        result = dataclasses.replace(
+            self, chat_template=chat_template, template_kwargs=self._kwargs | dict(kwargs)
+        )
+        if kwargs and (unused := result.tokenizer.unused_kwargs(kwargs)):
+            raise InputError(
+                f"The chat template never reads {unused[0]!r}, so that argument would have no effect. Remove it."
+            )
+        return result
 
     @property
     def chats(self) -> bool:
@@ -110,13 +141,19 @@ class Result:
             return next(filter(None, map(Checkpoint.open, paths)), None)
         return None
 
-    def untuned(self) -> "Result":
-        """The base as training met it: in the run's dtype, and in NF4 for QLoRA."""
+    def untuned(self, kwargs: Mapping[str, Any] | None = None) -> "Result":
+        """The base as training met it: in the run's dtype, in NF4 for QLoRA, and with thinking on or off.
+
+        Of `kwargs`, its template gets those that it reads.
+        """
         if self.base is None:
             raise InputError(
                 f"{self.model} does not say what it was tuned from. Name that model with --base."
             )
-        return dataclasses.replace(self, model=self.base, adapter=None)
+        trained = {} if self.settings.get("chat_template") else self.summary.get("chat_template_kwargs") or {}
+        return dataclasses.replace(
+            self, model=self.base, adapter=None, template_kwargs=trained | dict(kwargs or {})
+        )
 
 
 def find_result(name: str | Path, base: str | None = None) -> Result:
