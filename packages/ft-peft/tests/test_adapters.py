@@ -122,8 +122,8 @@ def test_an_adapter_that_does_not_fit_is_refused_before_the_model_changes(hf_lla
         with pytest.raises(ValueError, match=cause):
             ft_peft.load_adapter(other, tmp_path)
         assert all(p.requires_grad for p in other.parameters())
-    (tmp_path / "adapter_config.json").write_text(json.dumps(settings | {"use_rslora": True}))
-    with pytest.raises(ValueError, match="use_rslora"):
+    (tmp_path / "adapter_config.json").write_text(json.dumps(settings | {"use_qalora": True}))
+    with pytest.raises(ValueError, match="use_qalora"):
         ft_peft.load_adapter(hf_llama(), tmp_path)
 
 

@@ -96,3 +96,11 @@ class _GeGLU(torch.autograd.Function):
         gate, up = ctx.saved_tensors
         grad_gate = torch.ops.aten.gelu_backward(grad, gate, approximate="tanh").mul_(up)
         return grad_gate, F.gelu(gate, approximate="tanh").mul_(grad)
+
+
+def head_from(table: Tensor, bias: nn.Parameter | None = None) -> nn.Linear:
+    """A head whose weight is a copy of the embedding's `table`."""
+    head = nn.Linear(table.shape[1], len(table), bias=False, device="meta")
+    head.weight = nn.Parameter(table.detach().clone(), table.requires_grad)
+    head.register_parameter("bias", bias)
+    return head

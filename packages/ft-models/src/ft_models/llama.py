@@ -3,6 +3,7 @@
 Parameters carry Hugging Face's names.
 """
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from ft_models.architecture import ModelConfig
 from ft_models.attention import UNLIMITED, Documents, attend, check_lengths
 from ft_models.cache import Cache, LayerCache
 from ft_models.experts import SparseMLP
-from ft_models.layers import Norm, RMSNorm, gated, unchanged
+from ft_models.layers import Norm, RMSNorm, gated, head_from, unchanged
 from ft_models.projection import project
 from ft_models.rope import Rope, rotate, rotation_matrix
 
@@ -178,6 +179,11 @@ class CausalLM(nn.Module):
 
     def get_output_embeddings(self) -> nn.Linear | nn.Embedding:
         return self.model.embed_tokens if self.config.tie_word_embeddings else self.lm_head
+
+    def untie_head(self) -> None:
+        """Give a tied model a head of its own, which starts as a copy of the embedding."""
+        self.lm_head = head_from(self.model.embed_tokens.weight)
+        self.config = dataclasses.replace(self.config, tie_word_embeddings=False)
 
     def forward(
         self,

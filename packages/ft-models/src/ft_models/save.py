@@ -1,5 +1,6 @@
 """Writing a model folder that transformers and vLLM load, one tensor at a time."""
 
+import dataclasses
 import json
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -37,7 +38,10 @@ def save_model(
     parameters = dict(model.named_parameters())
     floats = [parameter for parameter in parameters.values() if parameter.is_floating_point()]
     dtype = max(floats, key=Tensor.numel).dtype
-    architecture = build_model(read_config(source), dtype if dtype in _DTYPE_CODES else None)
+    original = read_config(source)
+    if not getattr(model, "config", original).tie_word_embeddings:  # An adapter may have untied it.
+        original = dataclasses.replace(original, tie_word_embeddings=False)
+    architecture = build_model(original, dtype if dtype in _DTYPE_CODES else None)
     expected = dict(architecture.named_parameters())
     if extra := sorted(parameters.keys() - expected.keys()):
         raise ValueError(
@@ -71,6 +75,8 @@ def save_settings(
         decoder["vocab_size"] = own.vocab_size
     if not isinstance(original, ForeignConfig):
         config["tie_word_embeddings"] = "lm_head.weight" not in parameters
+    elif original.tie_word_embeddings and not own.tie_word_embeddings:
+        config["tie_word_embeddings"] = decoder["tie_word_embeddings"] = False
     config.pop("auto_map", None)  # It names code that is not copied.
     _write_json(folder / "config.json", config)
     if image_tokens := getattr(own, "image_tokens", None):

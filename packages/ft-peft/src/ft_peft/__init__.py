@@ -1,15 +1,18 @@
 """LoRA, DoRA, NF4 and QAT for any torch model, with merging and PEFT-format files."""
 
-from ft_peft.files import load_adapter, save_adapter
+from ft_peft.files import save_adapter
 from ft_peft.float8 import use_float8
+from ft_peft.loading import adapted_tables, load_adapter
 from ft_peft.lora import adapters_off, add_lora, initial_factors, initial_magnitudes
 from ft_peft.merge import merge_lora, merged_weights
+from ft_peft.narrowing import round_stochastically
 from ft_peft.qat import prepare_qat, set_fake_quantization
 from ft_peft.quantize import quantize_nf4, quantized_weights
 from ft_peft.quantized_files import dequantized_weights, is_quantized, load_quantized, save_quantized
 from ft_peft.rows import initial_rows, train_rows
 
 __all__ = [
+    "adapted_tables",
     "adapters_off",
     "add_lora",
     "dequantized_weights",
@@ -24,6 +27,7 @@ __all__ = [
     "prepare_qat",
     "quantize_nf4",
     "quantized_weights",
+    "round_stochastically",
     "save_adapter",
     "save_quantized",
     "set_fake_quantization",

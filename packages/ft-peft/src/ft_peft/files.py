@@ -1,53 +1,23 @@
-"""Adapter folders in PEFT's format."""
+"""Writing an adapter's folder in PEFT's format."""
 
 import json
+import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-from safetensors.torch import load_file, save
+from safetensors.torch import save
 from torch import Tensor, nn
 
-from ft_peft.linear import select_layers
-from ft_peft.lora import adapted_layers, add_lora
-from ft_peft.rows import ROWS, grow_tables, train_rows, trained_rows
+from ft_peft.lora import adapted_layers
+from ft_peft.rows import ROWS, trained_rows
 
 FORMAT_VERSION = 1
-_CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # A file of its own, since PEFT warns about keys that it does not know.
-_ORIGIN = "ft_adapter.json"
-_PREFIX = "base_model.model."
-# PEFT options that change what an adapter computes without adding a tensor that would give them away.
-_UNSUPPORTED = (
-    "alora_invocation_tokens",
-    "alpha_pattern",
-    "layer_replication",
-    "rank_pattern",
-    "use_qalora",
-    "use_rslora",
-)
-_MAGNITUDES = "lora_magnitude_vector"
-
-
-class AdapterFiles(NamedTuple):
-    config: dict[str, Any]
-    origin: dict[str, Any]
-    tensors: dict[str, Tensor]
-    """Under the names of the model's parameters."""
-
-    def token_ids(self) -> dict[str, list[int]]:
-        """For the path of each table that has trained rows, their tokens."""
-        given = self.config.get("trainable_token_indices")
-        paths = [name.removesuffix(f".{ROWS}") for name in self.tensors if name.endswith(f".{ROWS}")]
-        if not isinstance(given, dict):
-            return dict.fromkeys(paths, given) if given else {}
-        return {path: ids for path in paths for key, ids in given.items() if _ends_with(path, key)}
-
-    def whole_tensors(self) -> list[str]:
-        """Those of the modules that were trained whole."""
-        saved = self.config.get("modules_to_save") or ()
-        return [name for name in self.tensors if any(f".{path}." in f".{name}" for path in saved)]
+ORIGIN = "ft_adapter.json"
+PREFIX = "base_model.model."
+MAGNITUDES = "lora_magnitude_vector"
 
 
 def save_adapter(
@@ -73,6 +43,9 @@ def save_adapter(
     }
     names += values
     values.update(model.named_parameters() if weights is None else weights)
+    for path, module in model.named_modules():
+        if getattr(module, "transposed", False) and f"{path}.weight" in names:
+            values[f"{path}.weight"] = values[f"{path}.weight"].T
     tensors = {_file_name(name): values[name].detach().cpu().contiguous() for name in names}
     first = next(iter(layers.values()))
     config: dict[str, object] = {
@@ -82,12 +55,17 @@ def save_adapter(
         "r": first.lora_A.weight.shape[0],
         "lora_alpha": first.alpha,
         "lora_dropout": first.dropout,
-        "target_modules": _shortest_targets(model, list(layers)),
+        "target_modules": _targets(model, list(layers)),
         "use_dora": first.dora,
         "fan_in_fan_out": any(getattr(layer, "transposed", False) for layer in layers.values()),
         "bias": "none",
         "inference_mode": True,
     }
+    ranks = {re.escape(path): len(layer.lora_A.weight) for path, layer in layers.items()}
+    alphas = {re.escape(path): layer.alpha for path, layer in layers.items()}
+    for key, each in (("rank_pattern", ranks), ("alpha_pattern", alphas)):
+        if len(set(each.values())) > 1:
+            config[key] = {f"^{path}": value for path, value in each.items()}
     if whole:
         config["modules_to_save"] = whole
     if rows := trained_rows(model):
@@ -99,74 +77,9 @@ def save_adapter(
         origin["nf4_weights"] = in_nf4
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / _WEIGHTS).write_bytes(save(tensors, {"format": "pt"}))  # `save_file` would ignore the umask.
-    for name, value in ((_CONFIG, config), (_ORIGIN, origin)):
+    (folder / WEIGHTS).write_bytes(save(tensors, {"format": "pt"}))  # `save_file` would ignore the umask.
+    for name, value in ((CONFIG, config), (ORIGIN, origin)):
         (folder / name).write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
-
-
-def load_adapter(model: nn.Module, folder: str | Path) -> None:
-    """Add the LoRA or DoRA adapter in `folder`, written by ft or by PEFT, to a model that has none.
-
-    The embedding and the head grow if it has trained rows beyond their ends.
-    """
-    files = read_adapter(folder)
-    config, _, tensors = files
-    suffix = ".lora_A.weight"
-    targets = [name.removesuffix(suffix) for name in tensors if name.endswith(suffix)]
-    rank, dora = config["r"], bool(config.get("use_dora"))
-    token_ids = files.token_ids()
-    ids = next(iter(token_ids.values()), [])
-    own = model.state_dict(keep_vars=True)
-    whole = [name for name in files.whole_tensors() if name in own]
-
-    expected: dict[str, tuple[int, ...]] = {name: tuple(own[name].shape) for name in whole}
-    for path, layer in select_layers(model, targets).items():
-        expected[f"{path}.lora_A.weight"] = rank, layer.in_features
-        expected[f"{path}.lora_B.weight"] = layer.out_features, rank
-        if dora:
-            expected[f"{path}.{_MAGNITUDES}.weight"] = (layer.out_features,)
-    tables = _tables(model) if ids else {}
-    if token_ids != dict.fromkeys(tables, ids):
-        raise ValueError(
-            f"{Path(folder) / _CONFIG}: trainable_token_indices must be the same for {' and '.join(tables)}. "
-            "Load this adapter with PEFT."
-        )
-    expected |= {f"{path}.{ROWS}": (len(ids), table.shape[1]) for path, table in tables.items()}
-    found = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
-    for name in sorted(expected.keys() | found.keys()):
-        if expected.get(name) != found.get(name):
-            raise ValueError(
-                f"{Path(folder) / _WEIGHTS}: {_file_name(name)} is {found.get(name, 'missing')} in the file and "
-                f"{expected.get(name, 'unknown')} in the model. Load it onto the model it was trained on."
-            )
-
-    dropout = config.get("lora_dropout", 0.0)
-    add_lora(model, rank=rank, alpha=config["lora_alpha"], dropout=dropout, targets=targets, dora=dora)
-    if ids:
-        grow_tables(model, max(ids) + 1)
-        train_rows(model, ids)
-    with torch.no_grad():
-        for name in _adapter_names(model):
-            model.get_parameter(name).copy_(tensors[name])
-        for name in whole:
-            own[name].copy_(tensors[name]).requires_grad_(isinstance(own[name], nn.Parameter))
-
-
-def read_adapter(folder: str | Path) -> AdapterFiles:
-    """Raises ValueError for an adapter that only PEFT can apply."""
-    folder = Path(folder)
-    config = json.loads((folder / _CONFIG).read_bytes())
-    _check_supported(config, folder)
-    origin = json.loads((folder / _ORIGIN).read_bytes()) if (folder / _ORIGIN).exists() else {}
-    tensors = {_parameter_name(name): tensor for name, tensor in load_file(folder / _WEIGHTS).items()}
-    return AdapterFiles(config, origin, tensors)
-
-
-def _tables(model: Any) -> dict[str, Tensor]:
-    """The embedding's weight and, unless it is tied, the head's, by the path of their modules."""
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    owners = [embedding] if head.weight is embedding.weight else [embedding, head]
-    return {path: module.weight for path, module in model.named_modules() if module in owners}
 
 
 def _whole_modules(model: nn.Module, adapters: set[str]) -> list[str]:
@@ -198,19 +111,6 @@ def _whole_modules(model: nn.Module, adapters: set[str]) -> list[str]:
     return whole
 
 
-def _check_supported(config: dict[str, Any], folder: Path) -> None:
-    if config.get("peft_type") != "LORA":
-        raise ValueError(f"{folder / _CONFIG}: peft_type is {config.get('peft_type')!r}, not 'LORA'.")
-    used = [key for key in _UNSUPPORTED if config.get(key)]
-    # Other initialisations (PiSSA, LoftQ, ...) rewrite the base weights when PEFT loads the adapter.
-    if config.get("init_lora_weights", True) not in (True, False, "gaussian", "eva", "orthogonal"):
-        used.append("init_lora_weights")
-    if used:
-        raise ValueError(
-            f"{folder / _CONFIG}: {', '.join(used)} is not supported. Load this adapter with PEFT."
-        )
-
-
 def _adapter_names(model: nn.Module) -> list[str]:
     factors = [
         name
@@ -222,19 +122,19 @@ def _adapter_names(model: nn.Module) -> list[str]:
 
 
 def _file_name(name: str) -> str:
-    return _PREFIX + name.replace(f"{_MAGNITUDES}.weight", _MAGNITUDES)
+    return PREFIX + name.replace(f"{MAGNITUDES}.weight", MAGNITUDES)
 
 
-def _parameter_name(name: str) -> str:
-    return name.removeprefix(_PREFIX) + (".weight" if name.endswith(_MAGNITUDES) else "")
+def _targets(model: nn.Module, paths: list[str]) -> list[str]:
+    """Bare layer names, as servers expect, where they can mean only these layers. Otherwise whole paths.
 
-
-def _ends_with(path: str, end: str) -> bool:
-    return f".{path}".endswith(f".{end}")
-
-
-def _shortest_targets(model: nn.Module, paths: list[str]) -> list[str]:
-    """Layer names where they select exactly these layers, as servers expect; otherwise whole paths."""
+    A name also matches in a class that nests the decoder differently. PEFT then finds no weights for the layer
+    and gives the base model, whereas a path that matches nothing is an error. Beside stacked experts, PEFT takes
+    a name such as up_proj to mean those too.
+    """
     names = {path.rpartition(".")[2] for path in paths}
     selected = [path for path, _ in model.named_modules() if path.rpartition(".")[2] in names]
-    return sorted(names) if selected == paths else paths
+    is_part = "_text" in getattr(getattr(model, "config", None), "model_type", "")
+    plain_decoder = not is_part and all(path.startswith("model.layers.") for path in paths)
+    has_stacks = any(parameter.ndim > 2 for parameter in model.parameters())
+    return sorted(names) if selected == paths and plain_decoder and not has_stacks else paths

@@ -30,22 +30,32 @@ def add_lora(
         raise ValueError(
             f"Expected rank >= 1, alpha > 0 and 0 <= dropout < 1; got {rank}, {alpha}, {dropout}."
         )
-    if adapted_layers(model):
-        raise ValueError("The model already has adapters. Merge them first.")
+    check_no_adapters(model)
     layers = select_layers(model, targets)
     model.requires_grad_(False)
-    for layer in map(convert, layers.values()):
-        device = layer.weight.device
-        layer.lora_A = Factor(rank, layer.in_features, device=device)
-        layer.lora_B = Factor(layer.out_features, rank, device=device)
-        if dora:
-            layer.lora_magnitude_vector = Factor(layer.out_features, device=device)
-        layer.adapted, layer.dora = True, dora
-        layer.alpha, layer.scale, layer.dropout = alpha, alpha / rank, dropout
+    for layer in layers.values():
+        adapt(layer, rank, alpha, dropout, dora=dora)
     if not any(layer.weight.is_meta for layer in layers.values()):
         with torch.no_grad():
             for name, values in (*initial_factors(model, seed), *initial_magnitudes(model)):
                 model.get_parameter(name).copy_(values)
+
+
+def check_no_adapters(model: nn.Module) -> None:
+    if adapted_layers(model):
+        raise ValueError("The model already has adapters. Merge them first.")
+
+
+def adapt(linear: nn.Linear, rank: int, alpha: float, dropout: float, *, dora: bool) -> AdaptedLinear:
+    """Give one layer an adapter whose values are still to be set."""
+    layer, device = convert(linear), linear.weight.device
+    layer.lora_A = Factor(rank, layer.in_features, device=device)
+    layer.lora_B = Factor(layer.out_features, rank, device=device)
+    if dora:
+        layer.lora_magnitude_vector = Factor(layer.out_features, device=device)
+    layer.adapted, layer.dora = True, dora
+    layer.alpha, layer.scale, layer.dropout = alpha, alpha / rank, dropout
+    return layer
 
 
 def adapted_layers(model: nn.Module) -> dict[str, AdaptedLinear]:

@@ -1,5 +1,6 @@
 """Folding adapters into the weights they adapt."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Literal
@@ -8,11 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from ft_peft import kernels, nf4, stacks
-from ft_peft.files import read_adapter
+from ft_peft.changes import LowRank
 from ft_peft.linear import NF4_PARTS, AdaptedLinear, converted_layers
 from ft_peft.lora import parameter_name
-from ft_peft.rows import ROWS, merge_rows, padded
+from ft_peft.narrowing import round_stochastically
+from ft_peft.reading import Adapter
+from ft_peft.rows import merge_rows
+from ft_peft.tables import USUAL_HEAD, Tables, resized
 
+_USUAL_EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embed_in|embeddings|word_embeddings|wte)\.weight$")
 _ADDED = ("lora_A", "lora_B", "lora_magnitude_vector", *NF4_PARTS[1:])
 _SETTINGS = ("quantized", "adapted", "dora", "alpha", "scale", "dropout", "float8")
 
@@ -24,11 +29,12 @@ def merge_lora(
     """Turn every adapted or quantised layer back into a plain `nn.Linear`, and say which base was used.
 
     An NF4 layer is merged onto its decoded weight, which is what the adapter was trained against, unless
-    `original` maps a parameter's name to its unquantised value. Merged weights are rounded to the
-    model's dtype, so merge in fp32 to keep a small adapter's every detail.
+    `original` maps a parameter's name to its unquantised value. Merged weights are rounded stochastically
+    to the model's dtype, with the same draws every time.
     """
     layers = converted_layers(model)
-    if not layers:
+    # A loaded adapter may have changed nothing but the embedding and the head.
+    if not vars(model).pop("has_adapter", False) and not layers:
         raise ValueError("The model has no adapters to merge.")
     decoded = original is None and any(layer.quantized for layer in layers.values())
     inside = {id(parameter) for layer in layers.values() for parameter in layer.parameters()}
@@ -39,63 +45,86 @@ def merge_lora(
         else:
             base = kernels.decode(layer.stored, layer.in_features, torch.float32)
         merged = _merged(layer, base) if layer.adapted else base
-        merged = merged.to(other_dtype if layer.quantized else layer.weight.dtype)
-        _make_plain(layer, merged.contiguous())
+        dtype = other_dtype if layer.quantized else layer.weight.dtype
+        _make_plain(layer, round_stochastically(merged, dtype, parameter_name(path, "weight")).contiguous())
     stacks.restore_stacks(model, other_dtype, original)
     merge_rows(model)
     return "decoded nf4" if decoded else "original"
 
 
 def merged_weights(
-    weights: Iterable[tuple[str, Tensor]], folder: str | Path, *, decode_nf4: bool = False
+    weights: Iterable[tuple[str, Tensor]],
+    folder: str | Path,
+    *,
+    decode_nf4: bool = False,
+    model: nn.Module | None = None,
 ) -> Iterator[tuple[str, Tensor]]:
     """A base model's stream of weights with the adapter in `folder` merged in, one tensor at a time.
 
-    The order is kept, and what the adapter changes comes out in fp32. Tables grow to hold its trained rows.
+    The order is kept, and what the adapter changes comes out in fp32. Tables are resized as it needs, and a head
+    that it unties comes last, unless the stream has one. The base `model`, which may be on the meta device, tells
+    the tables and the layers' names; without it they must have the usual names, and those of the adapter.
     With `decode_nf4`, each weight that training held in NF4 is first rounded as it was then.
     Raises ValueError if the adapter does not fit these weights.
     """
-    files = read_adapter(folder)
-    unused, token_ids, whole = dict(files.tensors), files.token_ids(), set(files.whole_tensors())
-    in_nf4 = files.origin.get("nf4_weights")
-    decode_nf4 = decode_nf4 and files.origin.get("trained_on") != "original"
+    adapter = Adapter(folder, model)
+    tables = adapter.tables or _usual_tables(adapter.changes)
+    in_nf4 = adapter.origin.get("nf4_weights")
+    decode_nf4 = decode_nf4 and adapter.origin.get("trained_on") != "original"
+    seen: set[str] = set()
+    embedding = None
+
+    def changed(name: str, tensor: Tensor) -> Tensor:
+        seen.add(name)
+        if name not in adapter.changes:
+            return tensor
+        adapter.check_fit(name, tuple(tensor.shape))
+        return adapter.changes[name].apply(tensor)
+
     for name, tensor in weights:
-        path, _, kind = name.rpartition(".")
         # An adapter that does not list them was trained with the blocks' matrices in NF4.
         if decode_nf4 and (name in in_nf4 if in_nf4 else ".layers." in name and tensor.ndim == 2):
             matrix = tensor.flatten(0, -2)
             tensor = kernels.decode(nf4.encode(matrix), matrix.shape[1], torch.float32).reshape(tensor.shape)
-        try:
-            if name in whole:
-                tensor = unused.pop(name).view_as(tensor).float()
-            elif kind == "weight" and f"{path}.lora_A.weight" in unused:
-                a, b = (unused.pop(f"{path}.lora_{factor}.weight") for factor in "AB")
-                lengths = unused.pop(f"{path}.lora_magnitude_vector.weight", None)
-                tensor = _sum(tensor.float(), a, b, files.config["lora_alpha"] / len(a), lengths)
-            elif path in token_ids or (token_ids and name == "lm_head.bias"):
-                ids = token_ids.get(path) or next(iter(token_ids.values()))
-                tensor = padded(tensor, max(ids) + 1).float()
-                if kind == "weight":
-                    tensor[ids] = unused.pop(f"{path}.{ROWS}").float()
-        except (RuntimeError, KeyError) as error:
-            raise ValueError(
-                f"The adapter in {folder} does not fit {name} ({error}). Use the model it was trained on."
-            ) from None
-        yield name, tensor
-    if unused:
+        path = name.rpartition(".")[0]
+        if not tables.embedding:
+            tables = _usual_tables([name])
+        if path and path in (tables.embedding, tables.head):
+            size = adapter.vocab_size if adapter.tables else adapter.size_of_tables(tables, [len(tensor)] * 2)
+            tensor = resized(tensor, size or len(tensor))
+            if path == tables.embedding and not all(change.empty for change in adapter.of_tables(tables)):
+                embedding = tensor
+        yield name, changed(name, tensor)
+
+    if embedding is not None and (head := f"{tables.head}.weight") not in seen:
+        seen.add(head)
+        if _unties(adapter, tables, embedding):
+            yield head, changed(head, embedding)
+    if unused := adapter.changes.keys() - seen:
+        raise adapter.misfit(f"has {min(unused)}, which the model lacks")
+
+
+def _usual_tables(names: Iterable[str]) -> Tables:
+    """The embedding's path is empty if none of these weights is one."""
+    paths = (name.removesuffix(".weight") for name in names if _USUAL_EMBEDDING.search(name))
+    return Tables(next(paths, ""), USUAL_HEAD, tied=False)
+
+
+def _unties(adapter: Adapter, tables: Tables, embedding: Tensor) -> bool:
+    """For a stream that turned out to be tied, once its `embedding` has gone by."""
+    had_values = adapter.of_tables(tables)[0].values is not None
+    unties = adapter.follow_tie(tables)
+    shared = adapter.of_tables(tables)[0].values
+    if not had_values and shared is not None and not torch.equal(shared.to(embedding), embedding):
         raise ValueError(
-            f"The adapter in {folder} has {min(unused)}, which the model lacks. Use the model it was trained on."
+            f"The adapter in {adapter.folder} changes the embedding through its head. Pass `model`."
         )
+    return unties
 
 
 def _merged(layer: AdaptedLinear, base: Tensor) -> Tensor:
     lengths = layer.lora_magnitude_vector.weight if layer.dora else None
-    return _sum(base, layer.lora_A.weight, layer.lora_B.weight, layer.scale, lengths)
-
-
-def _sum(base: Tensor, a: Tensor, b: Tensor, scale: float, lengths: Tensor | None) -> Tensor:
-    merged = base.addmm(b.to(base), a.to(base), alpha=scale)
-    return merged if lengths is None else nn.functional.normalize(merged, dim=1) * lengths.to(base)[:, None]
+    return LowRank(layer.lora_A.weight, layer.lora_B.weight, layer.scale, lengths).apply(base)
 
 
 def _make_plain(layer: nn.Linear, weight: Tensor) -> None:

@@ -1,6 +1,5 @@
 """Training a few tokens' rows of the embedding and the head, while the rest of both tables stays frozen."""
 
-import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
@@ -9,6 +8,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from ft_peft.narrowing import round_stochastically
+from ft_peft.tables import called_head
 
 # PEFT's name. Despite it, the values replace the table's rows and are not added to them.
 ROWS = "token_adapter.trainable_tokens_delta"
@@ -100,16 +102,10 @@ def train_rows(model: Any, ids: Sequence[int]) -> None:
     rows.hooks.append(embedding.register_forward_hook(rows.after_embedding))
     if not tied:
         head.token_adapter = rows = TrainedRows(ids, head.weight)
-    if (called := _called_head(model)) is not None:
+    if (called := called_head(model)) is not None:
         rows.hooks.append(called.register_forward_hook(rows.after_head))
     if "loss_fn" in inspect.signature(model.forward).parameters:
         rows.hooks.append(model.register_forward_pre_hook(rows.before_model, with_kwargs=True))
-
-
-def _called_head(model: Any) -> nn.Module | None:
-    """The module that gives the logits. A tied model may have one with no weight of its own, or none."""
-    head = model.get_output_embeddings()
-    return getattr(model, "head", None) if head is model.get_input_embeddings() else head
 
 
 def trained_rows(model: nn.Module) -> dict[str, TrainedRows]:
@@ -128,31 +124,7 @@ def initial_rows(model: nn.Module, base: Callable[[str], Tensor]) -> Iterator[tu
 def merge_rows(model: nn.Module) -> None:
     for path, rows in trained_rows(model).items():
         table = model.get_parameter(f"{path}.weight")
-        table[rows.ids] = rows.trainable_tokens_delta.to(table.dtype)
+        table[rows.ids] = round_stochastically(rows.trainable_tokens_delta, table.dtype, f"{path}.weight")
         for hook in rows.hooks:
             hook.remove()
         delattr(model.get_submodule(path), "token_adapter")
-
-
-def padded(table: Tensor, size: int) -> Tensor:
-    """A copy with at least `size` rows, of which the new ones are zero."""
-    return torch.cat([table, table.new_zeros((max(0, size - len(table)), *table.shape[1:]))])
-
-
-@torch.no_grad()
-def grow_tables(model: Any, size: int) -> None:
-    """Give the embedding and the head rows of zeros, up to `size`."""
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    if size <= len(embedding.weight):
-        return
-    owners = {embedding, _called_head(model) or head}
-    for parameter in {parameter for owner in owners for parameter in owner.parameters(recurse=False)}:
-        parameter.data = padded(parameter.data, size)
-    embedding.num_embeddings = size
-    if isinstance(head, nn.Linear):
-        head.out_features = size
-    config: Any = getattr(model, "config", None)
-    if hasattr(model, "resize_token_embeddings"):
-        config.get_text_config().vocab_size = size
-    elif dataclasses.is_dataclass(config) and not isinstance(config, type):
-        model.config = dataclasses.replace(config, vocab_size=size)

@@ -26,7 +26,9 @@ _TURNED_OFF = {
 
 @dataclass(frozen=True)
 class ForeignConfig:
-    """`vocab_size` counts the rows of the input embedding. It and `num_hidden_layers` may be replaced."""
+    """`vocab_size` counts the rows of the input embedding. It and `num_hidden_layers` may be replaced,
+    and `tie_word_embeddings` may be turned off.
+    """
 
     model_type: str
     vocab_size: int
@@ -47,6 +49,8 @@ class ForeignConfig:
         decoder.vocab_size = self.vocab_size - self.spare_rows
         if decoder.num_hidden_layers != self.num_hidden_layers:  # Some derive it, and take no value.
             decoder.num_hidden_layers = self.num_hidden_layers
+        if not self.tie_word_embeddings:
+            settings.tie_word_embeddings = decoder.tie_word_embeddings = False
         return settings
 
 

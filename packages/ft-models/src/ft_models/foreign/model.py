@@ -1,5 +1,6 @@
 """Any causal language model of transformers, behind the same calls as a native one."""
 
+import dataclasses
 import inspect
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -16,6 +17,7 @@ from ft_models.foreign.files import ForeignLayout
 from ft_models.foreign.network import TiedHead, empty_network, regularise
 from ft_models.foreign.paths import Paths, find_paths
 from ft_models.foreign.rows import Rows, packed_rows, padded_rows, similar_lengths
+from ft_models.layers import head_from
 
 Images = Sequence[Sequence[str | Path]]
 # A state-space mixer hands these layers' weights to its kernels, and does not call the layers.
@@ -69,6 +71,17 @@ class ForeignLM(nn.Module):
             if isinstance(self.head, TiedHead)
             else self.network.get_output_embeddings()
         )
+
+    def untie_head(self) -> None:
+        """Give a tied model a head of its own, which starts as a copy of the embedding."""
+        path = next(path for path, module in self.named_modules() if module is self.head)
+        tied: Any = self.head
+        own = head_from(tied.weight, tied.bias)
+        if isinstance(tied, TiedHead):
+            self.network.set_submodule(path, own)
+        else:
+            tied.weight = own.weight
+        self.config = dataclasses.replace(self.config, tie_word_embeddings=False)
 
     def blocks(self) -> list[nn.Module]:
         """In the order in which they run."""

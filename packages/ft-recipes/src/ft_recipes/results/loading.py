@@ -2,10 +2,10 @@
 
 import contextlib
 import dataclasses
-import itertools
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -52,28 +52,23 @@ class Source:
             result, weights, DTYPES.get(result.summary.get("dtype", "") if dtype == "auto" else dtype, stored)
         )
 
-    @property
+    @cached_property
     def merged_architecture(self) -> Any:
-        """With a row for each token that the adapter adds."""
-        architecture = self.result.architecture
-        return dataclasses.replace(
-            architecture, vocab_size=max(architecture.vocab_size, self.result.adapter_rows)
-        )
+        return adapted_architecture(self.result)
 
     def merged(self, *, on_nf4: bool) -> Stream:
         """Plain weights in the order of the architecture's parameters, each read only when it is asked for."""
         result, model = self.result, self.empty_model(self.dtype, on_nf4=on_nf4)
-        names = [name for name, _ in ft_models.build_model(result.architecture).named_parameters()]
+        names = [name for name, _ in ft_models.build_model(self.merged_architecture).named_parameters()]
         with _as_input_error(result):
             if self.weights is None:
                 yield from ft_peft.dequantized_weights(result.folder, names)
             elif result.adapter is None:
                 yield from self.held(model, names)
             else:
-                stream = ft_peft.merged_weights(self.held(model, names), result.adapter, decode_nf4=on_nf4)
-                yield from itertools.islice(stream, len(names) - 1)
-                # It checks at its end that all of the adapter was used, and a writer never asks that far.
-                yield from list(stream)
+                base = ft_models.build_model(result.architecture)
+                held = self.held(model, names)
+                yield from ft_peft.merged_weights(held, result.adapter, decode_nf4=on_nf4, model=base)
 
     def empty_model(self, dtype: torch.dtype, *, on_nf4: bool) -> Any:
         model = ft_models.build_model(self.result.architecture, dtype)
@@ -86,8 +81,23 @@ class Source:
         assert self.weights is not None
         like = dict(model.named_parameters())
         for name in names:
-            tensor = self.weights[name]
-            yield name, tensor.to(like[name].dtype) if like[name].is_floating_point() else tensor
+            if name not in like:  # A head that the adapter unties.
+                yield name, self.weights.embedding.to(self.dtype)
+            elif like[name].is_floating_point():
+                yield name, self.weights[name].to(like[name].dtype)
+            else:
+                yield name, self.weights[name]
+
+
+def adapted_architecture(result: Result) -> Any:
+    """With the embedding and the head resized and untied as the result's adapter needs. Raises InputError."""
+    if result.adapter is None:
+        return result.architecture
+    with _as_input_error(result):
+        tables = ft_peft.adapted_tables(ft_models.build_model(result.architecture), result.adapter)
+    return dataclasses.replace(
+        result.architecture, vocab_size=tables.vocab_size, tie_word_embeddings=tables.tied
+    )
 
 
 def load_result(
@@ -110,6 +120,11 @@ def load_result(
     )
     model = source.empty_model(torch.float32 if widened else source.dtype, on_nf4=result.on_nf4)
     with _as_input_error(result):
+        tables = ft_peft.adapted_tables(model, result.adapter) if result.adapter else None
+        # What an adapter does to these is merged on loading, which would round it.
+        if tables and tables.rewritten and compute == torch.float32:
+            model.get_input_embeddings().float()
+            model.get_output_embeddings().float()
         if result.quantized:
             ft_peft.load_quantized(model, result.folder, device)
         else:

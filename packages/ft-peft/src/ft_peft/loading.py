@@ -1,0 +1,143 @@
+"""Putting a saved adapter on a model."""
+
+import dataclasses
+import inspect
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ft_peft.changes import Change, LowRank
+from ft_peft.linear import AdaptedLinear, select_layers
+from ft_peft.lora import adapt, check_no_adapters
+from ft_peft.narrowing import round_stochastically
+from ft_peft.reading import Adapter
+from ft_peft.rows import ROWS, train_rows, trained_rows
+from ft_peft.tables import resize_tables, untie_head
+
+
+@torch.no_grad()
+def load_adapter(model: nn.Module, folder: str | Path) -> None:
+    """Add the LoRA or DoRA adapter in `folder`, written by ft or by PEFT, to a model that has none.
+
+    The embedding and the head are resized and untied as the adapter needs. What it does to them, other than
+    training the same rows of both, is merged into them at once, and they then count as trained whole.
+    """
+    check_no_adapters(model)
+    adapter = Adapter(folder, model)
+    _check_fit(adapter, model)
+    factors, rows = _kept_factors(adapter, model), _kept_rows(adapter)
+    layers = select_layers(model, factors) if factors else {}
+
+    model.requires_grad_(False)
+    if adapter.vocab_size is not None:
+        resize_tables(model, adapter.vocab_size)
+    if adapter.unties:
+        untie_head(model)
+    for name, weight in _weights(model).items():
+        if change := adapter.changes.get(name):
+            path = name.removesuffix(".weight")
+            left = dataclasses.replace(
+                change,
+                factors=None if path in factors else change.factors,
+                rows=None if path in rows else change.rows,
+            )
+            _overwrite(name, weight, left)
+    for path, each in factors.items():
+        _attach(layers[path], each, adapter.config.get("lora_dropout", 0.0))
+    if rows:
+        train_rows(model, next(iter(rows.values())).ids)
+        for path in trained_rows(model):
+            model.get_parameter(f"{path}.{ROWS}").copy_(rows[path].rows)  # type: ignore[arg-type]
+    vars(model)["has_adapter"] = True
+
+
+class AdaptedTables(NamedTuple):
+    """A model's embedding and head once an adapter is loaded or merged."""
+
+    vocab_size: int
+    tied: bool
+    rewritten: bool
+    """Whether `load_adapter` may write to them."""
+
+
+def adapted_tables(model: Any, folder: str | Path) -> AdaptedTables:
+    """Changes nothing, and `model` may be on the meta device. Raises ValueError if the adapter does not fit."""
+    adapter = Adapter(folder, model)
+    _check_fit(adapter, model)
+    if adapter.tables is None:
+        raise ValueError("The model has no embedding and head.")
+    kept = bool(_kept_rows(adapter))
+    return AdaptedTables(
+        vocab_size=adapter.vocab_size or len(model.get_input_embeddings().weight),
+        tied=adapter.tables.tied and not adapter.unties,
+        rewritten=any(
+            c.values is not None if kept else not c.empty for c in adapter.of_tables(adapter.tables)
+        ),
+    )
+
+
+def _weights(model: nn.Module) -> dict[str, Tensor]:
+    """Parameters and stored buffers, a tied one under its first name alone."""
+    first_names = {
+        id(tensor): (name, tensor) for name, tensor in reversed(model.state_dict(keep_vars=True).items())
+    }
+    return dict(first_names.values())
+
+
+def _check_fit(adapter: Adapter, model: Any) -> None:
+    shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict(keep_vars=True).items()}
+    for path, layer in model.named_modules():
+        if isinstance(layer, AdaptedLinear) and layer.quantized:
+            change = adapter.changes.get(f"{path}.weight")
+            if change and change.values is not None:
+                raise ValueError(f"The adapter in {adapter.folder} replaces {path}. Leave it unquantised.")
+            shapes[f"{path}.weight"] = layer.out_features, layer.in_features
+    if tables := adapter.tables:
+        shapes.setdefault(f"{tables.head}.weight", shapes[f"{tables.embedding}.weight"])
+        for name in (f"{tables.embedding}.weight", f"{tables.head}.weight", f"{tables.head}.bias"):
+            if name in shapes and adapter.vocab_size:
+                shapes[name] = adapter.vocab_size, *shapes[name][1:]
+    for name in adapter.changes:
+        if name not in shapes:
+            raise adapter.misfit(f"has {name}, which the model lacks")
+        adapter.check_fit(name, shapes[name])
+
+
+def _kept_factors(adapter: Adapter, model: nn.Module) -> dict[str, LowRank]:
+    """Those that stay adapters, by their layer's path."""
+    found = {name.removesuffix(".weight"): c.factors for name, c in adapter.changes.items() if c.factors}
+    # A model that takes a `loss_fn` hands it the head's weight, and would pass an adapter there by.
+    if (tables := adapter.tables) and (
+        tables.tied or "loss_fn" in inspect.signature(model.forward).parameters
+    ):
+        found.pop(tables.head, None)
+    return {path: factors for path, factors in found.items() if not factors.transposed}
+
+
+def _kept_rows(adapter: Adapter) -> dict[str, Change]:
+    """By their table's path, if they are what `train_rows` trains."""
+    if adapter.tables is None:
+        return {}
+    embedding, head = adapter.of_tables(adapter.tables)
+    if not embedding.ids or embedding.ids != head.ids or embedding.factors or head.factors:
+        return {}
+    return {adapter.tables.embedding: embedding, adapter.tables.head: head}
+
+
+def _overwrite(name: str, weight: Tensor, change: Change) -> None:
+    if change.empty:
+        return
+    values = round_stochastically(change.apply(weight), weight.dtype, name)
+    if change.whole or not torch.equal(values, weight):
+        weight.copy_(values).requires_grad_(isinstance(weight, nn.Parameter) and weight.is_floating_point())
+
+
+def _attach(linear: nn.Linear, factors: LowRank, dropout: float) -> None:
+    rank = len(factors.a)
+    layer = adapt(linear, rank, factors.scale * rank, dropout, dora=factors.magnitudes is not None)
+    layer.lora_A.weight.copy_(factors.a)
+    layer.lora_B.weight.copy_(factors.b)
+    if factors.magnitudes is not None:
+        layer.lora_magnitude_vector.weight.copy_(factors.magnitudes)

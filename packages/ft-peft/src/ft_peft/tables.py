@@ -1,0 +1,68 @@
+"""The embedding and the head: finding them in any model, resizing them and untying them."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+USUAL_HEAD = "lm_head"
+
+
+class Tables(NamedTuple):
+    """The paths of their modules. A tied head may have no module, and then has the path that it would get."""
+
+    embedding: str
+    head: str
+    tied: bool
+
+
+def find_tables(model: Any) -> Tables | None:
+    """None for anything but a language model."""
+    if getattr(model, "get_output_embeddings", lambda: None)() is None:
+        return None
+    embedding, paths = model.get_input_embeddings(), {module: path for path, module in model.named_modules()}
+    tied = model.get_output_embeddings().weight is embedding.weight
+    return Tables(paths[embedding], paths.get(called_head(model), USUAL_HEAD), tied)
+
+
+def called_head(model: Any) -> nn.Module | None:
+    """The module that gives the logits. A tied model may have one with no weight of its own, or none."""
+    head = model.get_output_embeddings()
+    return getattr(model, "head", None) if head is model.get_input_embeddings() else head
+
+
+def resized(table: Tensor, size: int) -> Tensor:
+    """With `size` rows, of which any new ones are zero."""
+    if size == len(table):
+        return table
+    return torch.cat([table[:size], table.new_zeros((max(0, size - len(table)), *table.shape[1:]))])
+
+
+@torch.no_grad()
+def resize_tables(model: Any, size: int) -> None:
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if size == len(embedding.weight):
+        return
+    owners = {embedding, called_head(model) or head}
+    for parameter in {parameter for owner in owners for parameter in owner.parameters(recurse=False)}:
+        parameter.data = resized(parameter.data, size)
+    embedding.num_embeddings = size
+    if isinstance(head, nn.Linear):
+        head.out_features = size
+    config: Any = getattr(model, "config", None)
+    if hasattr(model, "resize_token_embeddings"):
+        config.get_text_config().vocab_size = size
+    elif dataclasses.is_dataclass(config) and not isinstance(config, type):
+        model.config = dataclasses.replace(config, vocab_size=size)
+
+
+def untie_head(model: Any) -> None:
+    """Give the head its own copy of the table. A model whose tied head has no weight does that itself."""
+    if hasattr(model, "untie_head"):
+        model.untie_head()
+        return
+    head = model.get_output_embeddings()
+    head.weight = nn.Parameter(head.weight.detach().clone(), head.weight.requires_grad)
+    if hasattr(model, "tie_weights"):  # transformers would tie them again.
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
