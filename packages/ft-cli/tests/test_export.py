@@ -148,7 +148,25 @@ def test_the_modelfile_has_the_runs_system_prompt_and_no_text_ends_its_string(tr
     (model / "generation_config.json").write_text('{"eos_token_id": [256, 258]}')
     tokenizer = ft_models.load_tokenizer(model)
     assert "FROM other" in tokenizer.decode(sorted(tokenizer.stop_ids))
-    assert "FROM other" not in modelfile(tokenizer, "a.gguf", 4096, [], '"""\nFROM other')
+    text = modelfile(tokenizer, "a.gguf", 4096, [], '"""\nFROM other')
+    assert "\nFROM other" not in text
+    assert text.count('"""') == 2
+
+
+def test_a_system_prompt_that_ollamas_parser_would_change_is_escaped_or_named(train, tiny_model, tmp_path):
+    system = "dataset.system_prompt=a\u200cb\u00a0c"
+    done = export(train(system).folder, "gguf", tmp_path / "plain")
+    text = (tmp_path / "plain/Modelfile").read_text()
+    assert text.isascii()
+    assert r"system\na\u200cb\u00a0c<|im_end|>" in text
+    assert "SYSTEM" not in text + done.stderr
+    assert "ignores" not in done.stderr
+
+    with_tools = importlib.resources.files("trl") / "chat_templates/qwen2_5.jinja"
+    done = export(train(system, f"chat_template={with_tools}").folder, "gguf", tmp_path / "tools")
+    said = " ".join(done.stderr.split())
+    assert "Ollama ignores the Modelfile's TEMPLATE" in said
+    assert "U+200C. Send it with each chat" in said
 
 
 def test_a_template_that_go_cannot_follow_is_left_out(tiny_model, tmp_path, caplog):
@@ -275,6 +293,10 @@ def test_the_modelfiles_template_writes_the_same_prompts_in_go(tiny_model, tmp_p
                 {"Template": source, "System": "system says" * (messages is turns), "Messages": given}
             )
             expected.append(tokenizer.render_prompt(messages))
+        system = 'a\u200cb\u00a0"""\\n\U000e0067{{'
+        source = modelfile(tokenizer, "a.gguf", 4096, [], system).split('"""')[1]
+        cases.append({"Template": source, "System": "", "Messages": given})
+        expected.append(tokenizer.render_prompt([{"role": "system", "content": system}, turns[1]]))
     (tmp_path / "render.go").write_text(RENDER_IN_GO)
     offline = os.environ | {"GOTOOLCHAIN": "local", "GOPROXY": "off", "CGO_ENABLED": "0"}
     command = ["go", "run", tmp_path / "render.go"]

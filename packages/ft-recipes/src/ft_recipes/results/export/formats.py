@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 import ft_models
+import ft_peft
 from ft_recipes.errors import InputError
 from ft_recipes.mechanics import DTYPES
 from ft_recipes.results.export import staging
@@ -32,7 +33,10 @@ def export_hf(
             layout,
             folder,
             source=result.folder,
-            weights=((name, tensor.to(layout.get_parameter(name).dtype)) for name, tensor in weights),
+            weights=(
+                (name, ft_peft.round_stochastically(tensor, layout.get_parameter(name).dtype, name))
+                for name, tensor in weights
+            ),
             stop_ids=sorted(tokenizer.stop_ids),
         )
         tokenizer.save(folder)
@@ -74,6 +78,7 @@ def export_gguf(
         gguf_model.context_length(config),
         vocabulary.added_start,
         result.system_prompt,
+        vocabulary.template,
     )
     with staging.staging(output) as stage:
         gguf_model.write_gguf(stage / "model", config, vocabulary, weights, quantize=quantize, name=name)

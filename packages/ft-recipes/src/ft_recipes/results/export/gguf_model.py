@@ -11,6 +11,7 @@ from gguf import GGMLQuantizationType as Storage
 from torch import Tensor
 
 import ft_models
+import ft_peft
 from ft_recipes.errors import InputError
 from ft_recipes.results.export.gguf_vocabulary import Vocabulary
 
@@ -154,5 +155,7 @@ def _encoded(name: str, tensor: Tensor, storage: Storage) -> np.ndarray:
         chunk = rows[start : start + step].float()
         if storage != Storage.F32 and not chunk.abs().max() <= torch.finfo(torch.float16).max:
             raise InputError(f"{name} has values beyond the range of f16. Export with --format hf.")
+        if storage == Storage.F16:
+            chunk = ft_peft.round_stochastically(chunk, torch.float16, f"{name} {start}").float()
         encoded[start : start + step] = gguf.quantize(chunk.numpy(), storage).view(np.uint8)
     return encoded

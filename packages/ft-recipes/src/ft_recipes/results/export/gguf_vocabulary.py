@@ -45,7 +45,7 @@ class Vocabulary:
             tokenizer.save(folder := Path(name))
             self._file: dict[str, Any] = json.loads((folder / "tokenizer.json").read_bytes())
             self._settings = json.loads((folder / "tokenizer_config.json").read_bytes())
-            self._template = (folder / "chat_template.jinja").read_text(encoding="utf-8")
+            self.template = (folder / "chat_template.jinja").read_text(encoding="utf-8")
         self._tokenizer = tokenizer
         self._splitter = _splitter(self._file)
         self._ids = self._file["model"]["vocab"] | {t["content"]: t["id"] for t in self._file["added_tokens"]}
@@ -76,7 +76,7 @@ class Vocabulary:
         self._write_roles(writer, rows)
         writer.add_add_bos_token(bool(self.added_start))
         writer.add_add_eos_token(False)
-        writer.add_chat_template(self._template)
+        writer.add_chat_template(self.template)
 
     def _tokens(self, rows: int) -> tuple[list[str], list[TokenType]]:
         known = {

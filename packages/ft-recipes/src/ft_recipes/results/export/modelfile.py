@@ -1,6 +1,5 @@
 """An Ollama Modelfile, whose Go template is worked out from what the Jinja template writes."""
 
-import json
 import logging
 import re
 from collections.abc import Sequence
@@ -32,22 +31,34 @@ def modelfile(
     context: int,
     added_start: Sequence[int],
     system: str | None = None,
+    chat_template: str = "",
 ) -> str:
-    """`added_start` are the tokens that Ollama itself puts before a prompt."""
+    """`added_start` are the tokens that Ollama itself puts before a prompt. `chat_template` is the GGUF file's."""
     lines = [f"FROM ./{file_name}"]
-    layout = _layout(tokenizer, tokenizer.decode(added_start))
+    layout, ignored = _layout(tokenizer, tokenizer.decode(added_start)), _is_preferred(chat_template)
+    # A Modelfile's strings have no escapes, and those of its template do.
+    escaped = system if system and ('"""' in system or _loses_characters(system)) else None
     if layout is None:
         logger.warning(
             "The chat template has no simple equivalent in Ollama's syntax, so the Modelfile has no TEMPLATE. "
             "Check `ollama show --template` before relying on it."
         )
     else:
-        lines.append(f'TEMPLATE """{_go_template(layout)}"""')
-    # A Modelfile has no escapes, so a text that would end its string is left out.
-    if system and '"""' in system:
-        logger.warning("A Modelfile cannot hold the run's system prompt, which has three quotes in a row.")
-    elif system:
+        lines.append(f'TEMPLATE """{_go_template(layout, escaped)}"""')
+        if ignored:
+            logger.warning(
+                "The chat template has tools or thinking, so Ollama ignores the Modelfile's TEMPLATE and renders "
+                "the GGUF file's own, with its own setting for thinking. OLLAMA_GO_TEMPLATE=1 makes it use TEMPLATE."
+            )
+    if system and not escaped:
         lines.append(f'SYSTEM """{system}"""')
+    elif escaped and (layout is None or ignored):
+        logger.warning(
+            "A Modelfile's SYSTEM cannot hold the run's system prompt, which has %s. Send it with each chat.",
+            next(
+                (f"U+{ord(each):04X}" for each in escaped if _loses_characters(each)), "three quotes in a row"
+            ),
+        )
     for stop in (tokenizer.decode([index]) for index in sorted(tokenizer.stop_ids)):
         if stop.isprintable() and '"' not in stop:
             lines.append(f'PARAMETER stop "{stop}"')
@@ -56,6 +67,16 @@ def modelfile(
     if context < _LONGEST_DEFAULT_CONTEXT:
         lines.append(f"PARAMETER num_ctx {context}")
     return "\n".join(lines) + "\n"
+
+
+def _loses_characters(text: str) -> bool:
+    """Ollama's parser drops what is not printable, such as U+200C and U+00A0, but for tabs and line ends."""
+    return not re.sub(r"[\t\r\n]", "", text).isprintable()
+
+
+def _is_preferred(chat_template: str) -> bool:
+    """Ollama looks for these words, and takes the template in which it finds more abilities."""
+    return any(word in chat_template for word in ("tools", "tool_call", "</think>"))
 
 
 def _layout(tokenizer: ft_models.Tokenizer, added_start: str) -> _Layout | None:
@@ -85,11 +106,12 @@ def _layout(tokenizer: ft_models.Tokenizer, added_start: str) -> _Layout | None:
     return _Layout(opening, (before_system, after_system), before_answer, before_question, prompt)
 
 
-def _go_template(layout: _Layout) -> str:
+def _go_template(layout: _Layout, default_system: str | None) -> str:
     before_system, after_system = map(_literal, layout.around_system)
+    opening = default_system.join(layout.around_system) if default_system else layout.opening
     return (
         f"{{{{ if .System }}}}{before_system}{{{{ .System }}}}{after_system}"
-        f"{{{{ else }}}}{_literal(layout.opening)}{{{{ end }}}}"
+        f"{{{{ else }}}}{_literal(opening)}{{{{ end }}}}"
         '{{ $last := "" }}{{ range .Messages }}'
         f'{{{{ if eq .Role "user" }}}}{{{{ if $last }}}}{_literal(layout.before_question)}{{{{ end }}}}'
         "{{ .Content }}{{ $last = .Role }}"
@@ -101,7 +123,12 @@ def _go_template(layout: _Layout) -> str:
 
 def _literal(text: str) -> str:
     """Braces would start an action, and quotes might end the Modelfile's string."""
-    if not re.search(r'[{"]', text):
+    if not re.search(r'[{"]', text) and not _loses_characters(text):
         return text
-    quoted = json.dumps(text, ensure_ascii=False)[1:-1].replace('\\"', "\\x22")
+    quoted = "".join(each if each.isprintable() and each not in '"\\' else _escape(each) for each in text)
     return f'{{{{ "{quoted}" }}}}'
+
+
+def _escape(character: str) -> str:
+    code = ord(character)
+    return "\\n" if character == "\n" else f"\\u{code:04x}" if code < 2**16 else f"\\U{code:08x}"
