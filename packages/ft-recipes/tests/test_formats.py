@@ -31,3 +31,34 @@ def test_a_stored_adapter_loads(stored):
     ft_peft.load_adapter(model, stored / "adapter")
 
     assert not torch.allclose(model(ids), before, atol=1e-3)
+
+
+@pytest.fixture
+def resume(tmp_path, monkeypatch):
+    """Resumes a run in a copy of the first format's folder, and returns the steps that it takes."""
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("formats") / "1", tmp_path / "copy"))
+
+    def run(name, *overrides):
+        overrides = ["resume_from_checkpoint=true", *overrides]
+        config = ft_recipes.load_config("lora-single", Path(name, "config.yaml"), overrides)
+        return [record.step for record in ft_recipes.Run("lora-single", config).train()]
+
+    return run
+
+
+def test_a_run_whose_template_now_gives_other_tokens_goes_on_and_says_so(resume, caplog):
+    Path("thinking/summary.json").unlink()
+    assert resume("thinking") == [3, 4]
+    assert "other tokens" in caplog.text
+
+    caplog.clear()
+    assert resume("thinking", "epochs=3") == [5, 6]
+    assert "other tokens" not in caplog.text
+
+
+def test_other_rows_or_settings_are_not_taken_for_a_mended_template(resume):
+    with pytest.raises(ft_recipes.InputError, match="the training data changed"):
+        resume("thinking", "chat_template=alpaca")
+    Path("rows.jsonl").write_text(Path("rows.jsonl").read_text().replace("Count", "Go"))
+    with pytest.raises(ft_recipes.InputError, match="the training data changed"):
+        resume("lora-run")

@@ -205,3 +205,15 @@ def test_each_turn_follows_its_prompt_or_the_row_is_refused_with_the_true_cause(
             for (before, target), (following, _) in pairwise(turns)
         )
         assert len(rendered.examples) == 1 + rewrites, kind
+
+
+def test_reasoning_is_trained_alike_wherever_the_row_holds_it(template_name, template_tokenizer):
+    tokenizer = load_tokenizer(template_tokenizer(template_name))
+    expected = tokenizer.render_chat(CHATS["reasoning"])
+    assert tokenizer.render_chat([user("Ask1"), answer("Reply1", thinking="Ponder1")]) == expected
+    for inline in ("<think>\nPonder1\n</think>\n\nReply1", "Ponder1\n</think>\n\nReply1"):
+        rendered = tokenizer.render_chat([user("Ask1"), answer(inline)])
+        if tokenizer.knows_reasoning:
+            assert list(trained_turns(tokenizer, rendered)) == list(trained_turns(tokenizer, expected))
+        else:
+            assert inline in rendered.text[slice(*rendered.targets[0])]

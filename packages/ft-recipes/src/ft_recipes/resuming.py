@@ -9,6 +9,7 @@ from typing import Any
 from ft_recipes.config import Config
 from ft_recipes.config.loading import read_settings
 from ft_recipes.data.dataset import parts_of
+from ft_recipes.data.held_out import like_training
 from ft_recipes.errors import InputError
 from ft_recipes.inputs import Inputs
 from ft_recipes.mechanics import Mechanics
@@ -98,7 +99,9 @@ def _with_new_rendering(
         else "",
     )
     # Losses on the old tokens cannot be compared with those to come.
-    progress = Progress(checkpoint.progress.step) if _VALIDATION in changed else checkpoint.progress
+    progress = checkpoint.progress
+    if _VALIDATION in changed:
+        progress = Progress(progress.step, validations_since_best=progress.validations_since_best)
     return replace(updated, settings=updated.settings | changed, progress=progress)
 
 
@@ -107,6 +110,9 @@ def _may_be_same_data(checkpoint: Checkpoint, config: Config, inputs: Inputs) ->
     stored = Config.model_validate(read_settings(checkpoint.path.parent.parent / "config.yaml"))
     if _reading(stored) != _reading(config):
         return False
+    inherits = any(like_training(each, config.train_sets) != each for each in config.val_sets)
+    if inherits and checkpoint.settings.get(_DATA) == inputs.train.fingerprint:
+        return True
     parts = [part for data in (inputs.train, inputs.val) if data for part in parts_of(data)]
     if not all(part.store.report["only_plain_chats"] for part in parts):
         return True

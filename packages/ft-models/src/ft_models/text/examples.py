@@ -18,6 +18,10 @@ _SHORT_CONVERSATION = 24
 # A few seconds' work.
 _MOST_MESSAGES_IN_PROMPTS = 60_000
 _MOST_CHARACTERS_IN_PROMPTS = 50_000_000
+_NO_PROMPT = (
+    "the assistant speaks before any user, and the chat template has no prompt for that. The model can never "
+    "be asked for that turn, so it is only context."
+)
 
 
 @dataclass
@@ -43,6 +47,9 @@ def render_examples(turns: Turns, vocabulary: Vocabulary, chat: Chat, *, train_o
     indices = [index for index in is_trained if is_trained[index] or train_on_input]
     whole, examples, previous = turns.text(chat), [_Example()], 0
     notes: dict[str, None] = {}
+    while len(indices) > 1 and is_trained[indices[0]] and _has_no_prompt(turns, chat, indices[0]):
+        del indices[0]
+        notes[_NO_PROMPT] = None
     for index, turn in zip(indices, _turns(turns, chat, indices, whole), strict=True):
         example, seen = examples[-1], len(examples[-1].text)
         if seen and not _goes_on(example, turn.prompt, vocabulary):
@@ -67,6 +74,17 @@ def render_examples(turns: Turns, vocabulary: Vocabulary, chat: Chat, *, train_o
         for each in [each for each in examples if each.targets] or examples
     )
     return last._replace(notes=tuple(notes), earlier=tuple(earlier))
+
+
+def _has_no_prompt(turns: Turns, chat: Chat, index: int) -> bool:
+    """Some templates refuse a conversation until it has a question."""
+    if any(message.plain["role"] == "user" for message in chat.messages[:index]):
+        return False
+    try:
+        turns.text(chat._replace(messages=chat.messages[: index + 1]))
+    except ChatError:
+        return True
+    return False
 
 
 def _goes_on(example: _Example, prompt: str, vocabulary: Vocabulary) -> bool:

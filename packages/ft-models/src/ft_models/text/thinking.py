@@ -11,7 +11,7 @@ from ft_models.text.template import ChatError, ChatTemplate, Kwargs, Message
 
 REASONING_KEYS = (REASONING, "reasoning", "thinking", "thought")
 _ABOUT_THINKING = re.compile("think|reason", re.IGNORECASE)
-_CLOSING_TAG = re.compile(r"</[\w:]*(?:think|thought)\w*>|\[/THINK\]")
+_TAG = re.compile(r"</?(?:\w+:)?(?:think|thinking|thought)>|\[/?THINK\]")
 _QUESTION, _THOUGHT, _ANSWER = map(mark, range(3))
 
 
@@ -217,5 +217,7 @@ class Thinking:
 def _tags_in(source: str) -> Tags | None:
     if _CHANNEL.close in source:
         return _CHANNEL
-    found = _CLOSING_TAG.search(source)
-    return Tags(found[0].replace("/", "", 1) + "\n", f"\n{found[0]}\n\n") if found else None
+    if (found := _TAG.search(source)) is None:
+        return None
+    opening = found[0].replace("/", "")
+    return Tags(f"{opening}\n", f"\n{opening[0]}/{opening[1:]}\n\n")

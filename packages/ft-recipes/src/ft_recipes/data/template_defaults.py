@@ -41,9 +41,15 @@ def template_defaults(counts: Iterable[Mapping[str, Any]], switch: str | None) -
         is_default = count == rows or (name == switch and 2 * count > rows)
         if is_default:
             defaults[name] = value
-        if name == switch and count < rows:
+        if is_default or name == switch:
             logger.info(
                 "%s of %s conversations are trained with %s=%s. By default, the result is prompted %s it.",
-                *(f"{count:,}", f"{rows:,}", name, json.dumps(value), "with" if is_default else "without"),
+                *(
+                    f"{count:,}",
+                    f"{rows:,}",
+                    name,
+                    json.dumps(value)[:60],
+                    "with" if is_default else "without",
+                ),
             )
     return defaults
