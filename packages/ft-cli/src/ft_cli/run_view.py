@@ -80,6 +80,8 @@ def show_close(summary: dict[str, Any]) -> None:
     )
     if summary["val_loss"] is None:
         out.print("No held-out loss: set val_fraction=0.05 or dataset_val.path to measure the gain.")
+    elif summary["val_loss_before"] is None:  # The held-out rows changed at a resume.
+        out.print(f"Held-out loss: {summary['val_loss']:.4f}.")
     else:
         out.print(f"Held-out loss: {summary['val_loss_before']:.4f} before, {summary['val_loss']:.4f} after.")
     best = (
