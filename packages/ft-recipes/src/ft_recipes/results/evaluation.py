@@ -28,7 +28,7 @@ from ft_recipes.objective import Objective
 from ft_recipes.paths import absolute
 from ft_recipes.results.answers import examples_of
 from ft_recipes.results.exact_match import ExactMatch
-from ft_recipes.results.loading import load_result
+from ft_recipes.results.loading import adapted_architecture, load_result
 from ft_recipes.results.result import Result
 from ft_recipes.section import Section
 
@@ -177,7 +177,7 @@ def _read_data(result: Result, config: EvalConfig) -> _Data:
             questions=questions,
             image_tokens=getattr(result.architecture, "image_tokens", None),
         )
-        size = max(result.architecture.vocab_size, result.adapter_rows)
+        size = adapted_architecture(result).vocab_size
         if (held_out or rows).highest_id >= size:
             raise InputError(
                 f"The data has token {(held_out or rows).highest_id}, and the model only {size} tokens. "

@@ -74,14 +74,6 @@ class Result:
         return [name.removesuffix(".weight") for name in names] if only_layers else []
 
     @property
-    def adapter_rows(self) -> int:
-        """How long the embedding must be to hold the adapter's added tokens."""
-        config = records.read_object(self.adapter / _ADAPTER_CONFIG) if self.adapter else {}
-        given = config.get("trainable_token_indices") or {}
-        lists = given.values() if isinstance(given, dict) else [given]
-        return max((index + 1 for ids in lists for index in ids), default=0)
-
-    @property
     def quantized(self) -> bool:
         return ft_peft.is_quantized(self.folder)
 
