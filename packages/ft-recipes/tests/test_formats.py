@@ -59,6 +59,9 @@ def test_a_run_whose_template_now_gives_other_tokens_goes_on_and_says_so(resume,
 def test_other_rows_or_settings_are_not_taken_for_a_mended_template(resume):
     with pytest.raises(ft_recipes.InputError, match="the training data changed"):
         resume("thinking", "chat_template=alpaca")
+    Path("other.jsonl").write_text(Path("rows.jsonl").read_text().replace("Count", "Go"))
+    with pytest.raises(ft_recipes.InputError, match="the training data changed"):
+        resume("thinking", "dataset.path=other.jsonl")
     Path("rows.jsonl").write_text(Path("rows.jsonl").read_text().replace("Count", "Go"))
     with pytest.raises(ft_recipes.InputError, match="the training data changed"):
         resume("lora-run")

@@ -1,5 +1,6 @@
 """The settings that must be the same across a resume, and across a run's processes."""
 
+import filecmp
 import json
 import logging
 from dataclasses import replace
@@ -92,7 +93,8 @@ def _with_new_rendering(
         return updated
     logger.warning(
         "This ft renders the run's rows to other tokens than the one that saved %s, so that each turn follows "
-        "its real prompt. The run goes on with the new tokens; to train on them throughout, start anew.%s",
+        "its real prompt. The run goes on with the new tokens. That checkpoint cannot show whether the rows "
+        "were edited too; if they were, or to train on the new tokens throughout, start anew.%s",
         checkpoint.path,
         " The held-out rows are drawn again, so some may have been trained on."
         if config.val_fraction
@@ -106,19 +108,29 @@ def _with_new_rendering(
 
 
 def _may_be_same_data(checkpoint: Checkpoint, config: Config, inputs: Inputs) -> bool:
-    """The settings are the run's own, and the rows are of a kind that was mended, or older than the checkpoint."""
+    """The settings and the files are the run's own, and there is a reason for other tokens."""
     stored = Config.model_validate(read_settings(checkpoint.path.parent.parent / "config.yaml"))
     if _reading(stored) != _reading(config):
+        return False
+    then, now = (
+        [user_path(absolute(each.path)) for each in c.train_sets + c.val_sets] for c in (stored, config)
+    )
+    if not all(map(_may_be_same_file, then, now)):
         return False
     inherits = any(like_training(each, config.train_sets) != each for each in config.val_sets)
     if inherits and checkpoint.settings.get(_DATA) == inputs.train.fingerprint:
         return True
     parts = [part for data in (inputs.train, inputs.val) if data for part in parts_of(data)]
-    if not all(part.store.report["only_plain_chats"] for part in parts):
-        return True
     saved = (checkpoint.path / MANIFEST).stat().st_mtime
-    then, now = ([user_path(absolute(e.path)) for e in c.train_sets + c.val_sets] for c in (stored, config))
-    return then == now and all(file.is_file() and file.stat().st_mtime < saved for file in now)
+    is_untouched = all(file.is_file() and file.stat().st_mtime < saved for file in then)
+    return is_untouched or not all(part.store.report["only_plain_chats"] for part in parts)
+
+
+def _may_be_same_file(then: Path, now: Path) -> bool:
+    """If the earlier one is gone, it may have been moved."""
+    if not then.exists() or then == now:
+        return then.name == now.name
+    return then.is_file() and now.is_file() and filecmp.cmp(then, now, shallow=False)
 
 
 def _reading(config: Config) -> list[Any]:

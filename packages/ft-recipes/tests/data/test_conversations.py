@@ -135,6 +135,7 @@ def test_with_train_on_input_each_question_is_trained_once_too(trained):
 def test_reasoning_is_a_target_in_any_form(template, target, trained, caplog):
     answers = [thought("13", "Add.", key) for key in ("reasoning_content", "reasoning", "thinking")]
     answers += ["<think>\nAdd.\n</think>\n\n13", "Add.\n</think>\n\n13", "<think>Add.</think>13"]
+    answers += [thought("13", "<think>\nAdd.\n</think>"), thought("13", "Add.</think>")]
     rows = [chat("9 + 4?", answer) for answer in answers]
     rows.append({"question": "9 + 4?", "reasoning": "Add.", "answer": "13"})
 
@@ -152,6 +153,8 @@ def test_a_template_without_reasoning_is_taught_the_usual_tags(trained, caplog):
     ("answer", "columns", "cause"),
     [
         ("<think>\nAdd and", {}, "never closes it"),
+        ("It writes `</think>` first.", {}, "in the middle of its text"),
+        (thought("13", "Add.</think>Done."), {}, "would end it early"),
         (thought("<think>Sum.</think>13", "Add."), {}, "one reasoning inline and another"),
         (
             thought("13", "Add."),
@@ -296,6 +299,8 @@ def test_a_greeting_that_no_prompt_can_ask_for_is_context(trained, caplog):
 FORMATTED = [
     ("<|fim_prefix|>a = <|fim_suffix|>\n<|fim_middle|>", "1", "1<|im_end|>"),
     ("<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n", "Ho<|im_end|>\n", "Ho<|im_end|>"),
+    ("<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\nI say", " ho", " ho<|im_end|>"),
+    ("<fim_prefix>a = <fim_suffix><fim_middle>", "1", "1<|im_end|>"),
     ("<s>[INST] Hi [/INST]", " Ho", " Ho<|im_end|>"),
 ]
 
@@ -352,3 +357,30 @@ def test_both_sides_of_a_pair_have_one_prompt(trained):
 
     assert run.prompts[0] == run.prompts[1]
     assert run.targets == ["Add.\n</think>\n\n13<|im_end|>", "\n</think>\n\n12<|im_end|>"]
+
+
+def test_a_tag_that_the_model_does_not_use_is_text_in_a_sentence(trained):
+    (target,) = trained("gptoss", chat("How?", "Cut all before </think> off.")).targets
+    assert target == "<|channel|>final<|message|>Cut all before </think> off.<|return|>"
+
+
+@pytest.mark.parametrize(
+    ("columns", "thinks"),
+    [
+        ({"enable_thinking": "TRUE"}, True),
+        ({"chat_template_kwargs": {"enable_thinking": "false"}}, False),
+        ({"chat_template_kwargs": {"enable_thinking": None}}, False),
+    ],
+)
+def test_the_switch_as_rows_give_it(columns, thinks, trained):
+    assert trained("qwen3_5_think", chat("Hi", "Ho", **columns)).prompt_text().endswith("<think>\n") == thinks
+
+
+def test_a_switch_that_is_a_text_in_the_config_is_refused(trained):
+    with pytest.raises(InputError, match="Write true or false"):
+        trained("qwen3", chat("Hi", "Ho"), tokenizer={"chat_template_kwargs": {"enable_thinking": "no"}})
+
+
+def test_a_users_reasoning_is_named(trained, caplog):
+    trained("qwen3", chat(thought("Hi", "Be polite."), "Ho"))
+    assert "does not use the key 'reasoning_content'" in caplog.text

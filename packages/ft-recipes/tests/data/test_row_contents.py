@@ -277,3 +277,41 @@ def test_no_column_map_is_suggested_on_a_guess(row):
     advice = str(error.value).partition(". ")[2]
     assert advice
     assert not any(f": {column}" in advice or repr(column) in advice for column in row)
+
+
+@pytest.mark.parametrize(
+    "mark",
+    [{"rating": "bad"}, {"user_feedback": "thumbs_down"}, {"correctness": False}, {"meta": {"label": False}}],
+)
+def test_a_verdict_under_a_looser_name_leaves_the_row_out(mark, write, load):
+    rows = [{"prompt": "1 + 1?", "completion": "2"}, {"prompt": "2 + 2?", "completion": "Shoo.", **mark}]
+    data = load(write(rows))
+    assert (len(data), data.skipped) == (1, 1)
+
+
+@pytest.mark.parametrize("column", ["rating", "correctness", "correct_answer", "target_answer"])
+def test_a_score_or_a_reference_leaves_no_row_out(column, write, load, caplog):
+    rows = [
+        {"prompt": f"{number} + 0?", "completion": f"It is {number}.", column: number} for number in range(4)
+    ]
+    assert len(load(write(rows))) == 4
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize(
+    ("column", "values"), [("correct_answer", ["yes", "no"]), ("is_valid", [True, False])]
+)
+def test_a_name_with_two_meanings_stops_the_run(column, values, write, load):
+    rows = [{"prompt": f"Is {value} so?", "completion": "Perhaps.", column: value} for value in values]
+    with pytest.raises(InputError, match="can also mean something else"):
+        load(write(rows))
+
+
+def test_a_flag_on_part_of_an_answer_is_refused(write, load):
+    answer = [{"type": "text", "text": "Shoo.", "weight": 0}]
+    with pytest.raises(InputError, match="only a whole turn"):
+        load(
+            write(
+                [{"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": answer}]}]
+            )
+        )

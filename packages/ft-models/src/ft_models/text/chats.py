@@ -12,11 +12,11 @@ from ft_models.text.thinking import REASONING_KEYS
 from ft_models.text.turns import Chat, RawTurns, Turns, is_answer
 from ft_models.text.vocabulary import Vocabulary
 
-_HONOURED_KEYS = {"role", "content", "tool_calls", "weight", "image_token", *REASONING_KEYS}
-# They tie a result to its call, as the order of the turns does too.
-_KEYS_OF_RESULTS = {"name", "tool_call_id"}
+_HONOURED_KEYS = {"role", "content", "tool_calls", "weight", "image_token"}
+# Those of a result tie it to its call, as the order of the turns does too.
+_HONOURED_BY_ROLE = {"assistant": REASONING_KEYS, "tool": ("name", "tool_call_id")}
 # How chat formats spell their tokens. Rows are often formatted for another model than the one in use.
-_FORMAT_TOKEN = r"<[|｜][^<>\s]{1,40}>|\[/?INST\]|<(?:start|end)_of_\w{1,20}>"
+_FORMAT_TOKEN = r"<[|｜][^<>\s]{1,40}>|\[/?INST\]|<(?:start_of|end_of|fim)_\w{1,20}>|<(?:PRE|SUF|MID)>"
 _AFTER_LAST_TOKEN = r"\w{0,20}:?\s*(?:</?think>\s*){0,2}\Z"
 _LONGEST_HEADER = 120
 
@@ -29,6 +29,7 @@ class Chats:
         token = f"(?:{_FORMAT_TOKEN}|{vocabulary.special_pattern.pattern})"
         start = f"(?:{re.escape(start_of_text)}|<s>|<bos>)?+" if start_of_text else "(?:<s>|<bos>)?+"
         self._opens_with_token = re.compile(rf"\s*{start}\s*{token}")
+        self._token = re.compile(token)
         self._ends_with_header = re.compile(token + _AFTER_LAST_TOKEN)
 
     def unused(self, kwargs: Kwargs) -> list[str]:
@@ -85,13 +86,16 @@ class Chats:
         return self.examples([*history, answer], tools, kwargs, train_on_input=False, thinking=None)
 
     def _refuse_formatted(self, messages: Sequence[Message]) -> None:
-        """A prompt that opens with a format's token, and ends with one or with the header of an answer."""
+        """A prompt that opens with a format's token, and either ends with a header or has two more tokens."""
         first = next((each for each in messages if each["role"] == "user"), None)
         if first is None or isinstance(self.turns, RawTurns):
             return
         text = first["content"].replace(first.get("image_token") or "\0", "")
         opening = self._opens_with_token.match(text)
-        if opening and self._ends_with_header.search(text, max(opening.end(), len(text) - _LONGEST_HEADER)):
+        if opening and (
+            self._ends_with_header.search(text, max(opening.end(), len(text) - _LONGEST_HEADER))
+            or len(self._token.findall(text, opening.end())) > 1
+        ):
             raise ChatError(
                 "the prompt is already written in a model's format, and the chat template would wrap it "
                 "again. To train on prompt and completion as they are, set chat_template=none."
@@ -100,17 +104,14 @@ class Chats:
     def _unwritten_keys(self, chat: Chat) -> list[str]:
         """The keys that make no difference to what the template writes."""
         keys = dict.fromkeys(
-            key
-            for message, _, _ in chat.messages
-            for key in message
-            if key not in _HONOURED_KEYS and not (message["role"] == "tool" and key in _KEYS_OF_RESULTS)
+            key for each in chat.messages for key in each.plain if not _is_honoured(key, each.plain)
         )
 
         def is_written(key: str) -> bool:
             without = [
-                each
-                if each.plain["role"] == "tool" and key in _KEYS_OF_RESULTS
-                else each._replace(plain={k: v for k, v in each.plain.items() if k != key})
+                each._replace(
+                    plain={k: v for k, v in each.plain.items() if k != key or _is_honoured(k, each.plain)}
+                )
                 for each in chat.messages
             ]
             try:
@@ -119,6 +120,10 @@ class Chats:
                 return True
 
         return [key for key in keys if key not in self.turns.template.source or not is_written(key)]
+
+
+def _is_honoured(key: str, message: Message) -> bool:
+    return key in _HONOURED_KEYS or key in _HONOURED_BY_ROLE.get(message["role"], ())
 
 
 def _not_written(what: str) -> str:

@@ -12,6 +12,7 @@ from ft_models.text.template import ChatError, ChatTemplate, Kwargs, Message
 REASONING_KEYS = (REASONING, "reasoning", "thinking", "thought")
 _ABOUT_THINKING = re.compile("think|reason", re.IGNORECASE)
 _TAG = re.compile(r"</?(?:\w+:)?(?:think|thinking|thought)>|\[/?THINK\]")
+_MID_SENTENCE = re.compile(r"[ `'\"(]")
 _QUESTION, _THOUGHT, _ANSWER = map(mark, range(3))
 
 
@@ -87,6 +88,12 @@ class Thinking:
             return {}
         return {name: on if thinks else off}
 
+    def check(self, kwargs: Kwargs) -> None:
+        """Raises ChatError for a switch that is set to a text such as "false", which counts as true."""
+        for name, on, _, _ in self._switches:
+            if isinstance(on, bool) and not isinstance(kwargs.get(name, on), bool):
+                raise ChatError(f"{name} is {kwargs[name]!r:.60}. Write true or false, without quotes.")
+
     def is_off(self, kwargs: Kwargs) -> bool:
         for name, _, off, _ in self._switches:
             if name in kwargs:
@@ -121,22 +128,36 @@ class Thinking:
         texts = [message.get(key) or "" for key in REASONING_KEYS]
         reasoning = next((text for text in texts if text.strip()), "")
         plain = {key: value for key, value in message.items() if key not in REASONING_KEYS}
-        content = message["content"]
         # To a template that knows no reasoning, tags in an answer are words like any other.
         for tags in dict.fromkeys((self.tags, _USUAL)) if self.is_known or reasoning else ():
-            opened = content.lstrip().startswith(tags.open)
-            inline, closed, answer = content.lstrip().removeprefix(tags.open).partition(tags.close)
-            if opened and not closed:
-                raise ChatError(
-                    f"an answer opens a thought with {tags.open} and never closes it. Add {tags.close} "
-                    "and the answer, or remove the row."
-                )
-            if opened and reasoning and inline.strip() not in ("", reasoning.strip()):
+            reasoning = _without_tags(reasoning, tags)
+            inline, plain["content"] = self._split(plain["content"], tags, is_whole=bool(reasoning))
+            if inline and reasoning and inline != reasoning.strip():
                 raise ChatError("an answer has one reasoning inline and another beside it. Keep one of them.")
-            if opened or (closed and not reasoning and tags.open not in inline):
-                reasoning, plain["content"] = reasoning or inline.strip(), answer.lstrip("\n")
-                break
+            reasoning = reasoning or inline
         return {**plain, REASONING: reasoning} if reasoning else plain
+
+    def _split(self, content: str, tags: Tags, *, is_whole: bool) -> tuple[str, str]:
+        """A thought and the answer after it. With `is_whole`, only an opening tag can start a thought."""
+        opened = content.lstrip().startswith(tags.open)
+        thought, closed, answer = content.lstrip().removeprefix(tags.open).partition(tags.close)
+        if opened and not closed:
+            raise ChatError(
+                f"an answer opens a thought with {tags.open} and never closes it. Add {tags.close} "
+                "and the answer, or remove the row."
+            )
+        if not opened and (is_whole or not closed):
+            return "", content
+        if not opened and (
+            tags.open in thought or (_MID_SENTENCE.fullmatch(thought[-1:]) and answer[:1] != "\n")
+        ):
+            if self.has_tags and tags == self.tags:
+                raise ChatError(
+                    f"an answer has {tags.close} in the middle of its text, where it would end a thought. If "
+                    f"it does end one, start the answer with {tags.open}. Otherwise remove the tag."
+                )
+            return "", content
+        return thought.strip(), answer.lstrip("\n")
 
     def translate(self, messages: Sequence[Message]) -> Sequence[Message]:
         if self.key in (None, REASONING):
@@ -212,6 +233,15 @@ class Thinking:
                 return
         if prefill.text == self.tags.open:
             self.tags = Tags(self.tags.open, self.tags.close)
+
+
+def _without_tags(reasoning: str, tags: Tags) -> str:
+    bare = reasoning.strip().removeprefix(tags.open).removesuffix(tags.close)
+    if tags.close in bare:
+        raise ChatError(
+            f"an answer's reasoning has {tags.close} inside it, which would end it early. Remove the tag."
+        )
+    return reasoning if bare == reasoning.strip() else bare.strip()
 
 
 def _tags_in(source: str) -> Tags | None:

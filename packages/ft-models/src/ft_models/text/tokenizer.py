@@ -76,7 +76,10 @@ class Tokenizer:
         if "eos_token" not in self._names:
             self._names["eos_token"] = self._settings["eos_token"] = self._stop_tokens[0]
         self._masker = Masker(vocabulary)
-        self._kwargs, self._defaults = dict(chat_template_kwargs or {}), dict[str, Any]()
+        self._kwargs, self._defaults = (
+            {k: v for k, v in (chat_template_kwargs or {}).items() if v is not None},
+            dict[str, Any](),
+        )
         self._chats = self._new_chats()
         self._check_kwargs()
 

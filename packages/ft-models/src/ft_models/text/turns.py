@@ -63,6 +63,7 @@ class Turns:
     def prepare(self, messages: Sequence[Message], tools: Sequence[Message], kwargs: Kwargs) -> Chat:
         if self._habits.loses_arguments and any(message.get("tool_calls") for message in messages):
             raise left_out("the arguments of tool calls")
+        self.thinking.check(kwargs)
         marker = Marker(self._terminator)
         # A template with no key for reasoning gets an earlier turn as it was written, tags included.
         separates = self.thinking.key is not None

@@ -9,6 +9,8 @@ from ft_recipes.data.flags import flag_named
 from ft_recipes.data.messages import REASONING_NAMES
 from ft_recipes.data.records import BadRow, listed, quoted
 
+# Template kwargs that data sets give as columns of their own.
+THINKING_SETTINGS = ("enable_thinking", "reasoning_effort")
 _NAMES = {
     "messages": ("messages", "conversations", "conversation"),
     "instruction": ("instruction",),
@@ -24,6 +26,7 @@ _NAMES = {
     "reasoning": REASONING_NAMES,
     "documents": ("documents",),
     "chat_template_kwargs": ("chat_template_kwargs",),
+    **{name: (name,) for name in THINKING_SETTINGS},
     # Unless it is mapped, such a column is told by `flag_named`.
     "label": (),
 }
@@ -35,7 +38,15 @@ _IMAGE_NAMES = ("image_path", "image_paths", "image_url", "image_urls", "image_f
 # Beside a text, one of these is what the model was meant to learn.
 _OUTCOME_NAMES = ("label", "labels", "label_text", "target", "summary", "translation", "sentiment", "intent")
 _KNOWN = {name for role, names in _NAMES.items() for name in names if role != "images"}
-_OF_ANY_CONVERSATION = ("system", "tools", "images", "documents", "chat_template_kwargs", "label")
+_OF_ANY_CONVERSATION = (
+    "system",
+    "tools",
+    "images",
+    "documents",
+    "chat_template_kwargs",
+    "label",
+    *THINKING_SETTINGS,
+)
 _ROLES = {
     "chat": ("messages", "reasoning", *_OF_ANY_CONVERSATION),
     "instruct": ("instruction", "input", "output", "reasoning", "history", *_OF_ANY_CONVERSATION),

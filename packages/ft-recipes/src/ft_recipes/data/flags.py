@@ -15,13 +15,17 @@ _VERDICTS = {
     **dict.fromkeys(("label", "kto", "good", "correct", "desirable", "preferred", "chosen"), True),
     **dict.fromkeys(("accept", "accepted", "approved", "liked", "thumbsup"), True),
     **dict.fromkeys(("bad", "incorrect", "wrong", "undesirable", "reject", "rejected"), False),
-    **dict.fromkeys(("disliked", "thumbsdown"), False),
+    **dict.fromkeys(("disliked", "thumbsdown", "invalid", "poor", "failed"), False),
 }
-_WORDS = _SWITCHES | _VERDICTS | dict.fromkeys(("no", "not", "non", "dont", "disable"), False)
+# These also hold scores and comments, so only a boolean or a verdict such as "bad" counts in them.
+_OPINIONS = dict.fromkeys(
+    ("rating", "feedback", "verdict", "quality", "vote", "correctness", "passed", "success", "verified"), True
+)
+_WORDS = _SWITCHES | _VERDICTS | _OPINIONS | dict.fromkeys(("no", "not", "non", "dont", "disable"), False)
 _FILLERS = {
     *("is", "has", "do", "should", "use", "used", "for", "on", "in", "to", "from", "with", "as", "this"),
     *("compute", "calc", "calculate", "apply", "enable", "flag", "tag"),
-    *("turn", "step", "message", "row", "sample", "example", "answer", "response"),
+    *("turn", "step", "message", "row", "sample", "example", "answer", "response", "user", "human"),
 }
 # Spreadsheets write their booleans in the user's language.
 _TRUTH = {
@@ -36,12 +40,19 @@ class Flag(NamedTuple):
     trains_if: bool
     is_verdict: bool
     """It judges the answer, as `label` does. Such a name may also hold something else, such as a class."""
+    is_opinion: bool = False
+    is_doubtful: bool = False
+    """The name as likely means something else, as `correct_answer` and `is_valid` do."""
 
     def trains(self, value: Any) -> bool | None:
         """None for a value that is neither true nor false."""
+        if self.is_opinion and str(value).strip()[-1:].isdecimal():
+            return None
         if (said := truth(value)) is not None:
             return said == self.trains_if
-        return _VERDICTS.get(value.strip().lower()) if isinstance(value, str) and self.trains_if else None
+        return (
+            _VERDICTS.get("".join(name_words(value))) if isinstance(value, str) and self.trains_if else None
+        )
 
 
 def name_words(name: str) -> list[str]:
@@ -52,14 +63,27 @@ def name_words(name: str) -> list[str]:
 def flag_named(name: str) -> Flag | None:
     spaced = " ".join(name_words(name)).replace("thumbs ", "thumbs")
     words = [word for word in spaced.split() if word not in _FILLERS]
+    # `valid` may mean held out, and `correct_answer` may hold the right one.
+    if words == ["valid"] or re.fullmatch(
+        r"(correct|target|good|preferred|accepted) (answer|response)", spaced
+    ):
+        return Flag(trains_if=True, is_verdict=True, is_doubtful=True)
     # A bare `target` is the answer or its class.
-    if spaced == "target" or not set(words) <= _WORDS.keys() or not set(words) & {*_SWITCHES, *_VERDICTS}:
+    if (
+        spaced == "target"
+        or not set(words) <= _WORDS.keys()
+        or not set(words) & {*_SWITCHES, *_VERDICTS, *_OPINIONS}
+    ):
         return None
     # A loss mask is 1 where the loss counts, while `mask_loss` switches it off.
     if len(words) > 1 and words[-1] == "mask":
         words.pop()
     negations = sum(not _WORDS[word] for word in words)
-    return Flag(negations % 2 == 0, is_verdict=not set(words) & _SWITCHES.keys())
+    return Flag(
+        negations % 2 == 0,
+        is_verdict=not set(words) & _SWITCHES.keys(),
+        is_opinion=set(words) <= _OPINIONS.keys(),
+    )
 
 
 def truth(value: Any) -> bool | None:

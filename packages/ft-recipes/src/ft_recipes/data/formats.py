@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from ft_recipes.data.columns import Layout
+from ft_recipes.data.columns import THINKING_SETTINGS, Layout
+from ft_recipes.data.flags import truth
 from ft_recipes.data.messages import (
     ImageSource,
     Message,
@@ -130,7 +131,12 @@ def _add_reasoning_cell(answer: Message, cell: _Cell) -> None:
 
 
 def _template_kwargs(cells: dict[str, _Cell]) -> dict[str, Any]:
-    kwargs = dict(_json_cell(cells.get("chat_template_kwargs"), dict) or {})
+    columns = {name: cells[name].value for name in THINKING_SETTINGS if _is_filled(cells.get(name))}
+    given = _json_cell(cells.get("chat_template_kwargs"), dict) or {}
+    kwargs = columns | {name: value for name, value in given.items() if value is not None}
+    # A table holds it as text, and to a template any text is true.
+    if (switch := truth(kwargs.get("enable_thinking"))) is not None:
+        kwargs["enable_thinking"] = switch
     documents = _json_cell(cells.get("documents"), list)
     if documents and kwargs.get("documents") not in (None, [], documents):
         raise BadRow(

@@ -195,7 +195,7 @@ def _add_keys(message: Message, keys: Message, field: str) -> None:
 def _trains(key: str, value: Any, field: str) -> bool | None:
     """None where the key is no flag."""
     flag = flag_named(key)
-    if flag is None:
+    if flag is None or flag.is_doubtful:
         return None
     if name_words(key) == ["mask"] and str(value).strip() in ("0", "1"):
         raise BadRow(
@@ -238,6 +238,12 @@ def _read_content(content: Any, role: str, field: str) -> Message:
     texts, thoughts, images = [], [], []
     for index, part in enumerate(content):
         place = f"{field}[{index}]"
+        if role == "assistant" and any(
+            _trains(k, v, place) is False for k, v in part.items() if not is_empty(v)
+        ):
+            raise BadRow(
+                "only a whole turn can be kept from training. Flag the turn, or remove the part.", place
+            )
         if part["type"] in _TEXT_PARTS:
             texts.append(as_text(part.get("text"), f"{place}.text"))
         elif part["type"] in _IMAGE_PARTS:

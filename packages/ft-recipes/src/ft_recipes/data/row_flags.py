@@ -1,37 +1,42 @@
 """Leaves out the rows that a column marks as bad, and checks that the column is such a mark."""
 
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
-from ft_recipes.data.columns import Layout
+from ft_recipes.data.columns import Layout, plain_name
+from ft_recipes.data.config import DatasetConfig
 from ft_recipes.data.flags import Flag, flag_named, truth
 from ft_recipes.data.messages import is_empty
-from ft_recipes.data.records import BadRow, MarkedBad, Note, quoted
+from ft_recipes.data.records import BadRow, MarkedBad, Note, printable, quoted
 from ft_recipes.errors import InputError
+
+_MAPPED = Flag(trains_if=True, is_verdict=True)
 
 
 class RowFlags:
     """One row cannot show whether `label: 0` is a verdict or a class, so the whole column is watched."""
 
-    def __init__(self, dataset: str, note: Note) -> None:
-        self._dataset, self._note = dataset, note
-        self._columns: dict[str, _Column] = {}
+    def __init__(self, config: DatasetConfig, note: Note) -> None:
+        self._dataset, self._note = printable(config.path), note
+        self._ignored = set(map(plain_name, config.ignore_columns or ()))
+        self._columns: dict[tuple[str, Flag], _Column] = {}
 
     def check(self, values: dict[str, Any], layout: Layout) -> None:
         """Raises MarkedBad, or another BadRow."""
         marked = None
-        for name in layout.flags:
-            value = values[name]
+        for name, flag, value in self._flags(values, layout):
             if isinstance(value, BadRow):
                 raise BadRow(str(value), name)
             if is_empty(value):
                 continue
-            trains = (flag_named(name) or Flag(trains_if=True, is_verdict=True)).trains(value)
-            if name != layout.columns.get("label"):
-                self._watch(name, value, trains, _answer(values, layout))
+            trains, is_mapped = flag.trains(value), name == layout.columns.get("label")
+            if not is_mapped:
+                self._watch(name, flag, value, _answer(values, layout))
             elif trains is None:
                 raise BadRow(f"it is {quoted(value)}. Write true or false.", name)
-            marked = name if trains is False else marked
+            if trains is False and (is_mapped or not flag.is_doubtful):
+                marked = name
         if marked is not None:
             raise MarkedBad(
                 f"it is {quoted(values[marked])}, which marks the answer as bad, so the row is left out. "
@@ -41,19 +46,41 @@ class RowFlags:
 
     def finish(self) -> None:
         """Raises InputError."""
-        for name, column in self._columns.items():
-            if column.gives_the_answer():
+        for (name, flag), column in self._columns.items():
+            if flag.is_doubtful and column.bad is not None and column.other is None:
+                raise self._ambiguous(name, "its name can also mean something else")
+            if not flag.is_doubtful and column.gives_the_answer():
                 raise self._ambiguous(name, "the answers follow from it, as from a class")
 
-    def _watch(self, name: str, value: Any, trains: bool | None, answer: Any) -> None:
-        column = self._columns.setdefault(name, _Column())
-        if trains is None and column.other is None:
+    def _flags(self, values: dict[str, Any], layout: Layout) -> Iterator[tuple[str, Flag, Any]]:
+        """Each with its column. In an object such as `metadata`, a number is never taken for a verdict."""
+        for name in layout.flags:
+            flag = flag_named(name) or _MAPPED
+            yield (
+                name,
+                flag._replace(is_opinion=False) if name == layout.columns.get("label") else flag,
+                values[name],
+            )
+        for name, cell in values.items() if layout.format in ("chat", "instruct") else ():
+            if (
+                isinstance(cell, dict)
+                and name not in layout.columns.values()
+                and plain_name(name) not in self._ignored
+            ):
+                flags = ((flag_named(key), value) for key, value in cell.items())
+                yield from ((name, flag._replace(is_opinion=True), value) for flag, value in flags if flag)
+
+    def _watch(self, name: str, flag: Flag, value: Any, answer: Any) -> None:
+        column, trains = self._columns.setdefault((name, flag), _Column()), flag.trains(value)
+        if trains is None and flag.is_opinion:
+            return
+        if trains is None and column.other is None and not flag.is_doubtful:
             self._note(
                 f"{quoted(name)} is not read, since it holds {quoted(value)} and not true or false. "
                 f"If that is meant, set ignore_columns: [{quoted(name)}]."
             )
         column.add(value, trains, answer)
-        if column.bad is not None and column.other is not None:
+        if column.bad is not None and column.other is not None and not flag.is_doubtful:
             raise self._ambiguous(name, f"it holds both {quoted(column.bad)} and {quoted(column.other)}")
 
     def _ambiguous(self, name: str, why: str) -> InputError:

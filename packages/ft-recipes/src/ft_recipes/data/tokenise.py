@@ -78,7 +78,7 @@ class _Job:
         self._config, self._encoding, self._writer, self._advance = config, encoding, writer, advance
         self._images = images
         self._renderer = Renderer(config, encoding, images)
-        self._flags = RowFlags(printable(config.path), self._note)
+        self._flags = RowFlags(config, self._note)
         self._layouts: dict[tuple[str, ...], Layout] = {}
         self._first_layout: Layout | None = None
         self._never_seen = {plain_name(column): column for column in config.ignore_columns or ()}
