@@ -1,5 +1,6 @@
 """A run's model files and data, read and checked against each other before any weights load."""
 
+import json
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -73,6 +74,11 @@ def read_inputs(
         raise InputError(
             f"{config.model}: the tokenizer has {tokenizer.vocab_size} tokens and the model only "
             f"{architecture.vocab_size}. Use the tokenizer that was published with these weights."
+        )
+    if train.template_defaults:
+        logger.info(
+            "The result will be prompted as most rows are trained, with %.200s.",
+            json.dumps(train.template_defaults),
         )
     return Inputs(architecture, tokenizer.with_defaults(train.template_defaults), train, val)
 

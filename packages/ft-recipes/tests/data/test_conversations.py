@@ -384,3 +384,25 @@ def test_a_switch_that_is_a_text_in_the_config_is_refused(trained):
 def test_a_users_reasoning_is_named(trained, caplog):
     trained("qwen3", chat(thought("Hi", "Be polite."), "Ho"))
     assert "does not use the key 'reasoning_content'" in caplog.text
+
+
+def test_the_choice_of_thinking_follows_the_weights_of_a_mix(template_tokenizer, write):
+    plain, reasoned = (
+        write([chat("Hi", "Ho")] * 3, "a.jsonl"),
+        write([chat("Hi", thought("Ho", "Greet."))], "b.jsonl"),
+    )
+    mix = [DatasetConfig(path=str(plain), weight=1), DatasetConfig(path=str(reasoned), weight=4)]
+    tokenizer = load_tokenizer(template_tokenizer("qwen3_5_nothink"))
+    data, _ = load_data(mix, [], tokenizer=tokenizer, max_seq_len=99, val_fraction=None, seed=0)
+    assert data.template_defaults == {"enable_thinking": True}
+
+
+def test_a_column_that_may_hold_reasoning_is_named(trained, caplog):
+    trained("qwen3", {"question": "9 + 4?", "teacher_reasoning": "Add.", "answer": "13"})
+    assert "column_map: {reasoning: 'teacher_reasoning'}" in caplog.text
+
+
+def test_a_second_call_that_the_template_drops_is_named_as_the_cause(trained):
+    answer = {"content": "", "thinking": "Ask twice.", "tool_calls": [CALL, CALL]}
+    with pytest.raises(InputError, match="leaves out the tool call in message 2"):
+        trained("gptoss", chat("When?", answer, tools=[FERRY]))

@@ -165,8 +165,6 @@ class Turns:
                 return written
 
         reasoning = answer.plain.get(REASONING, "").strip()
-        if reasoning and self.thinking.key and not self.thinking.has_tags:
-            raise left_out(f"the reasoning of message {len(chat.messages)}")
         plain, marked = ({k: v for k, v in each.items() if k != REASONING} for each in answer[:2])
         bare = Marked(plain, marked, [part for part in answer.parts if not part.is_reasoning])
         for before, its_prompt in ((earlier, prompt), ([_ANY_QUESTION], question)):
@@ -178,6 +176,8 @@ class Turns:
                 break
         else:
             header = _before_answer(text, bare)
+        if reasoning and self.thinking.key and not self.thinking.has_tags:
+            raise left_out(f"the reasoning of message {len(chat.messages)}")
         rest = self.thinking.without_empty_thought(text[marked_position(text, len(header)) :])
         # With a mark, a terminator inside the thought is not taken for the turn's end.
         return self.thinking.thought(reasoning, prefill) + mark(_SPARE_MARKS) + rest

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from ft_recipes.data.config import DatasetConfig, Format
-from ft_recipes.data.flags import flag_named
+from ft_recipes.data.flags import flag_named, name_words
 from ft_recipes.data.messages import REASONING_NAMES
 from ft_recipes.data.records import BadRow, listed, quoted
 
@@ -33,7 +33,7 @@ _NAMES = {
 # What follows an instruction. Not `prompt`, which beside one is the same text in another model's template.
 _CONTEXT_NAMES = ("input", "context", "question", "query", "problem")
 # Leaving one of these out may leave an answer without its grounds, or train on one that is marked as bad.
-_TELLING_NAMES = ("context", "passage", "choices", "options", "label", *REASONING_NAMES)
+_TELLING_NAMES = ("context", "passage", "choices", "options", "label", "labels")
 _IMAGE_NAMES = ("image_path", "image_paths", "image_url", "image_urls", "image_file", "img")
 # Beside a text, one of these is what the model was meant to learn.
 _OUTCOME_NAMES = ("label", "labels", "label_text", "target", "summary", "translation", "sentiment", "intent")
@@ -85,6 +85,12 @@ def plain_name(name: str) -> str:
 
 def holds_images(column: str) -> bool:
     return plain_name(column) in (*_NAMES["images"], *_IMAGE_NAMES)
+
+
+def holds_reasoning(column: str) -> bool:
+    return plain_name(column) in REASONING_NAMES or bool(
+        {*name_words(column)} & {*REASONING_NAMES, "analysis"}
+    )
 
 
 def wanted_names(config: DatasetConfig) -> set[str]:
@@ -141,6 +147,7 @@ def find_layout(
             )
     chosen = {role: found[role][0] for role in roles if found[role]}
     telling = named((*_TELLING_NAMES, "instruction", *_NAMES["system"], "history", *_NAMES["tools"]))
+    telling += filter(holds_reasoning, free)
     if "images" not in chosen:
         telling += named((*_NAMES["images"], *_IMAGE_NAMES))
     if "messages" not in chosen:

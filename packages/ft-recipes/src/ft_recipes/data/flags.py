@@ -15,11 +15,23 @@ _VERDICTS = {
     **dict.fromkeys(("label", "kto", "good", "correct", "desirable", "preferred", "chosen"), True),
     **dict.fromkeys(("accept", "accepted", "approved", "liked", "thumbsup"), True),
     **dict.fromkeys(("bad", "incorrect", "wrong", "undesirable", "reject", "rejected"), False),
-    **dict.fromkeys(("disliked", "thumbsdown", "invalid", "poor", "failed"), False),
+    **dict.fromkeys(("disliked", "thumbsdown", "invalid", "poor", "failed", "flagged"), False),
 }
 # These also hold scores and comments, so only a boolean or a verdict such as "bad" counts in them.
 _OPINIONS = dict.fromkeys(
-    ("rating", "feedback", "verdict", "quality", "vote", "correctness", "passed", "success", "verified"), True
+    (
+        "rating",
+        "status",
+        "feedback",
+        "verdict",
+        "quality",
+        "vote",
+        "correctness",
+        "passed",
+        "success",
+        "verified",
+    ),
+    True,
 )
 _WORDS = _SWITCHES | _VERDICTS | _OPINIONS | dict.fromkeys(("no", "not", "non", "dont", "disable"), False)
 _FILLERS = {

@@ -92,7 +92,10 @@ def load_data(
     # Rows are held out by the tokens that they are trained as.
     first = encoding if val_fraction else encoding._replace(questions=questions)
     training = [select(config, "train", first) for config in train]
-    counts = (selection.store.report["template_kwargs"] for selection in training)
+    counts = (
+        (each.store.report["template_kwargs"], size / each.size)
+        for each, size in zip(training, _epoch_sizes(training), strict=True)
+    )
     defaults = {} if questions else template_defaults(counts, tokenizer.thinking_switch)
     as_prompted = encoding._replace(tokenizer=tokenizer.with_defaults(defaults), questions=questions)
     validation = [select(config, "validation", as_prompted) for config in val]
@@ -196,12 +199,16 @@ def _same_rows(selection: _Selection, other: _Selection) -> _Selection:
     return selection._replace(config=config, store=other.store, fitted=other.fitted, chosen=chosen)
 
 
+def _epoch_sizes(selections: list[_Selection]) -> Sequence[float]:
+    sizes = [selection.size for selection in selections]
+    weights = [selection.config.weight for selection in selections]
+    return mixed_sizes(sizes, [weight or 1 for weight in weights]) if any(weights) else sizes
+
+
 def _parts(selections: list[_Selection], limit: int, seed: int) -> list[Part]:
-    sizes: Sequence[float] = [selection.size for selection in selections]
-    if any(selection.config.weight for selection in selections):
-        if len(selections) == 1:
-            logger.warning("weight changes nothing with one dataset: it is a share of a mix. Use epochs.")
-        sizes = mixed_sizes([s.size for s in selections], [s.config.weight or 1 for s in selections])
+    if len(selections) == 1 and selections[0].config.weight:
+        logger.warning("weight changes nothing with one dataset: it is a share of a mix. Use epochs.")
+    sizes = _epoch_sizes(selections)
     return [_part(each, size, limit, seed) for each, size in zip(selections, sizes, strict=True)]
 
 

@@ -1,12 +1,9 @@
 """From the template kwargs of a run's rows to those that its result is prompted with."""
 
 import json
-import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
-
-logger = logging.getLogger(__name__)
 
 
 class KwargsCount:
@@ -29,27 +26,21 @@ class KwargsCount:
         return {"rows": self._rows, "counts": self._counts}
 
 
-def template_defaults(counts: Iterable[Mapping[str, Any]], switch: str | None) -> dict[str, Any]:
-    """What all conversations have in common and, of the thinking switch, what most have."""
-    rows, total = 0, Counter[str]()
-    for each in counts:
-        rows += each["rows"]
-        total.update(each["counts"])
-    defaults = {}
-    for setting, count in total.items():
-        name, value = json.loads(setting)
-        is_default = count == rows or (name == switch and 2 * count > rows)
-        if is_default:
-            defaults[name] = value
-        if is_default or name == switch:
-            logger.info(
-                "%s of %s conversations are trained with %s=%s. By default, the result is prompted %s it.",
-                *(
-                    f"{count:,}",
-                    f"{rows:,}",
-                    name,
-                    json.dumps(value)[:60],
-                    "with" if is_default else "without",
-                ),
-            )
-    return defaults
+def template_defaults(
+    datasets: Iterable[tuple[Mapping[str, Any], float]], switch: str | None
+) -> dict[str, Any]:
+    """What all conversations have in common and, of the thinking switch, what most of an epoch's have.
+
+    Each dataset is its `KwargsCount.as_json`, and how often an epoch repeats it.
+    """
+    rows, total = 0.0, defaultdict[str, float](float)
+    for each, repeats in datasets:
+        rows += each["rows"] * repeats
+        for setting, count in each["counts"].items():
+            total[setting] += count * repeats
+    settings = ((*json.loads(setting), count) for setting, count in total.items())
+    return {
+        name: value
+        for name, value, count in settings
+        if count == rows or (name == switch and 2 * count > rows)
+    }

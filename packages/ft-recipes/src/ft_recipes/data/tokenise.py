@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ft_recipes.data.cache import cache_key, cached_store
-from ft_recipes.data.columns import Layout, find_layout, holds_images, plain_name
+from ft_recipes.data.columns import Layout, find_layout, holds_images, holds_reasoning, plain_name
 from ft_recipes.data.config import DatasetConfig
 from ft_recipes.data.encoding import Encoding
 from ft_recipes.data.image_files import ImageReader
@@ -209,7 +209,12 @@ class _Job:
                 f"this model reads only text, so it trains without the images in {quoted(column)}. Use a "
                 f"vision model, or set ignore_columns: [{quoted(column)}] if that is meant."
             )
-        if unused := [column for column in layout.unused if not holds_images(column)]:
+        for column in filter(holds_reasoning, layout.unused):
+            self._note(
+                f"{quoted(column)} is not read. If it is the answer's reasoning, set column_map: "
+                f"{{reasoning: {quoted(column)}}} or, in a pair, give it as that turn's reasoning_content."
+            )
+        if unused := [c for c in layout.unused if not (holds_images(c) or holds_reasoning(c))]:
             fix = _PROMPT_AND_ANSWER if layout.format in ("chat", "text") else _TWO_IN_PROMPT
             self._note(f"reading {listed(layout.columns.values())} and not {listed(unused)}. {fix}")
 

@@ -192,7 +192,8 @@ def _read_data(result: Result, config: EvalConfig) -> _Data:
         data = load(_val_sets(run) or run.train_sets, run.val_fraction)
         if result.checkpoint and data.rows.fingerprint not in result.checkpoint.settings.values():
             logger.warning(
-                "These are not the rows that the run held out, since its data or max_seq_len has changed.%s",
+                "These are not the rows that the run held out: its data, max_seq_len or the way in which ft "
+                "renders them has changed.%s",
                 " Some may have been trained on." if run.val_fraction else "",
             )
         return data
