@@ -61,6 +61,7 @@ def read_inputs(
         tokenizer=tokenizer,
         max_seq_len=max_seq_len,
         val_fraction=config.val_fraction,
+        val_split=config.val_split,
         seed=config.seed,
         progress=progress,
         pairs=pairs,

@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from ft_recipes.config import yaml_text
 from ft_recipes.config.messages import explain
+from ft_recipes.config.migration import keep_stored_split, migrated
 from ft_recipes.config.rules import check_rules
 from ft_recipes.config.schema import Config, FsdpConfig, OptimizerConfig
 from ft_recipes.errors import InputError
@@ -55,6 +56,12 @@ def load_config(
         settings["dataset"] = {}
     if not needs_data and isinstance(settings["dataset"], dict):
         settings["dataset"].setdefault("path", NO_DATA)
+    settings = migrated(settings, "The config")
+    if "val_fraction" in typed and "val_split" not in typed and not settings["val_fraction"]:
+        settings.pop("val_split", None)
+    if settings.get("resume_from_checkpoint") and isinstance(folder := settings.get("output_dir"), str):
+        stored = user_path(folder) / "config.yaml"
+        keep_stored_split(settings, read_settings(stored) if stored.is_file() else {})
     return _validate(found, settings)
 
 
@@ -78,7 +85,7 @@ def read_settings(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
     if not isinstance(settings, dict | None):
         raise InputError(f"{path} must hold `key: value` lines.")
-    return settings or {}
+    return migrated(settings or {}, path)
 
 
 def _drop_leftovers(settings: dict[str, Any], recipe: Recipe) -> None:

@@ -86,6 +86,10 @@ def check_rules(recipe: Recipe, config: Config) -> None:
             "offload_with_stream has no effect without enable_activation_offloading=true.",
         ),
         (
+            config.val_split == "row" and not config.val_fraction,
+            "val_split=row has nothing to split without val_fraction. Set val_fraction, or val_split=prompt.",
+        ),
+        (
             config.run_val_every_n_steps is not None and not validates,
             "run_val_every_n_steps has nothing to validate on. Set dataset_val.path or val_fraction.",
         ),

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, field_validator
 
 from ft_recipes.data import DatasetConfig
+from ft_recipes.data.config import ValSplit
 from ft_recipes.section import Section
 from ft_recipes.sizes import parse_size
 
@@ -121,11 +122,12 @@ class ProfilerConfig(Section):
 
 
 class Config(Section):
-    format_version: Literal[1] = 1
+    format_version: Literal[2] = 2
     model: Place
     dataset: Datasets
     dataset_val: Datasets | None = None
     val_fraction: Annotated[NonNegative, Field(lt=1)] | None = None
+    val_split: ValSplit = "prompt"
     max_seq_len: Annotated[Count, Field(ge=2)] = 4096
     chat_template: Place | None = None
     chat_template_kwargs: dict[str, Any] | None = None

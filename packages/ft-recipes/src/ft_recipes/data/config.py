@@ -9,6 +9,7 @@ from pydantic import Field, field_validator
 from ft_recipes.section import Section
 
 Format = Literal["chat", "sharegpt", "instruct", "text", "preference"]
+ValSplit = Literal["prompt", "row"]
 ColumnRole = Literal[
     "instruction",
     "input",
@@ -54,7 +55,10 @@ class DatasetConfig(Section):
     skip_bad_rows: bool = Field(
         default=False, description="Count and skip unusable rows, instead of stopping."
     )
-    split: str | None = Field(default=None, description="The split of a hub dataset.")
+    split: str | None = Field(default=None, description="The split of a hub dataset, a folder or a glob.")
+    all_files: bool = Field(
+        default=False, description="Read a folder's test and validation files together with the others."
+    )
     subset: str | None = Field(default=None, description="The subset of a hub dataset.")
     data_dir: str | None = Field(default=None, description="The folder to read inside a hub dataset.")
     data_files: str | list[str] | None = Field(

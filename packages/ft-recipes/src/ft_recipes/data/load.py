@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ft_models.text import Tokenizer
-from ft_recipes.data.config import DatasetConfig
+from ft_recipes.data.config import DatasetConfig, ValSplit
 from ft_recipes.data.dataset import Dataset, Part
 from ft_recipes.data.duplicates import validation_overlap
 from ft_recipes.data.encoding import Encoding
@@ -50,6 +50,7 @@ def load_data(
     max_seq_len: int,
     val_fraction: float | None,
     seed: int,
+    val_split: ValSplit = "prompt",
     progress: Callable[[int], None] | None = None,
     pairs: bool = False,
     image_tokens: ImageTokens | None = None,

@@ -56,6 +56,17 @@ def find_sources(config: DatasetConfig, default_split: str) -> list[Source]:
     return [_File(file, config) for file in files]
 
 
+def input_files(config: DatasetConfig) -> list[Path]:
+    """Every local file or folder that the entry names or reads, in run folders too. Empty for a hub dataset."""
+    path = user_path(config.path)
+    found = [path, *path.rglob("*")] if path.is_dir() else [path] if path.exists() else _matches(path)
+    return [*found, user_path(config.image_dir)] if config.image_dir else found
+
+
+def _matches(pattern: Path) -> list[Path]:
+    return [Path(match) for match in glob.glob(str(pattern), recursive=True)]  # noqa: PTH207
+
+
 def _find_files(path: Path, config: DatasetConfig) -> list[Path] | None:
     """None for what can only be a hub dataset."""
     name = printable(config.path)
@@ -71,7 +82,7 @@ def _find_files(path: Path, config: DatasetConfig) -> list[Path] | None:
     if path.exists():
         raise InputError(f"{name} is not a regular file, and data is read more than once. Save it to a file.")
     if re.search(r"[*?[]", config.path):
-        matches = [Path(match) for match in glob.glob(str(path), recursive=True)]  # noqa: PTH207
+        matches = _matches(path)
         if not matches:
             raise InputError(f"No file matches {name}. Check the pattern; paths start at {Path.cwd()}.")
         wanted = [
