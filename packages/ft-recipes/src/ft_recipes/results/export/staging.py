@@ -2,19 +2,26 @@
 
 import contextlib
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+import filelock
+
 from ft_recipes.errors import InputError, RunError
 from ft_recipes.failures import is_disk_full
 from ft_recipes.storage import atomic
 
+_STAGE = re.compile(rf"\.ft-export-[0-9a-f]{{8}}{re.escape(atomic.PARTIAL)}")
+# A stage holds these two. The system releases the lock when its process ends, however it ends.
+_LOCK, _WORK = "lock", "export"
+
 
 def check_free(path: Path, *, folder: bool) -> None:
     """An empty folder may be filled; nothing else may be replaced."""
-    empty = folder and path.is_dir() and not any(path.iterdir())
+    empty = folder and path.is_dir() and all(_STAGE.fullmatch(entry.name) for entry in path.iterdir())
     if os.path.lexists(path) and not empty:
         raise InputError(
             f"{path} exists, and an export replaces nothing. Choose another --output, or remove it."
@@ -26,16 +33,31 @@ def check_free(path: Path, *, folder: bool) -> None:
 
 @contextlib.contextmanager
 def staging(output: Path) -> Iterator[Path]:
-    """A hidden folder on the disk of `output`, removed afterwards whatever happens."""
-    stage = _nearest_existing(output) / f".ft-export-{uuid.uuid4().hex[:8]}{atomic.PARTIAL}"
+    """A hidden folder on the disk of `output`, removed afterwards or, after a kill, by the next export there."""
+    home = _nearest_existing(output)
+    _remove_abandoned(home)
+    stage = home / f".ft-export-{uuid.uuid4().hex[:8]}{atomic.PARTIAL}"
     try:
         stage.mkdir()
-        yield stage
+        with filelock.FileLock(stage / _LOCK):
+            # Only now, so that a stage with this folder and a free lock is certainly abandoned.
+            (stage / _WORK).mkdir()
+            yield stage / _WORK
     except OSError as error:
         advice = "Free some space." if is_disk_full(error) else "Choose another --output."
         raise RunError(f"{output} could not be written ({error}). {advice}") from error
     finally:
         shutil.rmtree(stage, ignore_errors=True)
+
+
+def _remove_abandoned(home: Path) -> None:
+    for stage in home.glob(".ft-export-*"):
+        with contextlib.suppress(OSError):  # Among them the Timeout of a lock that is held.
+            is_stage = _STAGE.fullmatch(stage.name) and not stage.is_symlink()
+            if is_stage and {entry.name for entry in stage.iterdir()} == {_LOCK, _WORK}:
+                with filelock.FileLock(stage / _LOCK, blocking=False):
+                    shutil.rmtree(stage / _WORK)
+                shutil.rmtree(stage)
 
 
 def publish(moves: Mapping[Path, Path]) -> None:
