@@ -22,6 +22,7 @@ from ft_cli.collection import without_collection
 from ft_cli.options import as_json, takes_config
 from ft_cli.terminal import err, out, plain, show_logs
 from ft_recipes import InputError, RunError
+from ft_recipes.credentials import masked_text
 
 
 def exit_status(error: BaseException) -> int | None:
@@ -41,7 +42,7 @@ class _Commands(click.Group):
             status = exit_status(error)
             if status is None:
                 raise
-            err.print(f"Error: {plain(error)}", style="red")
+            err.print(f"Error: {plain(masked_text(str(error)))}", style="red")
             ctx.exit(status)
 
 

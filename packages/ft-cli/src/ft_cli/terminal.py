@@ -5,6 +5,8 @@ import re
 
 from rich.console import Console
 
+from ft_recipes.credentials import masked_text
+
 
 class _Commentary(Console):
     def on_broken_pipe(self) -> None:
@@ -27,7 +29,8 @@ class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         warns = record.levelno >= logging.WARNING
         err.print(
-            ("Warning: " if warns else "") + plain(record.getMessage()), style="yellow" if warns else None
+            ("Warning: " if warns else "") + plain(masked_text(record.getMessage())),
+            style="yellow" if warns else None,
         )
 
 

@@ -13,10 +13,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
-from ft_recipes.config import Config
+from ft_recipes.config import Config, yaml_text
+from ft_recipes.config.loading import as_yaml
+from ft_recipes.credentials import MASK, is_masked, masked, masked_text
 from ft_recipes.errors import InputError
 from ft_recipes.paths import user_path
 from ft_recipes.results.records import flattened, read_object
+from ft_recipes.sharing import shareable
 from ft_recipes.storage import atomic
 
 logger = logging.getLogger(__name__)
@@ -90,8 +93,15 @@ class _WeightsAndBiases:
             config=start.settings,
             resume="allow" if start.earlier_id else None,
             reinit="create_new",
-            # It would otherwise replace sys.stdout and sys.stderr, under the progress bar.
-            settings=wandb.Settings(console="off"),
+            settings=wandb.Settings(
+                # It would otherwise replace sys.stdout and sys.stderr, under the progress bar.
+                console="off",
+                # These send the command line, local folders and the address of a git remote.
+                x_disable_meta=True,
+                x_save_requirements=False,
+                disable_git=True,
+                disable_code=True,
+            ),
             **options,
         )
         # Its own step counter cannot go back to a checkpoint.
@@ -178,7 +188,25 @@ def _chosen(config: Config) -> dict[str, dict[str, Any]]:
             known = ", ".join(_SERVICES[name].options)
             raise InputError(f"metric_logger: {name} has no option {unknown[0]}. It has {known}.")
         chosen[name] = {key: value for key, value in options.items() if value is not None}
+        for key, value in options.items():
+            if key == "tracking_uri" and is_masked(value):
+                chosen[name][key] = _with_login(value)
     return chosen
+
+
+def _with_login(address: str) -> str:
+    """The address to use for one that a run's config.yaml has without its secrets."""
+    if masked(whole := os.environ.get("MLFLOW_TRACKING_URI", "")) == address:
+        return whole
+    bare = address.replace(f"{MASK}@", "", 1)
+    takes_variables = address.startswith("http") and not is_masked(bare)
+    if takes_variables and any(os.environ.get(f"MLFLOW_TRACKING_{kind}") for kind in ("PASSWORD", "TOKEN")):
+        return bare
+    others = ", or MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN"
+    raise InputError(
+        f"metric_logger: tracking_uri={address} was stored without its password or token. Set the environment "
+        f"variable MLFLOW_TRACKING_URI to the whole address{others if takes_variables else ''}."
+    )
 
 
 class Loggers:
@@ -191,8 +219,10 @@ class Loggers:
         self._summary: dict[str, float] | None = None
 
     def __enter__(self) -> "Loggers":
-        # A tracking address may hold a password.
-        settings = flattened(self._config.model_dump(exclude={"metric_logger"}))
+        stored = yaml_text.parse(as_yaml(self._config), "the config") if self._chosen else {}
+        settings = shareable(
+            flattened({key: stored[key] for key in stored if key != "metric_logger"}), stored
+        )
         path, ids = self._run / _IDS_FILE, {}
         with contextlib.suppress(InputError, OSError):
             if self._first_step > 1:
@@ -238,7 +268,10 @@ class Loggers:
             yield
         # A library that asks for a login may exit when there is nobody to answer.
         except (Exception, SystemExit) as error:
-            logger.warning("The %s logger failed and is off (%s). metrics.jsonl has every step.", name, error)
+            cause = masked_text(
+                str(error), *self._chosen[name].values(), os.environ.get("MLFLOW_TRACKING_URI")
+            )
+            logger.warning("The %s logger failed and is off (%s). metrics.jsonl has every step.", name, cause)
             if service := self._open.pop(name, None):
                 with contextlib.suppress(Exception):
                     service.close({}, failed=True)

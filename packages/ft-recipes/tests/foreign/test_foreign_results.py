@@ -51,6 +51,7 @@ def test_an_image_is_shown_as_in_training(train, toy, image_rows, pictures):
     speaker = Speaker(find_result(run.folder))
     prompt = speaker.image_prompt([{"role": "user", "content": "Which?"}], pictures[:1])
     assert speaker.tokenizer.decode(prompt) == sample["prompt"]
+    assert sample["images"] == [pictures[0].name]
     text = "".join(speaker.reply(prompt, Sampling(4), pictures[:1]))
     assert text
     assert sample["after"]["text"].startswith(text.rstrip("\ufffd"))

@@ -11,6 +11,7 @@ import pytest
 
 from ft_recipes import InputError
 from ft_recipes.profiling import compare, labels, read_profile
+from ft_recipes.profiling.folder import ProfileFolder
 from ft_recipes.profiling.page import as_html
 from ft_recipes.profiling.plot import plot
 from ft_recipes.profiling.tables import as_csv, as_markdown, tables
@@ -129,3 +130,12 @@ def test_another_file_is_refused(tmp_path, text, message):
     (tmp_path / "earlier.json").write_text(text)
     with pytest.raises(InputError, match=message):
         read_profile(tmp_path / "earlier.json")
+
+
+def test_the_shared_views_name_no_local_folder(made_up_row, made_up_profile, tmp_path):
+    failed = made_up_row("b", 1, 100, status="failed", reason="/srv/private/rows.jsonl cannot be read.")
+    ProfileFolder(tmp_path).write(made_up_profile([made_up_row("a", 1, 100), failed], model="/srv/private/m"))
+    for suffix in ("html", "md", "csv"):
+        text = (tmp_path / f"profile.{suffix}").read_text(encoding="utf-8")
+        assert "rows.jsonl cannot be read" in text
+        assert "private" not in text

@@ -1,6 +1,7 @@
 """Combinations of keys that cannot take effect, whatever the machine."""
 
 from ft_recipes.config.schema import Config
+from ft_recipes.credentials import is_masked
 from ft_recipes.errors import InputError
 from ft_recipes.recipes import Recipe
 
@@ -104,6 +105,13 @@ def check_rules(recipe: Recipe, config: Config) -> None:
         (
             config.resume_from_checkpoint and config.overwrite,
             "overwrite would remove the checkpoints that resume_from_checkpoint needs. Keep one of them.",
+        ),
+        *(
+            (
+                is_masked(value),
+                f"options.{key}={value} was stored without its password or token. Give the whole address again.",
+            )
+            for key, value in (config.options or {}).items()
         ),
     ]
     if broken := [message for fails, message in rules if fails]:

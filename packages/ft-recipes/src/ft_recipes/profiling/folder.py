@@ -12,6 +12,7 @@ import filelock
 from ft_recipes.errors import InputError, RunError
 from ft_recipes.profiling.report import FILE_NAME, Profile, differing_conditions, read_profile
 from ft_recipes.profiling.tables import as_csv, as_markdown
+from ft_recipes.sharing import shareable
 from ft_recipes.storage import atomic
 from ft_recipes.storage.run_folder import new_run_path
 
@@ -96,5 +97,7 @@ class ProfileFolder:
             return
         atomic.write_text(self.path / FILE_NAME, text)
         self._written = text
+        # These three get shared, and profile.json keeps the paths that a rerun compares.
+        shown = Profile.model_validate(shareable(profile.model_dump(), profile.conditions))
         for suffix, render in (("csv", as_csv), ("md", as_markdown), ("html", as_html)):
-            atomic.write_text(self.path / f"profile.{suffix}", render(profile))
+            atomic.write_text(self.path / f"profile.{suffix}", render(shown))

@@ -63,7 +63,8 @@ class Sampler:
             earlier = read_object(path).get("samples", [])
             note, samples = self._obstacle(), []
             if not note:
-                samples = [self._answered(question, model, stage, earlier) for question in self._questions()]
+                known = itertools.chain(earlier, itertools.repeat({}))
+                samples = [self._answered(each, model, stage, next(known)) for each in self._questions()]
             if not (note or samples):
                 note = f"No held-out prompt has at most {_LONGEST_PROMPT} tokens. {_INSTEAD}"
             stored = {"format_version": FORMAT_VERSION, "note": note, "samples": samples}
@@ -101,12 +102,13 @@ class Sampler:
                 return
 
     def _answered(
-        self, question: Question, model: nn.Module, stage: str, earlier: list[dict[str, Any]]
+        self, question: Question, model: nn.Module, stage: str, earlier: dict[str, Any]
     ) -> dict[str, Any]:
         prompt, answer, images = question
-        asked = {"prompt": self.tokenizer.decode(prompt), "images": list(map(str, images))}
+        asked = {"prompt": self.tokenizer.decode(prompt), "images": [image.name for image in images]}
         # The held-out data may have changed before a resume.
-        known = next((sample for sample in earlier if asked.items() <= sample.items()), {})
+        names = [Path(image).name for image in earlier.get("images", [])]
+        known = earlier if asked == {"prompt": earlier.get("prompt"), "images": names} else {}
         tokens, started, allowed = [], time.monotonic(), 0.0
         cut = False
         stops = self.tokenizer.stop_ids

@@ -6,6 +6,7 @@ from pathlib import Path
 from ft_recipes.config import yaml_text
 from ft_recipes.results.records import flattened
 from ft_recipes.results.result import Result
+from ft_recipes.sharing import shareable
 
 _HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
 _SETTINGS = re.compile(
@@ -31,6 +32,7 @@ def model_card(result: Result, name: str, origin: str) -> str:
         "Held-out loss after": _rounded(summary.get("val_loss")),
         **{key: value for key, value in settings.items() if _SETTINGS.fullmatch(key)},
     }
+    facts = shareable(facts, result.settings)
     rows = "".join(f"| {key} | {_code(value)} |\n" for key, value in facts.items() if value is not None)
     return (
         f"---\n{yaml_text.dump(header)}---\n\n# {_code(name)}\n\n{origin} "
