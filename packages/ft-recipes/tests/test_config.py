@@ -92,7 +92,7 @@ def test_a_file_that_spells_out_the_defaults_is_accepted(file):
         ("fsdp.sharding=full", "Use lora-distributed"),
         ("teacher=big", "would ignore teacher"),
         ("memory_budget=12", "with its unit"),
-        ("optimizer.lr=", "optimizer.lr=None: should be a valid number"),
+        ("optimizer.weight_decay=", "optimizer.weight_decay=None: should be a valid number"),
         ("lora=null", "Use full-single"),
         ("run_val_every_n_steps=5", "nothing to validate on"),
         ("resume_from_checkpoint=true", "Set output_dir"),

@@ -8,7 +8,7 @@ import os
 import pytest
 
 import ft_models
-from ft_recipes import InputError, loggers
+from ft_recipes import InputError, Run, load_config, loggers
 
 _OFFLINE = {
     "DO_NOT_TRACK": "true",
@@ -68,6 +68,8 @@ def test_mlflow(broken_and_resumed, tmp_path):
     losses = {metric.step: metric.value for metric in client.get_metric_history(found.info.run_id, "loss")}
     assert losses == dict(zip(run.column("step"), run.column("loss"), strict=True))
     assert (found.info.status, found.data.params["optimizer.lr"]) == ("FINISHED", "0.01")
+    assert found.data.params["dataset.path"] == "rows.jsonl"
+    assert str(tmp_path.parent) not in repr(found.data)
     assert found.data.metrics["summary/val_loss"] == run.summary["val_loss"]
 
 
@@ -94,8 +96,9 @@ def wandb_records(file):
             whole = b""
 
 
-def test_wandb(broken_and_resumed):
+def test_wandb(broken_and_resumed, tmp_path, monkeypatch):
     wandb = pytest.importorskip("wandb")
+    monkeypatch.delenv("WANDB_X_DISABLE_META")
     try:
         run = broken_and_resumed("{name: wandb, project: demo}")
     finally:
@@ -115,6 +118,8 @@ def test_wandb(broken_and_resumed):
         (record.run.project, record.run.run_id) for record in records if record.HasField("run")
     }
     assert project == "demo"
+    assert not [record for record in records if str(tmp_path.parent) in str(record)]
+    assert not list(run.folder.glob("wandb/offline-run-*/files/*"))
 
 
 @pytest.mark.parametrize("method", ["__init__", "log", "close"])
@@ -148,3 +153,39 @@ def test_a_logger_that_cannot_work_is_refused_before_loading(train, tmp_path, mo
     with pytest.raises(InputError, match=words):
         train(f"metric_logger={value}", folder=tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+@pytest.fixture
+def tracker(monkeypatch):
+    """Stands in for MLflow's server, which fails quoting the password. Returns the addresses asked for."""
+    pytest.importorskip("mlflow")
+    addresses = []
+
+    def refuse(self, start, tracking_uri):
+        addresses.append(tracking_uri)
+        raise ConnectionError(
+            f"{tracking_uri} does not know the password s3cret" * ("s3cret" in tracking_uri)
+        )
+
+    monkeypatch.setattr(loggers._MLflow, "__init__", refuse)
+    return addresses
+
+
+def test_a_password_is_used_but_never_written_and_a_resume_asks_for_it(train, tracker, monkeypatch, caplog):
+    address = "https://me:s3cret@tracker.invalid/runs"
+    run = train(f"metric_logger={{name: mlflow, tracking_uri: '{address}'}}")
+    assert "logger failed" in caplog.text
+    assert "s3cret" not in caplog.text
+
+    def resume(epochs):
+        keys = ["resume_from_checkpoint=true", f"epochs={epochs}"]
+        list(Run("lora-single", load_config("lora-single", run.folder / "config.yaml", keys)).train())
+
+    with pytest.raises(InputError, match=r"MLFLOW_TRACKING_URI.*MLFLOW_TRACKING_PASSWORD"):
+        resume(2)
+    monkeypatch.setenv("MLFLOW_TRACKING_PASSWORD", "s3cret")
+    resume(2)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", address)
+    resume(3)
+    assert tracker == [address, "https://tracker.invalid/runs", address]
+    assert not [file for file in run.folder.rglob("*") if file.is_file() and b"s3cret" in file.read_bytes()]

@@ -309,16 +309,6 @@ def test_dpo_leaves_out_the_models_own_dropout(run, tiny_model, tmp_path, lora):
     assert with_dropout.column("loss") == pytest.approx(run("dpo", *settings).column("loss"), rel=1e-3)
 
 
-def test_dpo_of_all_weights_warns_of_the_default_learning_rate(base_settings, keys, caplog):
-    def warns(*settings):
-        caplog.clear()
-        config = ft_recipes.load_config("dpo-single", None, [base_settings[0], *keys("dpo"), *settings])
-        ft_recipes.Run("dpo-single", config)
-        return "suits adapters" in caplog.text
-
-    assert [warns("lora=null"), warns("lora=null", "optimizer.lr=3e-4"), warns()] == [True, False, False]
-
-
 def test_with_adapters_the_reference_stays_the_base_model(run, rows_of, tiny_model):
     finished = run("dpo", "lora.dora=true")
     base, tuned = ft_models.load_model(tiny_model()), ft_models.load_model(tiny_model())

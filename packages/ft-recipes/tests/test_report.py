@@ -187,5 +187,5 @@ def test_a_tracking_address_is_shown_without_its_password(tmp_path):
     (tmp_path / "config.yaml").write_text(f"metric_logger: [{{name: mlflow, tracking_uri: '{address}'}}]")
     (tmp_path / "metrics.jsonl").touch()
     report.save_report(tmp_path)
-    assert "postgresql://tracker/runs" in page_of(tmp_path).text
+    assert "postgresql://***@tracker/runs" in page_of(tmp_path).text
     assert "cret" not in page_of(tmp_path).text

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import shlex
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -25,6 +26,7 @@ def show_opening(run: "Overview") -> None:
         "Trainable": f"{run.trainable_parameters:,} of {run.parameters:,} parameters",
         "Data": f"{run.rows:,} rows, {run.tokens:,} tokens, {run.target_tokens:,} of them targets{held_out}",
         "Steps": f"{run.steps:,} of up to {run.rows_per_step:,} rows",
+        "Optimizer": f"{plain(run.optimizer)}, learning rate {run.lr:g}",
         "Device": ", ".join(
             [run.device + processes, f"{run.dtype} weights", f"{run.compute_dtype} compute", *run.techniques]
         ),
@@ -73,6 +75,8 @@ def _speed(tokens_per_s: float, peak_bytes: int, separator: str) -> str:
 
 
 def show_close(summary: dict[str, Any]) -> None:
+    from ft_recipes.results.report import held_out_samples
+
     speed = _speed(summary["tokens_per_s"], summary["peak_memory_bytes"], ", ")
     early = ", then stopped early" if summary["stopped_early"] else ""
     out.print(
@@ -90,7 +94,18 @@ def show_close(summary: dict[str, Any]) -> None:
         else ""
     )
     out.print(f"Result: {plain(summary['result'])}{best}")
+    if summary.get("best_checkpoint") and summary["best_step"] != summary["result_step"]:
+        checkpoint = plain(shlex.quote(summary["best_checkpoint"]))
+        out.print(
+            f"Best: step {summary['best_step']:,}, with a held-out loss of {summary['best_val_loss']:.4f}. "
+            f"To use it: ft export {checkpoint} --format hf --output best-model"
+        )
     if summary.get("quantized"):
         out.print(f"Quantised: {plain(summary['quantized'])}")
     if (report := Path(summary["result"]).with_name("report.html")).exists():
         out.print(f"Report: {plain(report)}")
+        if count := held_out_samples(report.parent):
+            out.print(
+                f"It and samples.json quote {count} of the held-out rows. To leave them out, run with "
+                f"report_samples=0, or delete samples.json and run: ft report {plain(shlex.quote(str(report.parent)))}"
+            )

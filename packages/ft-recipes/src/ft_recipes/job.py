@@ -13,6 +13,7 @@ import ft_models
 from ft_recipes.added_tokens import starting_weights
 from ft_recipes.assembly import Assembly
 from ft_recipes.config import Config
+from ft_recipes.config.rates import with_rate
 from ft_recipes.config.rules import check_rules
 from ft_recipes.data import Dataset
 from ft_recipes.draft import Draft
@@ -60,6 +61,7 @@ class Job:
     ) -> "Job":
         recipe = find_recipe(name)
         check_rules(recipe, config)
+        config = with_rate(recipe, config)
         check_loggers(config)
         placement = _place(name, config, place)
         optimizer = choose_optimizer(config, placement.device)

@@ -83,6 +83,8 @@ def choose_device(name: str) -> torch.device:
 def optimizer_choice(config: Config) -> ft_memory.OptimizerChoice:
     options = config.optimizer.model_dump()
     name = options.pop("name")
+    if options["lr"] is None:  # Only a run needs the recipe's rate. A plan or a check does without.
+        del options["lr"]
     try:
         choice = ft_memory.OptimizerChoice(name, **options)
     except ValueError as error:

@@ -23,6 +23,9 @@ class Overview:
     dtype: str
     compute_dtype: str
     techniques: tuple[str, ...]
+    optimizer: str
+    lr: float
+    """The peak of the schedule."""
 
 
 def describe(job: Job) -> Overview:
@@ -47,6 +50,7 @@ def describe(job: Job) -> Overview:
         "optimizer in backward": mechanics.optimizer_in_bwd,
         "streamed weights": mechanics.stream_weights,
     }
+    assert config.optimizer.lr is not None
     return Overview(
         model=config.model,
         parameters=sum(
@@ -66,4 +70,6 @@ def describe(job: Job) -> Overview:
         dtype=names[mechanics.dtype],
         compute_dtype=names[mechanics.compute_dtype],
         techniques=tuple(name for name, used in techniques.items() if used),
+        optimizer=config.optimizer.name,
+        lr=config.optimizer.lr,
     )

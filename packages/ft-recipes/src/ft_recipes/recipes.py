@@ -35,6 +35,10 @@ class Recipe:
     """Which of teacher, distill, qat, dpo and options it reads. The others are refused."""
     pairs: bool = False
     """Whether its data is pairs of a chosen and a rejected answer."""
+    lora_lr: float = 3e-4
+    """The default `optimizer.lr` for AdamW when only adapters train."""
+    full_lr: float = 2e-5
+    """The same when the model's own weights train."""
 
     @property
     def distributed(self) -> bool:
@@ -71,6 +75,8 @@ _METHODS = (
         lora_optional=True,
         keys=("dpo",),
         pairs=True,
+        lora_lr=5e-5,
+        full_lr=1e-6,
     ),
 )
 RECIPES = {

@@ -20,7 +20,7 @@ from ft_recipes.loop import Loop, StepRecord
 from ft_recipes.mechanics import (
     Mechanics,
 )
-from ft_recipes.outcome import restore_best, summarise
+from ft_recipes.outcome import best_of, restore_best, summarise, warn_if_worse
 from ft_recipes.overview import Overview, describe
 from ft_recipes.paths import user_path
 from ft_recipes.placement import Placer
@@ -33,6 +33,7 @@ from ft_recipes.storage.checkpoint import Checkpoint, Progress, newest_whole
 from ft_recipes.storage.export import export
 from ft_recipes.storage.run_folder import RunFolder, new_run_path
 from ft_recipes.storage.saver import Saver
+from ft_recipes.warning_log import WarningLog
 
 logger = logging.getLogger(__name__)
 
@@ -59,8 +60,10 @@ class Run:
         reshape: Callable[[Dataset], Dataset] | None = None,
     ) -> None:
         self._recipe = find_recipe(recipe).name
-        self._job = Job.of(recipe, config, place, progress, reshape)
-        self._config, self._placement = config, self._job.placement
+        self._warnings = WarningLog(list(config.warnings))
+        with self._warnings.listening():
+            self._job = Job.of(recipe, config, place, progress, reshape)
+        self._config, self._placement = self._job.config, self._job.placement
         self._loop: Loop | None = None
         self._started = False
         self.overview: Overview = describe(self._job)
@@ -82,6 +85,7 @@ class Run:
             config, job.inputs, list(map(fingerprint, job.weights)), job.schedule, job.mechanics
         )
         with explained(folder.checkpoints), contextlib.ExitStack() as stack:
+            stack.enter_context(self._warnings.listening())
             stack.callback(folder.release)
             checkpoint = self._enter(folder, settings)
             progress = checkpoint.progress if checkpoint else Progress()
@@ -244,6 +248,8 @@ class Run:
             loop, folder.path
         )
         summary |= summarise(loop, job.inputs, self.overview, records, progress, kept)
+        warn_if_worse(self._recipe, job.config, records, progress, kept)
+        summary |= best_of(folder, progress) | {"warnings": list(self._warnings.messages)}
         if placement.rank == 0:
             folder.write_summary(summary)
             write_report(folder.path)

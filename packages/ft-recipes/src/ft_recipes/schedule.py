@@ -42,6 +42,7 @@ class Schedule:
     def learning_rate(self, step: int) -> float:
         """As in transformers and torchtune: warm-up starts from zero, and decay reaches it after the end."""
         peak, scheduler, done = self._config.optimizer.lr, self._config.lr_scheduler, step - 1
+        assert peak is not None
         if done < scheduler.warmup_steps:
             return peak * done / scheduler.warmup_steps
         progress = (done - scheduler.warmup_steps) / (self.steps - scheduler.warmup_steps)

@@ -10,11 +10,14 @@ from pydantic import ValidationError
 from ft_recipes.config import yaml_text
 from ft_recipes.config.messages import explain
 from ft_recipes.config.migration import keep_stored_split, migrated
+from ft_recipes.config.rates import with_rate
 from ft_recipes.config.rules import check_rules
 from ft_recipes.config.schema import Config, FsdpConfig, OptimizerConfig
+from ft_recipes.credentials import masked
 from ft_recipes.errors import InputError
 from ft_recipes.paths import absolute, user_path
 from ft_recipes.recipes import Recipe, find_recipe, named_configs
+from ft_recipes.warning_log import WarningLog
 
 # Stands for rows of max_seq_len tokens, where a plan is made without data.
 NO_DATA = "(none)"
@@ -47,7 +50,9 @@ def load_config(
         path = _find_file(config)
         settings = read_settings(path)
         _drop_leftovers(settings, found)
-    settings, overrides = translate(recipe, settings, overrides)
+    said = WarningLog()
+    with said.listening():
+        settings, overrides = translate(recipe, settings, overrides)
     typed = [apply_override(settings, override) for override in overrides]
     # A run's own config.yaml repeats that run in a new folder.
     if path is not None and "output_dir" not in typed and _names_own_folder(settings, path):
@@ -62,7 +67,9 @@ def load_config(
     if settings.get("resume_from_checkpoint") and isinstance(folder := settings.get("output_dir"), str):
         stored = user_path(folder) / "config.yaml"
         keep_stored_split(settings, read_settings(stored) if stored.is_file() else {})
-    return _validate(found, settings)
+    loaded = _validate(found, settings)
+    loaded.warnings.extend(said.messages)
+    return loaded
 
 
 def _find_file(config: str | Path) -> Path:
@@ -152,11 +159,11 @@ def _validate(recipe: Recipe, settings: dict[str, Any]) -> Config:
     except ValidationError as error:
         raise InputError(explain(error)) from None
     check_rules(recipe, config)
-    return config
+    return with_rate(recipe, config)
 
 
 def as_yaml(config: Config) -> str:
-    """The config in a form that repeats the run from any working directory."""
+    """The config in a form that repeats the run from any working directory, but with no password or token."""
     settings: dict[str, Any] = config.model_dump() | {"overwrite": False, "resume_from_checkpoint": False}
     for key in ("model", "teacher", "output_dir"):
         settings[key] = settings[key] and absolute(settings[key])
@@ -166,4 +173,4 @@ def as_yaml(config: Config) -> str:
         for dataset in settings[key] if isinstance(settings[key], list) else filter(None, [settings[key]]):
             dataset["path"] = absolute(dataset["path"])
             dataset["image_dir"] = dataset["image_dir"] and absolute(dataset["image_dir"])
-    return yaml_text.dump(settings)
+    return yaml_text.dump(masked(settings))

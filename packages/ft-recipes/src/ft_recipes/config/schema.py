@@ -3,12 +3,13 @@
 import os
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, field_validator
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PrivateAttr, field_validator
 
 from ft_recipes.data import DatasetConfig
 from ft_recipes.data.config import ValSplit
 from ft_recipes.section import Section
 from ft_recipes.sizes import parse_size
+from ft_recipes.warning_log import WarningLog
 
 
 def _not_a_bool(value: Any) -> Any:
@@ -73,7 +74,8 @@ class OptimizerConfig(Section):
     model_config = ConfigDict(extra="allow")
 
     name: str = "adamw"
-    lr: NonNegative = 3e-4
+    # None leaves it to the recipe.
+    lr: NonNegative | None = None
     weight_decay: NonNegative = 0.0
 
 
@@ -179,6 +181,13 @@ class Config(Section):
     metric_logger: Annotated[list[str | dict[str, Any]], BeforeValidator(_as_list)] = Field([])
     report_samples: Natural = 3
     profiler: ProfilerConfig | None = None
+
+    _reading: WarningLog = PrivateAttr(default_factory=WarningLog)
+
+    @property
+    def warnings(self) -> list[str]:
+        """Those that reading the config gave."""
+        return self._reading.messages
 
     @property
     def budget_bytes(self) -> int | None:

@@ -28,12 +28,6 @@ def dpo(setup: Setup) -> Objective:
     settings = setup.config.dpo or DpoConfig()
     if settings.loss == "ipo" and settings.label_smoothing:
         raise InputError("dpo.loss=ipo would ignore dpo.label_smoothing. Remove it, or use dpo.loss=sigmoid.")
-    optimizer = setup.config.optimizer
-    if setup.inputs and not setup.config.lora and "lr" not in optimizer.model_fields_set:
-        logger.warning(
-            "The default optimizer.lr=%g suits adapters. DPO of all weights usually takes about 1e-6.",
-            optimizer.lr,
-        )
     # Its noise, summed over an answer's tokens, would drown the difference from the reference.
     remove_own_dropout(setup.model)
     # A vision model may train whole parts beside its adapters, and those cannot be switched off.

@@ -3,13 +3,13 @@
 import datetime
 import json
 import logging
-import re
 from pathlib import Path
 from typing import Any
 
 from ft_recipes.results import records
 from ft_recipes.results.chart import Point, Series, line_chart
 from ft_recipes.results.html import escape, page, table
+from ft_recipes.sharing import shareable
 from ft_recipes.storage import atomic
 
 logger = logging.getLogger(__name__)
@@ -37,7 +37,8 @@ _STYLE = """
 figcaption { margin-bottom: .5rem; }
 .key { margin-left: 1rem; color: var(--faint); white-space: nowrap; }
 .key i { display: inline-block; width: .7em; height: .7em; border-radius: 50%; margin-right: .35em; }
-.sample + .sample { margin-top: .75rem; }
+.sample + .sample, .warning + .warning { margin-top: .75rem; }
+.warning { border-left: 3px solid var(--series-1); white-space: pre-wrap; }
 .answers { grid-template-columns: repeat(auto-fit, minmax(14rem, 1fr)); margin-top: .75rem; }
 .answers > div { border-left: 3px solid var(--rule); padding-left: .7rem; }
 .answers > .after { border-color: var(--series-0); }
@@ -68,13 +69,21 @@ def save_report(run: Path) -> Path:
     return path
 
 
+def held_out_samples(run: Path) -> int:
+    """How many held-out rows the report quotes."""
+    return len(records.read_object(run / SAMPLES_FILE).get("samples", []))
+
+
 def _render(run: Path) -> str:
     settings, steps = records.read_settings(run), records.read_steps(run)
     summary, name = records.read_object(run / "summary.json"), run.resolve().name
+    settings, summary = shareable([settings, summary], settings)
+    warnings = summary.pop("warnings", [])
     about = f"{summary.get('recipe', 'An unfinished run')} on {settings.get('model')}"
     sections = [
         f'<h1>{escape(name)}</h1><div class="faint">{escape(about)}</div>',
         _tiles(summary, steps),
+        _warnings(warnings),
         f'<h2>Curves by step</h2><div class="charts">{_charts(summary, steps)}</div>',
         f"<h2>Held-out samples</h2>{_samples(run)}",
         f'<h2>Settings and machine</h2><div class="columns">{_facts(settings)}{_facts(summary)}</div>',
@@ -112,6 +121,11 @@ def _tiles(summary: dict[str, Any], steps: list[dict[str, Any]]) -> str:
         for label, value, note in tiles
     )
     return f'<div class="tiles">{"".join(cards)}</div>'
+
+
+def _warnings(warnings: list[str]) -> str:
+    cards = "".join(f'<div class="card warning">{escape(warning)}</div>' for warning in warnings)
+    return cards and f"<h2>Warnings</h2>{cards}"
 
 
 def _charts(summary: dict[str, Any], steps: list[dict[str, Any]]) -> str:
@@ -170,8 +184,8 @@ def _facts(facts: dict[str, Any]) -> str:
     def shown(key: str, value: Any) -> str:
         if key.endswith("_bytes") and isinstance(value, int):
             return f"{value:,} ({value / _GIB:.2f} GiB)"
-        if key.endswith(".tracking_uri"):  # Reports get shared, and the address may hold a password.
-            return re.sub(r"(?<=://).*@|\?.*", "", str(value))
+        if key.endswith(".log_dir"):  # It is stored as it was typed, which may be relative.
+            return Path(str(value)).name
         if isinstance(value, float):
             return f"{value:.6g}"
         return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)

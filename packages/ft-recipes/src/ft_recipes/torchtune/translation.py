@@ -102,7 +102,8 @@ def translate_tree(
 def _apply_their_defaults(config: Keys, settings: dict[str, Any], replaced: Collection[str]) -> None:
     settings.setdefault("lr_scheduler", {}).setdefault("name", "constant")
     if "name" in (optimizer := settings.get("optimizer", {})):
-        optimizer.setdefault("lr", 1e-3)
+        if "lr" not in optimizer and "optimizer.lr" not in replaced:
+            config.differs("optimizer.lr", "without one, the rate is the recipe's default and not torch's")
         optimizer.setdefault("weight_decay", 0.01 if "adamw" in str(optimizer["name"]).lower() else 0.0)
     if settings.get("device") == "cuda" and "device" not in replaced:
         settings["device"] = "auto"

@@ -1,4 +1,3 @@
 # All weights of a gated model. For full-single or full-distributed; add dataset.path.
 model: google/gemma-3-1b-it
-optimizer: {lr: 2e-5}
 lora: null

@@ -1,4 +1,3 @@
 # All weights of a gated model. For full-distributed; add dataset.path.
 model: meta-llama/Llama-2-7b-chat-hf
-optimizer: {lr: 2e-5}
 lora: null

@@ -1,4 +1,3 @@
 # All weights of a gated model. For full-distributed; add dataset.path.
 model: meta-llama/Meta-Llama-3-8B-Instruct
-optimizer: {lr: 2e-5}
 lora: null

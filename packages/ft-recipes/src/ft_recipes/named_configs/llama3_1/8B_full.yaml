@@ -1,5 +1,4 @@
 # All weights of a gated 8B model. For full-distributed; add dataset.path.
 model: meta-llama/Llama-3.1-8B-Instruct
-optimizer: {lr: 2e-5}
 enable_activation_checkpointing: true
 lora: null

@@ -1,4 +1,3 @@
 # All weights of a model. For full-single or full-distributed; add dataset.path.
 model: microsoft/Phi-3-mini-4k-instruct
-optimizer: {lr: 2e-5}
 lora: null

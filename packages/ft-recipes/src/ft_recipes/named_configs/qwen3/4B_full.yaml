@@ -1,4 +1,3 @@
 # All weights of a model. For full-single or full-distributed; add dataset.path.
 model: Qwen/Qwen3-4B
-optimizer: {lr: 2e-5}
 lora: null

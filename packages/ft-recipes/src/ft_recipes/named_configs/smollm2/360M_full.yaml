@@ -1,4 +1,3 @@
 # All weights of a model. For full-single or full-distributed; add dataset.path.
 model: HuggingFaceTB/SmolLM2-360M-Instruct
-optimizer: {lr: 1e-4}
 lora: null

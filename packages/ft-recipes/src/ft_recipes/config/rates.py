@@ -1,0 +1,42 @@
+"""The learning rate of a run whose config names none."""
+
+import contextlib
+
+from ft_recipes.config import yaml_text
+from ft_recipes.config.schema import Config, OptimizerConfig
+from ft_recipes.errors import InputError
+from ft_recipes.paths import user_path
+from ft_recipes.recipes import Recipe
+
+# Adam moves every weight by about the rate. SGD moves it by the rate times its gradient, which is small.
+_SGD_FACTOR = 100
+
+
+def default_rate(recipe: Recipe, config: Config) -> float:
+    # A run has one rate, and the adapters' would damage a part that trains in full beside them.
+    whole_parts = config.vision is not None and "full" in config.vision.model_dump().values()
+    rate = recipe.lora_lr if config.lora and not whole_parts else recipe.full_lr
+    if config.optimizer.name.rpartition(".")[2].lower() == "sgd":
+        return float(f"{rate * _SGD_FACTOR:g}")
+    return rate
+
+
+def with_rate(recipe: Recipe, config: Config) -> Config:
+    """With `optimizer.lr` spelt out: the one given, that of the run being resumed, or the recipe's."""
+    if config.optimizer.lr is not None:
+        return config
+    earlier = _earlier_rate(config)
+    rate = default_rate(recipe, config) if earlier is None else earlier
+    return config.model_copy(update={"optimizer": config.optimizer.model_copy(update={"lr": rate})})
+
+
+def _earlier_rate(config: Config) -> float | None:
+    if not (config.resume_from_checkpoint and config.output_dir):
+        return None
+    run = user_path(config.output_dir)
+    # Whatever is wrong with the folder, the resume itself will say so.
+    with contextlib.suppress(InputError, OSError, ValueError, LookupError, TypeError):
+        if any(run.glob("checkpoints/step-*[0-9]")):
+            stored = yaml_text.parse((run / "config.yaml").read_bytes(), "config.yaml")
+            return OptimizerConfig.model_validate(stored["optimizer"]).lr
+    return None

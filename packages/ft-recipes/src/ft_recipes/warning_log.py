@@ -1,0 +1,48 @@
+"""Keeping the warnings of ft's loggers, which would otherwise scroll away."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from ft_recipes.credentials import masked_text
+
+_PACKAGES = ("ft_distributed", "ft_memory", "ft_models", "ft_peft", "ft_recipes")
+
+
+@dataclass
+class WarningLog:
+    # Not compared, so that configs with the same settings are equal whatever was said while reading them.
+    messages: list[str] = field(default_factory=list, compare=False)
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        """Add each new warning once. It is still shown wherever it would have been."""
+        handler = _Keeper(self.messages)
+        for package in _PACKAGES:
+            logging.getLogger(package).addHandler(handler)
+        try:
+            yield
+        finally:
+            for package in _PACKAGES:
+                logging.getLogger(package).removeHandler(handler)
+
+
+class _Keeper(logging.Handler):
+    def __init__(self, messages: list[str]) -> None:
+        super().__init__(logging.WARNING)
+        self._messages = messages
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (message := masked_text(record.getMessage())) not in self._messages:
+            self._messages.append(message)
+        # Python prints a warning by itself only if no handler gets it, and this one must not count.
+        handlers = list(_handlers_of(logging.getLogger(record.name)))
+        if logging.lastResort and handlers[0] is self and all(isinstance(h, _Keeper) for h in handlers):
+            logging.lastResort.handle(record)
+
+
+def _handlers_of(logger: logging.Logger) -> Iterator[logging.Handler]:
+    yield from logger.handlers
+    if logger.propagate and logger.parent:
+        yield from _handlers_of(logger.parent)
