@@ -10,6 +10,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from ft_recipes.storage.checkpoint import Checkpoint
+from ft_recipes.storage.own_files import is_own
+
 # A step with this duration was not run again.
 KEPT = 12345.0
 RESUME = "resume_from_checkpoint=true"
@@ -28,7 +31,12 @@ CASES = {
     "rank-1": ("lora", True, ["lora.rank=1"], ["optimizer_in_bwd=true"]),
     "in-backward": ("full", True, [], ["optimizer_in_bwd=true", "selective_checkpointing=true"]),
     "grad_op": ("full", False, ["clip_grad_norm=0.5"], ["fsdp.sharding=grad_op"]),
-    "none": ("full", True, ["clip_grad_norm=0.5"], ["fsdp.sharding=none"]),
+    "none": (
+        "full",
+        True,
+        ["clip_grad_norm=0.5"],
+        ["fsdp.sharding=none", "save_every_n_minutes=1e-9", "keep_last_n_checkpoints=9"],
+    ),
     "cpu_offload": ("full", True, [], ["fsdp.cpu_offload=true"]),
     "bf16-lora": ("lora", True, ["dtype=bf16", "compute_dtype=fp32"], []),
 }
@@ -156,6 +164,15 @@ def compare(single):
         return assert_same_but_for_rounding(run, single(case), single(case, "max_steps=1").weights)
 
     return check
+
+
+def test_processes_save_by_time_together_and_their_checkpoint_reads_whole(sharded, finished):
+    assert (sharded(3, "none") / "none/checkpoints/step-1").exists()
+    run = finished(sharded(3, "grad_op") / "grad_op")
+    checkpoint = Checkpoint.open(run.folder / "checkpoints/step-4")
+
+    assert checkpoint.is_intact() and all(map(is_own, checkpoint.path.iterdir()))
+    torch.testing.assert_close({name: read() for name, read in checkpoint.weights().items()}, run.weights)
 
 
 @on_any_processes(CASES | ROUNDED)

@@ -238,22 +238,28 @@ def test_rows_beyond_the_limit_are_counted_and_give_no_nan(train, tmp_path):
     assert all(map(math.isfinite, run.column("loss")))
 
 
-def test_untrained_chat_tokens_get_a_warning(train, tiny_model, tmp_path, caplog):
-    train()
-    assert "never to have been trained" not in caplog.text
+def test_the_rows_of_a_chat_token_that_was_never_trained_train_too(train, tiny_model, tmp_path):
+    assert not any("token" in name for name in train().weights)
     folder = shutil.copytree(tiny_model(), tmp_path / "base")
     tensors = load_file(folder / "model.safetensors")
-    tensors["model.embed_tokens.weight"][258] = tensors["model.embed_tokens.weight"][260]
+    table = tensors["model.embed_tokens.weight"]
+    table[258] = table[260]
     save_file(tensors, folder / "model.safetensors")
-    train(f"model={folder}")
-    assert "uses <|im_end|>, which" in caplog.text
+
+    run = train(f"model={folder}")
+    train(f"model={folder}", "epochs=2", "resume_from_checkpoint=true", folder=run.folder)
+
+    merged = peft.AutoPeftModelForCausalLM.from_pretrained(run.folder / "adapter").merge_and_unload()
+    changed = (merged.get_input_embeddings().weight != table).any(1)
+    assert changed.nonzero().flatten().tolist() == [258]
 
 
-def test_the_real_instruct_model_gets_no_such_warning(smollm, base_settings, caplog):
+def test_the_real_instruct_model_has_no_such_token(smollm, base_settings, caplog):
+    caplog.set_level("INFO", "ft_recipes")
     ft_recipes.Run(
         "lora-single", ft_recipes.load_config("lora-single", None, [*base_settings, f"model={smollm}"])
     )
-    assert "never to have been trained" not in caplog.text
+    assert "never trained" not in caplog.text
 
 
 @pytest.mark.parametrize(

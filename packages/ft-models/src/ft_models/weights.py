@@ -102,6 +102,11 @@ class Weights:
         return [] if kept_shape else self._files
 
     @property
+    def stored_files(self) -> list[Path]:
+        """Every file that the weights are read from."""
+        return self._files
+
+    @property
     def dtype(self) -> torch.dtype:
         """What the largest tensor is stored in, which config.json does not always tell truly."""
         entries = (self._first_entry(source) for source in self._sources.values())

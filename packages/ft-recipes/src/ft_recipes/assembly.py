@@ -38,9 +38,9 @@ class Assembly:
         most_frozen_blocks: int | None = None,
     ) -> "Assembly":
         size = architecture.vocab_size
-        added = list(
-            inputs.tokenizer.added_tokens if inputs else range(size - len(config.added_tokens), size)
-        )
+        added = list(range(size - len(config.added_tokens), size))
+        if inputs:
+            added = [*inputs.tokenizer.added_tokens, *inputs.untrained_ids]
         model = build_trainable(architecture, config, dtype, added)
         setup = Setup(config, inputs, model, placement, schedule, most_blocks=most_frozen_blocks)
         return cls(setup, recipe.load()(setup))

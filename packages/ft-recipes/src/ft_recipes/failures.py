@@ -12,7 +12,7 @@ from types import FrameType
 import torch
 
 from ft_recipes.errors import RunError
-from ft_recipes.storage.checkpoint import Checkpoint, newest_first
+from ft_recipes.storage.checkpoint import newest
 
 logger = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ def _says(error: Exception, phrases: tuple[str, ...]) -> bool:
 
 
 def _way_back(checkpoints: Path) -> str:
-    whole = next(filter(None, map(Checkpoint.open, newest_first(checkpoints))), None)
+    whole = newest(checkpoints)
     if whole is None:
         return "No checkpoint had been saved yet."
     return f"To continue from {whole.path}, add output_dir={checkpoints.parent} resume_from_checkpoint=true."

@@ -4,15 +4,16 @@ import json
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-import xxhash
 
 import ft_models
 from ft_recipes import vision
 from ft_recipes.added_tokens import with_room
 from ft_recipes.config import Config
 from ft_recipes.data import Dataset, load_data
+from ft_recipes.data.dataset import parts_of
 from ft_recipes.data.held_out import like_training
 from ft_recipes.errors import InputError
 
@@ -29,6 +30,13 @@ class Inputs:
     tokenizer: ft_models.Tokenizer
     train: Dataset
     val: Dataset | None
+    untrained_ids: tuple[int, ...] = ()
+    """Tokens that the base model never learnt. Adapters alone cannot teach them, so their rows train too."""
+
+    def about(self) -> dict[str, Any]:
+        """What is needed to prompt the trained model."""
+        formats = sorted({kind for part in parts_of(self.train) for kind in part.store.report["formats"]})
+        return {"formats": formats, "chat_template_kwargs": self.tokenizer.template_kwargs}
 
 
 def read_architecture(config: Config) -> ft_models.Architecture:
@@ -37,18 +45,20 @@ def read_architecture(config: Config) -> ft_models.Architecture:
     )
 
 
-def read_inputs(
-    config: Config, progress: Callable[[int], None] | None = None, *, pairs: bool = False
-) -> Inputs:
-    """Downloads no weights. `progress` gets the number of rows tokenised so far."""
-    folder = ft_models.model_folder(config.model, weights=False)
-    architecture = read_architecture(config)
-    tokenizer = ft_models.load_tokenizer(
-        folder,
+def read_tokenizer(config: Config) -> ft_models.Tokenizer:
+    return ft_models.load_tokenizer(
+        ft_models.model_folder(config.model, weights=False),
         chat_template=config.chat_template,
         added_tokens=config.added_tokens,
         chat_template_kwargs=config.chat_template_kwargs,
     )
+
+
+def read_inputs(
+    config: Config, progress: Callable[[int], None] | None = None, *, pairs: bool = False
+) -> Inputs:
+    """Downloads no weights. `progress` gets the number of rows tokenised so far."""
+    architecture, tokenizer = read_architecture(config), read_tokenizer(config)
     architecture = with_room(architecture, tokenizer)
     max_seq_len = min(config.max_seq_len, architecture.max_position_embeddings)
     if max_seq_len < config.max_seq_len and config.max_seq_len != Config.model_fields["max_seq_len"].default:
@@ -84,8 +94,8 @@ def read_inputs(
     return Inputs(architecture, tokenizer.with_defaults(train.template_defaults), train, val)
 
 
-def warn_of_untrained_tokens(inputs: Inputs, weights: ft_models.Weights) -> None:
-    """LoRA leaves embeddings as they are, so it cannot teach a token that looks like every unused one."""
+def untrained_ids(inputs: Inputs, weights: ft_models.Weights) -> tuple[int, ...]:
+    """The chat template's tokens whose embedding looks like that of every unused token."""
     table = weights.embedding
     untrained = []
     for token in sorted(inputs.train.chat_token_ids.difference(inputs.tokenizer.added_tokens)):
@@ -94,19 +104,5 @@ def warn_of_untrained_tokens(inputs: Inputs, weights: ft_models.Weights) -> None
         own = rows[token - start]
         look_alikes = (torch.cosine_similarity(rows, own[None]) > _SAME_DIRECTION).sum() - 1
         if look_alikes > 0 or own.norm() <= _VANISHING_LENGTH * rows.norm(dim=1).max():
-            untrained.append(inputs.tokenizer.decode([token]))
-    if untrained:
-        logger.warning(
-            "The chat template uses %s, which this model seems never to have been trained on. LoRA cannot "
-            "teach them, so the result may not end its turns. Start from the model's Instruct version, "
-            "list them in added_tokens, which trains their rows, or train all weights with a full recipe.",
-            ", ".join(untrained),
-        )
-
-
-def fingerprint(weights: ft_models.Weights) -> str:
-    """Tells base models apart, wherever they lie, from the start of each tensor."""
-    samples = sorted(
-        (name, tensor.flatten()[:64].float().numpy().tobytes()) for name, tensor in weights.stored()
-    )
-    return xxhash.xxh3_128(b"".join(sample for _, sample in samples)).hexdigest()
+            untrained.append(token)
+    return tuple(untrained)

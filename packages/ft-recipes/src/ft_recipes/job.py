@@ -10,7 +10,7 @@ from pathlib import Path
 
 import ft_memory
 import ft_models
-from ft_recipes.added_tokens import starting_weights
+from ft_recipes.added_tokens import starting_weights, train_added_rows
 from ft_recipes.assembly import Assembly
 from ft_recipes.config import Config
 from ft_recipes.config.rates import with_rate
@@ -18,7 +18,7 @@ from ft_recipes.config.rules import check_rules
 from ft_recipes.data import Dataset
 from ft_recipes.draft import Draft
 from ft_recipes.errors import InputError
-from ft_recipes.inputs import Inputs, read_inputs, warn_of_untrained_tokens
+from ft_recipes.inputs import Inputs, read_inputs, untrained_ids
 from ft_recipes.loggers import check_loggers
 from ft_recipes.loop import Loop
 from ft_recipes.mechanics import Mechanics, advise, choose_device, choose_optimizer
@@ -30,7 +30,7 @@ from ft_recipes.planning.workload import Workload
 from ft_recipes.profiling.tracing import check_traced_steps
 from ft_recipes.recipes import find_recipe, require_one_process
 from ft_recipes.schedule import Schedule
-from ft_recipes.storage.checkpoint import Checkpoint
+from ft_recipes.storage.checkpoint import UNTRAINED_TOKENS, Checkpoint, newest
 from ft_recipes.storage.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -67,6 +67,9 @@ class Job:
         optimizer = choose_optimizer(config, placement.device)
         if config.output_dir is not None and placement.rank == 0:
             RunFolder(user_path(config.output_dir), config).check()
+        earlier = None
+        if config.resume_from_checkpoint and config.output_dir is not None:
+            earlier = newest(user_path(config.output_dir) / "checkpoints")
         inputs = read_inputs(config, progress, pairs=recipe.pairs)
         if reshape:
             inputs = dataclasses.replace(inputs, train=reshape(inputs.train))
@@ -79,7 +82,7 @@ class Job:
         source = ft_models.model_folder(config.model)
         weights = starting_weights(source, inputs.tokenizer)
         if config.lora:
-            warn_of_untrained_tokens(inputs, weights)
+            inputs = _with_untrained_tokens(inputs, weights, earlier)
         draft = Draft.of(recipe, config, architecture, weights.dtype, placement, inputs, schedule)
         assembly, workload = draft.assembly, draft.workload
         try:
@@ -120,6 +123,23 @@ class Job:
             checkpoint.load_optimizer(optimizer)
             placement.exchange(None)
         return loop
+
+
+def _with_untrained_tokens(inputs: Inputs, weights: ft_models.Weights, earlier: Checkpoint | None) -> Inputs:
+    """A run that goes on trains what it trained before."""
+    ids = tuple(earlier.settings.get(UNTRAINED_TOKENS) or ()) if earlier else untrained_ids(inputs, weights)
+    if not ids:
+        return inputs
+    names = ", ".join(inputs.tokenizer.decode([index]) for index in ids)
+    try:
+        train_added_rows(ft_models.build_model(inputs.architecture), ids)
+    except InputError:
+        raise InputError(
+            f"The chat template uses {names}, which this model was never trained on, and its rows for them "
+            "cannot train beside adapters. Start from the model's Instruct version, or use a full recipe."
+        ) from None
+    logger.info("The model was never trained on %s, so their rows train beside the adapters.", names)
+    return dataclasses.replace(inputs, untrained_ids=ids)
 
 
 def _place(recipe: str, config: Config, place: Placer | None) -> Placement:

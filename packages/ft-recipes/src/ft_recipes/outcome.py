@@ -6,7 +6,6 @@ from typing import Any
 import ft_memory
 from ft_recipes.config import Config
 from ft_recipes.config.rates import default_rate
-from ft_recipes.data.dataset import parts_of
 from ft_recipes.environment import environment
 from ft_recipes.inputs import Inputs
 from ft_recipes.loop import Loop, StepRecord
@@ -26,8 +25,10 @@ def restore_best(loop: Loop, folder: RunFolder, progress: Progress) -> Progress:
     if not loop.config.early_stopping_patience or progress.best_step == progress.step:
         return progress
     best = Checkpoint.open(folder.checkpoints / f"step-{progress.best_step}")
-    if best is None:
-        logger.warning("Step %s was the best but has no checkpoint, so the last is kept.", progress.best_step)
+    if best is None or not best.is_intact(loop.placement):
+        logger.warning(
+            "Step %s was the best but has no intact checkpoint, so the last is kept.", progress.best_step
+        )
         return progress
     best.load_weights(loop.model, loop.placement)
     return best.progress
@@ -97,8 +98,7 @@ def summarise(
         "stopped_early": progress.step < overview.steps,
         "result_step": kept.step,
         "rows": len(inputs.train),
-        "formats": sorted({kind for part in parts_of(inputs.train) for kind in part.store.report["formats"]}),
-        "chat_template_kwargs": inputs.tokenizer.template_kwargs,
+        **inputs.about(),
         "dropped": inputs.train.dropped,
         "truncated": inputs.train.truncated,
         "skipped": inputs.train.skipped,

@@ -4,6 +4,8 @@ import glob
 import os
 from pathlib import Path
 
+from platformdirs import user_cache_path
+
 
 def user_path(text: str | Path) -> Path:
     """With `~` expanded. Unlike `Path.expanduser`, it leaves `~typo` for the message about a missing file."""
@@ -14,3 +16,10 @@ def absolute(place: str) -> str:
     """A local path or glob made absolute; a hub id as it is."""
     path = user_path(place)
     return str(path.absolute()) if path.exists() or glob.glob(str(path), recursive=True) else place  # noqa: PTH207
+
+
+def cache_folder(name: str) -> Path:
+    """A folder of ft's cache, made if need be, that only this user can read. Raises OSError."""
+    root = user_path(os.environ.get("FT_CACHE_DIR") or user_cache_path("ft", appauthor=False))
+    (root / name).mkdir(mode=0o700, parents=True, exist_ok=True)
+    return root / name

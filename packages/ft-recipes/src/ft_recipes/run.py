@@ -13,7 +13,6 @@ from ft_recipes.config import Config
 from ft_recipes.data import Dataset
 from ft_recipes.errors import RunError
 from ft_recipes.failures import deferred_signals, explained, is_disk_full
-from ft_recipes.inputs import fingerprint
 from ft_recipes.job import Job
 from ft_recipes.loggers import Loggers
 from ft_recipes.loop import Loop, StepRecord
@@ -28,9 +27,11 @@ from ft_recipes.profiling.tracing import traced
 from ft_recipes.recipes import find_recipe
 from ft_recipes.results.report import write_report
 from ft_recipes.results.samples import Sampler
-from ft_recipes.resuming import check_agreement, result_settings, resumable
-from ft_recipes.storage.checkpoint import Checkpoint, Progress, newest_whole
+from ft_recipes.resuming import check_agreement, check_resumable, result_settings
+from ft_recipes.storage import first_format
+from ft_recipes.storage.checkpoint import Checkpoint, Progress, newest_intact
 from ft_recipes.storage.export import export
+from ft_recipes.storage.identity import identity
 from ft_recipes.storage.run_folder import RunFolder, new_run_path
 from ft_recipes.storage.saver import Saver
 from ft_recipes.warning_log import WarningLog
@@ -82,7 +83,7 @@ class Run:
         path = str(placement.exchange(config.output_dir or (leads and new_run_path(self._recipe)))[0])
         folder = RunFolder(user_path(path), config.model_copy(update={"output_dir": path}))
         settings = result_settings(
-            config, job.inputs, list(map(fingerprint, job.weights)), job.schedule, job.mechanics
+            config, job.inputs, list(map(identity, job.weights)), job.schedule, job.mechanics
         )
         with explained(folder.checkpoints), contextlib.ExitStack() as stack:
             stack.enter_context(self._warnings.listening())
@@ -96,7 +97,7 @@ class Run:
                 and placement.exchange(folder.result.exists())[0]
             ):
                 logger.info("This run has already finished.")
-                self.summary = earlier | {"result": str(folder.result)}
+                self.summary = folder.as_found(earlier)
                 return
             records = folder.begin(progress.step, finished) if leads else []
             loop = self._loop = job.load(checkpoint, folder.path)
@@ -113,13 +114,7 @@ class Run:
             )
 
             if not finished:
-                saver = Saver(
-                    folder.checkpoints,
-                    placement,
-                    settings,
-                    config.keep_last_n_checkpoints,
-                    config.budget_bytes,
-                )
+                saver = Saver(folder.checkpoints, placement, config, settings, job.inputs.about())
                 stack.callback(saver.wait)
                 progress = yield from self._take_steps(loop, folder, saver, loggers, progress, records)
             self.summary = self._finish(loop, folder, sampler, records, progress)
@@ -156,8 +151,12 @@ class Run:
         with deferred_signals(impatient=placement.world_size == 1) as stop, contextlib.closing(steps):
             for record in steps:
                 progress = self._assess(record, loop, progress)
-                over, interrupted = self._is_over(progress), any(placement.exchange(stop.is_set()))
-                saves = over or interrupted or self._should_save(progress)
+                # Each process has its own signals and its own clock, and all must save together.
+                stops, due = zip(
+                    *placement.exchange((stop.is_set(), saver.is_due(record.seconds))), strict=True
+                )
+                over, interrupted = self._is_over(progress), any(stops)
+                saves = over or interrupted or due[0] or self._should_save(progress)
                 records.append(record)
                 if placement.rank == 0:
                     folder.log(record, sync=saves)
@@ -199,11 +198,14 @@ class Run:
     def _find_checkpoint(self, folder: RunFolder, settings: dict[str, Any]) -> Checkpoint | None:
         if not self._config.resume_from_checkpoint:
             return None
-        checkpoint = newest_whole(folder.checkpoints)
+        checkpoint = newest_intact(folder.checkpoints, self._placement)
         if checkpoint is None:
             logger.warning("%s has no whole checkpoint, so the run starts from the beginning.", folder.path)
             return None
-        checkpoint = resumable(checkpoint, settings, self._job.schedule.steps, self._config, self._job.inputs)
+        job = self._job
+        if checkpoint.format_version == 1:
+            checkpoint = first_format.upgraded(checkpoint, settings, job.weights, self._config, job.inputs)
+        check_resumable(checkpoint, settings, job.schedule.steps)
         logger.info("Resuming from %s.", checkpoint.path)
         return checkpoint
 

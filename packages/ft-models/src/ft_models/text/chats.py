@@ -10,7 +10,7 @@ from ft_models.text.rendered import SPECIAL_TEXT, Rendered
 from ft_models.text.template import ChatError, Kwargs, Message
 from ft_models.text.thinking import REASONING_KEYS
 from ft_models.text.turns import Chat, RawTurns, Turns, is_answer
-from ft_models.text.vocabulary import Vocabulary
+from ft_models.text.vocabulary import Vocabulary, any_of
 
 _HONOURED_KEYS = {"role", "content", "tool_calls", "weight", "image_token"}
 # Those of a result tie it to its call, as the order of the turns does too.
@@ -29,6 +29,9 @@ class Chats:
         token = f"(?:{_FORMAT_TOKEN}|{vocabulary.special_pattern.pattern})"
         start = f"(?:{re.escape(start_of_text)}|<s>|<bos>)?+" if start_of_text else "(?:<s>|<bos>)?+"
         self._opens_with_token = re.compile(rf"\s*{start}\s*{token}")
+        # Tags such as <think> are tokens too, though not special ones.
+        tags = (token for token in vocabulary.added if token.strip() and token in turns.template.source)
+        self._template_token = any_of({*vocabulary.special, *tags})
         self._token = re.compile(token)
         self._ends_with_header = re.compile(token + _AFTER_LAST_TOKEN)
 
@@ -63,16 +66,17 @@ class Chats:
         chat = self.turns.prepare(messages, tools, {**self._kwargs, **own})
         rendered = render_examples(self.turns, self._vocabulary, chat, train_on_input=train_on_input)
 
-        find_special = self._vocabulary.special_pattern.findall
-        spelt = [token for message in messages for token in find_special(message["content"])]
+        find_tokens = self._template_token.findall
+        spelt = [token for message in messages for token in find_tokens(message["content"])]
+        special = set(filter(self._vocabulary.special.__contains__, spelt))
         image_tokens = {message.get("image_token") for message in messages}
-        notes = [SPECIAL_TEXT] if set(spelt) - image_tokens and not isinstance(self.turns, RawTurns) else []
+        notes = [SPECIAL_TEXT] if special - image_tokens and not isinstance(self.turns, RawTurns) else []
         notes += [_not_written(f"the row's {name[:60]!r}") for name in unused]
         notes += [_not_written(f"the key {key[:60]!r} of a turn") for key in self._unwritten_keys(chat)]
-        written = Counter(find_special(rendered.text)) - Counter(spelt)
+        written = Counter(find_tokens(rendered.text)) - Counter(spelt)
         return rendered._replace(
             notes=(*notes, *rendered.notes),
-            chat_token_ids=frozenset(self._vocabulary.special[token] for token in written),
+            chat_token_ids=frozenset(self._vocabulary.added[token] for token in written),
             template_kwargs=own,
         )
 

@@ -28,7 +28,7 @@ class Rendered(NamedTuple):
     notes: tuple[str, ...] = ()
     """What its author should be told."""
     chat_token_ids: frozenset[int] = frozenset()
-    """The special tokens that the chat template wrote."""
+    """The added tokens that the chat template wrote."""
     first_ids: tuple[int, ...] = ()
     """Tokens to put before those of the text."""
     prompt_length: int = 0

@@ -11,6 +11,7 @@ from ft_recipes.config import yaml_text
 from ft_recipes.config.messages import explain
 from ft_recipes.config.migration import keep_stored_split, migrated
 from ft_recipes.config.rates import with_rate
+from ft_recipes.config.relocation import choose_folder, is_runs_own, relocated
 from ft_recipes.config.rules import check_rules
 from ft_recipes.config.schema import Config, FsdpConfig, OptimizerConfig
 from ft_recipes.credentials import masked
@@ -54,9 +55,8 @@ def load_config(
     with said.listening():
         settings, overrides = translate(recipe, settings, overrides)
     typed = [apply_override(settings, override) for override in overrides]
-    # A run's own config.yaml repeats that run in a new folder.
-    if path is not None and "output_dir" not in typed and _names_own_folder(settings, path):
-        del settings["output_dir"]
+    if path is not None and is_runs_own(path) and "output_dir" not in typed:
+        choose_folder(settings, path.parent)
     if not needs_data and settings.get("dataset") is None:
         settings["dataset"] = {}
     if not needs_data and isinstance(settings["dataset"], dict):
@@ -66,7 +66,7 @@ def load_config(
         settings.pop("val_split", None)
     if settings.get("resume_from_checkpoint") and isinstance(folder := settings.get("output_dir"), str):
         stored = user_path(folder) / "config.yaml"
-        keep_stored_split(settings, read_settings(stored) if stored.is_file() else {})
+        keep_stored_split(settings, read_settings(stored) if is_runs_own(stored) and stored.is_file() else {})
     loaded = _validate(found, settings)
     loaded.warnings.extend(said.messages)
     return loaded
@@ -92,20 +92,14 @@ def read_settings(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
     if not isinstance(settings, dict | None):
         raise InputError(f"{path} must hold `key: value` lines.")
-    return migrated(settings or {}, path)
+    settings = migrated(settings or {}, path)
+    return relocated(settings, path.parent) if is_runs_own(path) else settings
 
 
 def _drop_leftovers(settings: dict[str, Any], recipe: Recipe) -> None:
     """A file that spells out every default serves the single-device recipes too."""
     if not recipe.distributed and settings.get("fsdp") == FsdpConfig().model_dump():
         del settings["fsdp"]
-
-
-def _names_own_folder(settings: dict[str, Any], path: Path) -> bool:
-    folder = settings.get("output_dir")
-    if not isinstance(folder, str) or settings.get("resume_from_checkpoint") or settings.get("overwrite"):
-        return False
-    return user_path(folder).resolve() == path.resolve().parent and path.with_name("metrics.jsonl").exists()
 
 
 def apply_override(settings: dict[str, Any], override: str) -> str:

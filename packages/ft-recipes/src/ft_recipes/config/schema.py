@@ -174,6 +174,7 @@ class Config(Section):
     output_dir: Place | None = None
     overwrite: bool = False
     save_every_n_steps: Count | None = None
+    save_every_n_minutes: Positive | None = 10
     keep_last_n_checkpoints: Count = 2
     resume_from_checkpoint: bool = False
     run_val_every_n_steps: Count | None = None

@@ -15,12 +15,16 @@ from torch import Tensor, nn
 import ft_memory
 import ft_models
 import ft_peft
+from ft_recipes.config import Config
 from ft_recipes.environment import free_host_memory
 from ft_recipes.errors import InputError
-from ft_recipes.inputs import fingerprint
 from ft_recipes.mechanics import DTYPES
+from ft_recipes.results.from_checkpoint import weights_of
 from ft_recipes.results.one_token import spread_over_threads
 from ft_recipes.results.result import Result
+from ft_recipes.storage import first_format
+from ft_recipes.storage.checkpoint import MODEL
+from ft_recipes.storage.identity import identity
 
 logger = logging.getLogger(__name__)
 
@@ -42,11 +46,13 @@ class Source:
     @classmethod
     def open(cls, result: Result, dtype: str = "auto") -> "Source":
         weights = None
-        if not result.quantized:
+        if result.step:
+            weights = weights_of(result.step, Config.model_validate(result.settings))
+        elif not result.quantized:
             weights = ft_models.Weights(
                 ft_models.model_folder(result.model), ft_models.build_model(result.architecture)
             )
-            _warn_of_another_base(result, weights)
+            _check_base(result, weights)
         stored = weights.dtype if weights else result.architecture.dtype
         return cls(
             result, weights, DTYPES.get(result.summary.get("dtype", "") if dtype == "auto" else dtype, stored)
@@ -145,17 +151,20 @@ def load_result(
     return model
 
 
-def _warn_of_another_base(result: Result, weights: ft_models.Weights) -> None:
+def _check_base(result: Result, weights: ft_models.Weights) -> None:
     """An adapter fits any model of the right shapes, and a folder or a hub id can come to hold another."""
-    if (
-        result.adapter
-        and result.checkpoint
-        and fingerprint(weights) not in result.checkpoint.settings.values()
-    ):
-        logger.warning(
-            "The weights of %s are not those that the adapter was trained on. Name those with --base.",
-            result.model,
-        )
+    if not (result.adapter and (checkpoint := result.checkpoint)):
+        return
+    recorded = checkpoint.settings.get(MODEL)
+    if isinstance(recorded, dict):  # A longer context, for one, is a reason to edit config.json for serving.
+        is_same = recorded["weights"] == identity(weights)["weights"]
+    else:
+        is_same = recorded == first_format.sampled(weights)
+    other = f"The weights of {result.model} are not those that the adapter was trained on."
+    if not (is_same or result.is_base_given):
+        raise InputError(f"{other} Name those with --base, or these to use them all the same.")
+    if not is_same:
+        logger.warning("%s", other)
 
 
 def _compute_dtype(source: Source, device: torch.device, asked: str) -> torch.dtype:

@@ -6,6 +6,7 @@ from typing import Any
 
 from ft_recipes.config import yaml_text
 from ft_recipes.config.migration import migrated
+from ft_recipes.config.relocation import relocated
 from ft_recipes.errors import InputError
 
 
@@ -18,7 +19,7 @@ def read_settings(run: Path) -> dict[str, Any]:
     settings = yaml_text.parse(path.read_bytes(), str(path))
     if not isinstance(settings, dict):
         raise InputError(f"{path} must hold `key: value` lines. Restore the file that the run wrote.")
-    return migrated(settings, path)
+    return relocated(migrated(settings, path), run)
 
 
 def read_object(path: Path) -> dict[str, Any]:

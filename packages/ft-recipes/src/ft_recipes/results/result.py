@@ -1,22 +1,29 @@
-"""What a user means by RUN_OR_MODEL: a run's folder, an adapter's folder, or a model."""
+"""What a user means by RUN_OR_MODEL: a run's folder, one of its checkpoints, an adapter's folder, or a model."""
 
 import contextlib
 import dataclasses
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
+
+from pydantic import ValidationError
 
 import ft_models
 import ft_peft
 from ft_models.text.template import default_template
+from ft_recipes.config import Config
+from ft_recipes.config.messages import explain
 from ft_recipes.errors import InputError, RunError
 from ft_recipes.paths import user_path
-from ft_recipes.results import records
-from ft_recipes.storage.checkpoint import Checkpoint, newest_first
+from ft_recipes.results import from_checkpoint, records
+from ft_recipes.storage.checkpoint import MANIFEST, Checkpoint, newest
 
 _ADAPTER_CONFIG = "adapter_config.json"
+_ORIGIN = "ft_adapter.json"
 _RESULTS = ("quantized", "adapter", "model")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model")
 
@@ -40,6 +47,12 @@ class Result:
     """In place of the saved one."""
     template_kwargs: Mapping[str, Any] | None = None
     """In place of the run's `chat_template_kwargs`."""
+    step: Checkpoint | None = None
+    """The checkpoint that holds the weights of `model`, in place of its folder."""
+    is_base_given: bool = False
+    """Whether the user named the base model, and so may mean other weights than the run's."""
+    scratch: TemporaryDirectory[str] | None = None
+    """Holds the files that were made from a checkpoint, for as long as they are needed."""
 
     @cached_property
     def folder(self) -> Path:
@@ -129,8 +142,7 @@ class Result:
     def checkpoint(self) -> Checkpoint | None:
         """The run's newest, whose settings hold the fingerprints of its base and its data."""
         with contextlib.suppress(InputError, RunError):
-            paths = newest_first(self.run / "checkpoints") if self.run else []
-            return next(filter(None, map(Checkpoint.open, paths)), None)
+            return newest(self.run / "checkpoints") if self.run else None
         return None
 
     def untuned(self, kwargs: Mapping[str, Any] | None = None) -> "Result":
@@ -144,13 +156,15 @@ class Result:
             )
         trained = {} if self.settings.get("chat_template") else self.summary.get("chat_template_kwargs") or {}
         return dataclasses.replace(
-            self, model=self.base, adapter=None, template_kwargs=trained | dict(kwargs or {})
+            self, model=self.base, adapter=None, step=None, template_kwargs=trained | dict(kwargs or {})
         )
 
 
 def find_result(name: str | Path, base: str | None = None) -> Result:
     """`base` takes the place of the base model that a run or an adapter names. Raises InputError."""
-    folder = user_path(name)
+    folder, is_base_given = user_path(name), base is not None
+    if (folder / MANIFEST).is_file():
+        return _checkpoint_result(folder, base)
     if not (folder / "config.json").is_file() and not (folder / _ADAPTER_CONFIG).is_file():
         if not records.is_run(folder):
             return Result(str(name), base=base)
@@ -166,7 +180,32 @@ def find_result(name: str | Path, base: str | None = None) -> Result:
     base = base or records.read_object(folder / _ADAPTER_CONFIG).get("base_model_name_or_path")
     if not isinstance(base, str) or not base:
         raise InputError(f"{folder / _ADAPTER_CONFIG} names no base model. Name it with --base.")
-    return Result(base, folder, records.read_object(folder / "ft_adapter.json"), base, run, settings, summary)
+    origin = records.read_object(folder / _ORIGIN)
+    return Result(base, folder, origin, base, run, settings, summary, is_base_given=is_base_given)
+
+
+def _checkpoint_result(folder: Path, base: str | None) -> Result:
+    run = Path(os.path.abspath(folder)).parent.parent  # noqa: PTH100  (`resolve` would follow a link to another disk)
+    if not (run / "config.yaml").is_file():
+        raise InputError(f"{folder} is not in its run's folder, whose config.yaml it needs. Move it back.")
+    checkpoint, settings = from_checkpoint.open_checkpoint(folder), records.read_settings(run)
+    settings["model"] = base or settings.get("model")
+    try:
+        config = Config.model_validate(settings)
+    except ValidationError as error:
+        raise InputError(f"{run}/config.yaml: {explain(error)}") from None
+    scratch = TemporaryDirectory(prefix="ft-checkpoint-")
+    from_checkpoint.write_result(checkpoint, config, files := Path(scratch.name))
+    summary = from_checkpoint.summary_of(checkpoint, records.read_object(run / "summary.json"))
+    result = Result(
+        str(files), None, {}, config.model, run, settings, summary, step=checkpoint, scratch=scratch
+    )
+    if not config.lora:
+        return result
+    origin = records.read_object(files / _ORIGIN)
+    return dataclasses.replace(
+        result, model=config.model, adapter=files, origin=origin, step=None, is_base_given=base is not None
+    )
 
 
 def _result_of(run: Path) -> Path:
@@ -175,7 +214,7 @@ def _result_of(run: Path) -> Path:
     name = "quantized" if settings.get("qat") else "adapter" if settings.get("lora") else "model"
     if not (run / name).is_dir():
         raise InputError(
-            f"{run} has no {name}/ yet, so its run has not finished. Wait for it, or continue it with "
+            f"{run} has no {name}/ yet, so its run has not finished. Name one of its checkpoints, or continue it with "
             f"`ft run RECIPE --config {run / 'config.yaml'} resume_from_checkpoint=true`."
         )
     return run / name

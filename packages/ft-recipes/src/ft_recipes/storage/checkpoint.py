@@ -1,13 +1,17 @@
 """Reading checkpoints.
 
-Format 1 is a folder `step-N` with `checkpoint.json` and safetensors files. Tensors are keyed by the rows they
+A checkpoint is a folder `step-N` with `checkpoint.json` and safetensors files. Tensors are keyed by the rows they
 hold, `weights/NAME@FIRST:END` and `optimizer/NAME@FIRST:END/ENTRY`, so any number of processes can read them.
+From format 2, the manifest has a checksum of each file and one of itself.
 """
 
+import functools
+import hashlib
 import json
 import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,15 +19,20 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
+from xxhash import xxh3_128
 
 from ft_recipes.errors import InputError, RunError
 from ft_recipes.placement import Placement
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
 WEIGHTS, OPTIMIZER = "weights/", "optimizer/"
+# Keys of a checkpoint's settings, as a message names them.
+MODEL, TEACHER, DATA, VALIDATION = "base model", "teacher", "training data", "validation data"
+UNTRAINED_TOKENS = "tokens that the base model had never learnt"
+_READERS = 8
 
 
 @dataclass(frozen=True)
@@ -52,37 +61,61 @@ class Checkpoint:
     progress: Progress
     settings: dict[str, Any]
     files: list[Path]
+    format_version: int
+    checksums: dict[str, str]
+    about: dict[str, Any]
+    """What a finished run's summary would say of how the model is prompted."""
 
     @classmethod
     def open(cls, path: Path) -> "Checkpoint | None":
-        """None unless every file is there and whole."""
+        """None unless every file is there and has its size. Only `is_intact` reads them."""
         try:
             manifest = json.loads((path / MANIFEST).read_bytes())
-            version = manifest["format_version"]
-            if version == FORMAT_VERSION:
+            version, has_checksum = manifest["format_version"], "checksum" in manifest
+            if (has_checksum or version == FORMAT_VERSION) and manifest != sealed(manifest):
+                return None
+            if version in (1, FORMAT_VERSION):
                 sizes = {path / Path(name).name: size for name, size in manifest["files"].items()}
                 if any(file.stat().st_size != size for file, size in sizes.items()):
                     return None
                 _Tensors(list(sizes), WEIGHTS)
-                return cls(path, Progress(**manifest["progress"]), manifest["settings"], list(sizes))
+                return cls(
+                    *(path, Progress(**manifest["progress"]), manifest["settings"], list(sizes), version),
+                    checksums=manifest.get("checksums", {}),
+                    about=manifest.get("about", {}),
+                )
         except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError, SafetensorError):
             return None
-        # Not damage: passing over it would throw away steps that may be there on the next try.
         except OSError as error:
-            raise RunError(
-                f"{path} cannot be read ({error}). Try again, or remove it to fall back."
-            ) from None
+            raise _unreadable(path, error) from None
         raise InputError(
-            f"{path} has format {version}, and this ft reads format {FORMAT_VERSION}. Upgrade ft."
+            f"{path} has format {version}, and this ft reads up to {FORMAT_VERSION}. Upgrade ft."
         )
+
+    def is_intact(self, placement: Placement | None = None) -> bool:
+        """Whether no byte has changed. With a `placement`, every process must call it, and reads a share."""
+        files = self.files[placement.rank :: placement.world_size] if placement else self.files
+        try:
+            found = checksums(files) if self.checksums else {}
+        except OSError as error:
+            raise _unreadable(self.path, error) from None
+        intact = found.items() <= self.checksums.items()
+        return all(placement.exchange(intact)) if placement else intact
+
+    def weights(self) -> dict[str, Callable[[], Tensor]]:
+        """For each parameter that trains, a function that reads it whole."""
+        tensors = _Tensors(self.files, WEIGHTS)
+
+        def whole(name: str, spans: list[range]) -> Tensor:
+            keys = (weights_key(name, span).removeprefix(WEIGHTS) for span in spans)
+            return torch.cat([tensors[key] for key in keys])
+
+        return {name: functools.partial(whole, name, spans) for name, spans in _spans(tensors).items()}
 
     @torch.no_grad()
     def load_weights(self, model: nn.Module, placement: Placement) -> None:
         tensors = _Tensors(self.files, WEIGHTS)
-        spans: dict[str, list[range]] = {}
-        for key in tensors:
-            name, first, end = re.split("[@:]", key)
-            spans.setdefault(name, []).append(range(int(first), int(end)))
+        spans = _spans(tensors)
         trainable = {
             name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad
         }
@@ -109,6 +142,35 @@ class Checkpoint:
 
 def weights_key(name: str, rows: range) -> str:
     return f"{WEIGHTS}{name}@{rows.start}:{rows.stop}"
+
+
+def checksums(files: list[Path]) -> dict[str, str]:
+    def checksum(path: Path) -> str:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, xxh3_128).hexdigest()
+
+    with ThreadPoolExecutor(_READERS) as readers:
+        return {file.name: digest for file, digest in zip(files, readers.map(checksum, files), strict=True)}
+
+
+def sealed(manifest: dict[str, Any]) -> dict[str, Any]:
+    """With a checksum of all that it says."""
+    content = {key: value for key, value in manifest.items() if key != "checksum"}
+    return content | {"checksum": xxh3_128(json.dumps(content).encode()).hexdigest()}
+
+
+def _unreadable(path: Path, error: OSError) -> RunError:
+    """This is not damage: passing over it would throw away steps that may be there on the next try."""
+    return RunError(f"{path} cannot be read ({error}). Try again, or remove it to fall back.")
+
+
+def _spans(keys: Iterable[str]) -> dict[str, list[range]]:
+    """The rows that are stored of each parameter, in order."""
+    spans: dict[str, list[range]] = {}
+    for key in keys:
+        name, first, end = re.split("[@:]", key)
+        spans.setdefault(name, []).append(range(int(first), int(end)))
+    return {name: sorted(own, key=lambda span: span.start) for name, own in spans.items()}
 
 
 class _Tensors(Mapping[str, Tensor]):
@@ -138,9 +200,18 @@ def newest_first(folder: Path) -> list[Path]:
     return sorted(paths, key=lambda path: -int(path.name.removeprefix("step-")))
 
 
-def newest_whole(folder: Path) -> Checkpoint | None:
-    for path in newest_first(folder):
-        if checkpoint := Checkpoint.open(path):
+def newest(folder: Path) -> Checkpoint | None:
+    """To learn about a run from. Its tensors are not checked."""
+    return next(filter(None, map(Checkpoint.open, newest_first(folder))), None)
+
+
+def newest_intact(folder: Path, placement: Placement) -> Checkpoint | None:
+    """Every process must call it."""
+    for name in placement.exchange([path.name for path in newest_first(folder)])[0]:
+        checkpoint = Checkpoint.open(folder / name)
+        if all(placement.exchange(bool(checkpoint))) and checkpoint and checkpoint.is_intact(placement):
             return checkpoint
-        logger.warning("%s is incomplete or damaged, so the run falls back to what came before it.", path)
+        logger.warning(
+            "%s is incomplete or damaged, so the run falls back to what came before it.", folder / name
+        )
     return None

@@ -1,7 +1,10 @@
 """Writing a run's result: an adapter for PEFT, or a whole model for transformers and vLLM."""
 
 import collections
+from collections.abc import Iterable
 from pathlib import Path
+
+from torch import Tensor
 
 import ft_models
 import ft_peft
@@ -28,8 +31,7 @@ def export(
     partial = atomic.partial_path(result)
     try:
         if config.lora:
-            ft_peft.save_adapter(model, partial, base_model=absolute(config.model), weights=weights)
-            vision.save_processor(model, partial)
+            save_adapter(model, config, partial, weights)
         else:
             ft_models.save_model(
                 model, partial, source=source, weights=weights, stop_ids=sorted(tokenizer.stop_ids)
@@ -38,3 +40,10 @@ def export(
         atomic.publish(result)
     finally:
         atomic.remove(partial)
+
+
+def save_adapter(
+    model: ft_models.Model, config: Config, folder: Path, weights: Iterable[tuple[str, Tensor]]
+) -> None:
+    ft_peft.save_adapter(model, folder, base_model=absolute(config.model), weights=weights)
+    vision.save_processor(model, folder)

@@ -1,5 +1,6 @@
 """A run's folder: who may write to it, and the files that it holds besides checkpoints."""
 
+import contextlib
 import datetime
 import itertools
 import json
@@ -7,6 +8,7 @@ import os
 import re
 import shutil
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +16,13 @@ import filelock
 
 from ft_recipes.config import Config
 from ft_recipes.config.loading import as_yaml
+from ft_recipes.data.sources import input_files
 from ft_recipes.errors import InputError
 from ft_recipes.loop import StepRecord
 from ft_recipes.paths import user_path
 from ft_recipes.storage import atomic
-from ft_recipes.storage.checkpoint import MANIFEST
+from ft_recipes.storage.checkpoint import MANIFEST, newest_first
+from ft_recipes.storage.own_files import is_own, remove_own_files
 
 _LOCK = ".lock"
 # Marks a folder as a run's. Hidden, so that it is not copied along with config.yaml.
@@ -79,14 +83,28 @@ class RunFolder:
                 f"output_dir={self.path} holds {in_the_way[0]}, but nothing shows that a run wrote it. "
                 "Choose another folder."
             )
-        datasets = (dataset.path for dataset in config.train_sets + config.val_sets)
-        for place in filter(None, (config.model, config.teacher, config.chat_template, *datasets)):
-            if any(
-                user_path(place).resolve().is_relative_to(self.path.resolve() / name) for name in in_the_way
-            ):
-                raise InputError(
-                    f"{place} is an input of this run, which would replace it. Choose another output_dir."
-                )
+        if place := next(self._inputs_among(in_the_way), None):
+            raise InputError(
+                f"{place} is an input of this run, which would replace it. Choose another output_dir."
+            )
+
+    def _inputs_among(self, names: list[str]) -> Iterator[str]:
+        """The inputs that lie under these names in the folder, or reach there through a link or a pattern."""
+        config, replaced = self._config, [self.path.resolve() / name for name in names]
+
+        def is_inside(path: Path) -> bool:
+            ways = (path.resolve(), path.absolute().parent.resolve() / path.name)
+            return any(way.is_relative_to(target) for way in ways for target in replaced)
+
+        for place in filter(None, (config.model, config.teacher, config.chat_template)) if names else ():
+            if any(map(is_inside, (user_path(place), *user_path(place).glob("*")))):
+                yield place
+        for dataset in config.train_sets + config.val_sets if names else ():
+            # A folder or a pattern may also cover what the run itself wrote, which is not read.
+            files = (f for f in input_files(dataset) if f.is_file() and not (is_own(f) or f.name in _RECORDS))
+            named = map(user_path, filter(None, (dataset.path, dataset.image_dir)))
+            if any(map(is_inside, (*named, *files))):
+                yield dataset.path
 
     def claim(self) -> None:
         """Keep other runs out until `release`, or until this process ends in any way."""
@@ -118,6 +136,15 @@ class RunFolder:
             return {}
         return summary if isinstance(summary, dict) else {}
 
+    def as_found(self, summary: dict[str, Any]) -> dict[str, Any]:
+        """With the places in it named from where the folder is now."""
+        places = {
+            "result": self.result,
+            "quantized": self.path / _QUANTIZED,
+            "best_checkpoint": self.checkpoints / f"step-{summary.get('best_step')}",
+        }
+        return summary | {key: str(place) for key, place in places.items() if summary.get(key)}
+
     def _earlier_result(self) -> list[Path]:
         summary = self.read_summary()
         name = Path(str(summary.get("result"))).name
@@ -128,12 +155,12 @@ class RunFolder:
         """Make the folder what it was after step `done`, and return the records of those steps."""
         if self._config.overwrite:
             # A run that wrote no samples wrote no report either, so one that is there is the user's.
-            written = (
-                _RECORDS[1:] if self._has_reported() else ("metrics.jsonl", "summary.json", "checkpoints")
-            )
+            written = _RECORDS[1:-1] if self._has_reported() else ("metrics.jsonl", "summary.json")
+            for folder in (*self._earlier_result(), *newest_first(self.checkpoints)):
+                remove_own_files(folder)
             traces = self.path.glob("traces/steps-*.pt.trace.json")
-            for path in (*self._earlier_result(), *(self.path / name for name in written), *traces):
-                atomic.remove(path)
+            for path in (*(self.path / name for name in written), *traces):
+                path.unlink(missing_ok=True)
         for leftover in (*self.path.iterdir(), *self.checkpoints.glob("*")):
             if _LEFTOVER.fullmatch(leftover.name):
                 atomic.remove(leftover)
@@ -169,12 +196,13 @@ class RunFolder:
         return (self.path / "samples.json").exists()
 
     def _read_records(self) -> list[StepRecord]:
+        """A crash can cut the last line short, and a failing disk can spoil any."""
         records = []
         for line in self._metrics.read_bytes().splitlines() if self._metrics.exists() else ():
-            try:
-                records.append(StepRecord.from_line(json.loads(line)))
-            except (ValueError, TypeError):  # A crash cut the last line short.
-                break
+            with contextlib.suppress(ValueError, TypeError, AttributeError, RecursionError):
+                figures = json.loads(line)
+                if all(isinstance(value, int | float) for value in figures.values()):
+                    records.append(StepRecord.from_line(figures))
         return records
 
     def log(self, record: StepRecord, *, sync: bool) -> None:

@@ -1,8 +1,11 @@
-"""Writing checkpoints in the background, and keeping the last few and the best."""
+"""Writing checkpoints in the background, telling when the next is due, and keeping the last few and the best."""
 
 import dataclasses
 import json
+import os
 import shutil
+import time
+import uuid
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -11,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 import ft_memory
+from ft_recipes.config import Config
 from ft_recipes.environment import free_host_memory
 from ft_recipes.errors import RunError
 from ft_recipes.placement import Placement
@@ -22,28 +26,48 @@ from ft_recipes.storage.checkpoint import (
     WEIGHTS,
     Checkpoint,
     Progress,
+    checksums,
     newest_first,
+    sealed,
     weights_key,
 )
+from ft_recipes.storage.own_files import remove_own_files
 
 # Training goes on during a write only if a copy of the state fits this easily in the host's free memory.
 _MOST_OF_FREE_MEMORY = 0.25
+# Saving by time may hold training up for this share of it.
+_MOST_OF_THE_TIME = 0.05
 
 
 class Saver:
     def __init__(
-        self, folder: Path, placement: Placement, settings: dict[str, Any], keep_last: int, budget: int | None
+        self,
+        folder: Path,
+        placement: Placement,
+        config: Config,
+        settings: dict[str, Any],
+        about: dict[str, Any],
     ) -> None:
         self._folder, self._placement = folder, placement
-        self._settings, self._keep_last = settings, keep_last
-        self._budget = budget if placement.device.type == "cpu" else None
+        self._settings, self._about = settings, about
+        self._keep_last, self._minutes = config.keep_last_n_checkpoints, config.save_every_n_minutes
+        self._budget = config.budget_bytes if placement.device.type == "cpu" else None
+        self._saved_at, self._pause = time.monotonic(), 0.0
         self._thread = ThreadPoolExecutor(1, "ft-checkpoint")
         self._writing: Future[None] | None = None
+
+    def is_due(self, step_seconds: float) -> bool:
+        """Whether one more step would put more than `save_every_n_minutes` at risk, by this process's clock."""
+        if self._minutes is None or (self._writing is not None and not self._writing.done()):
+            return False
+        unsaved = time.monotonic() - self._saved_at
+        return unsaved + step_seconds >= 60 * self._minutes and self._pause <= _MOST_OF_THE_TIME * unsaved
 
     def save(
         self, model: nn.Module, optimizer: torch.optim.Optimizer, progress: Progress, *, last: bool
     ) -> None:
         """With `last`, nothing is left to overlap with, so the state is written without being copied."""
+        started = time.monotonic()
         self.wait()
         ft_memory.trim_heap()
         tensors = {OPTIMIZER + key: tensor for key, tensor in optimizer.state_dict().items()}
@@ -68,6 +92,8 @@ class Saver:
         self._writing = self._thread.submit(self._write, tensors, path, progress)
         if not background:
             self.wait()
+        self._saved_at = time.monotonic()
+        self._pause = self._saved_at - started
 
     def wait(self, *, block: bool = True) -> None:
         """Raise the error of the write in progress, if it had one."""
@@ -90,21 +116,28 @@ class Saver:
             "format_version": FORMAT_VERSION,
             "progress": dataclasses.asdict(progress),
             "settings": self._settings,
+            "about": self._about,
             "files": {file.name: file.stat().st_size for file in files},
+            "checksums": checksums(files),
         }
-        (partial / MANIFEST).write_text(json.dumps(manifest, indent=2), encoding="utf-8")
+        (partial / MANIFEST).write_text(json.dumps(sealed(manifest), indent=2), encoding="utf-8")
         for file in files:  # safetensors ignores the umask.
             shutil.copymode(partial / MANIFEST, file)
+        remove_own_files(path)  # A damaged checkpoint that the run fell back from.
+        if os.path.lexists(path):
+            path.rename(path.with_name(f"files-of-{path.name}-{uuid.uuid4().hex[:8]}"))
         atomic.publish(path)
-        self._prune()
+        self._prune(progress.step)
 
-    def _prune(self) -> None:
-        whole = [found for found in map(Checkpoint.open, newest_first(self._folder)) if found]
+    def _prune(self, step: int) -> None:
+        """Any checkpoint after `step` is damaged, and must not take the place of a good one."""
+        opened = map(Checkpoint.open, newest_first(self._folder))
+        whole = [found for found in opened if found and found.progress.step <= step]
         validated = [(found.progress.val_loss, found.progress.step) for found in whole]
         best = min(((loss, at) for loss, at in validated if loss is not None), default=(None, None))[1]
         for found in whole[self._keep_last :]:
             if found.progress.step != best:
-                atomic.remove(found.path)
+                remove_own_files(found.path)
 
 
 def _separate(tensors: dict[str, Tensor], *, copy: bool) -> dict[str, Tensor]:

@@ -1,0 +1,68 @@
+"""Any checkpoint that a run keeps can be evaluated, prompted and exported."""
+
+import json
+import shutil
+
+import pytest
+from click.testing import CliRunner
+
+from ft_cli.main import main
+
+SETTINGS = ["epochs=2", "val_fraction=0.3", "lr_scheduler.name=constant", "report_samples=0"]
+
+
+def ft(*arguments):
+    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+
+
+def result(*arguments):
+    done = ft(*arguments, "--json")
+    assert done.exit_code == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "keys"),
+    [
+        ("lora-single", ["lora.quantize_base=nf4", "added_tokens=[ab]"]),
+        ("full-single", ["dtype=bf16", "added_tokens=[ab, cd, ef, gh, ac, ad]"]),
+    ],
+)
+def test_a_checkpoint_is_the_run_that_ended_there(train, recipe, keys, tmp_path):
+    run, shorter = (train(*SETTINGS, *keys, *more, recipe=recipe) for more in ([], ["epochs=1"]))
+    checkpoint = run.folder / "checkpoints/step-2"
+    (run.folder / "summary.json").unlink()
+
+    assert result("eval", checkpoint)["loss"] == pytest.approx(run.steps[1]["val_loss"], abs=1e-4)
+    asked = ["hi", "--max-new-tokens", 6, "--compare"]
+    assert result("generate", checkpoint, *asked) == result("generate", shorter.folder, *asked)
+    for name, source in (("a", checkpoint), ("b", shorter.folder)):
+        assert ft("export", source, "--format", "hf", "--output", tmp_path / name).exit_code == 0
+    for file in ("model.safetensors", "config.json", "tokenizer.json"):
+        assert (tmp_path / "a" / file).read_bytes() == (tmp_path / "b" / file).read_bytes()
+
+
+def test_a_checkpoint_is_prompted_with_the_runs_choice_of_thinking(train, template_model):
+    folder = train(f"model={template_model('qwen3_5_think')}").folder
+    prompts = [
+        result("generate", each, "hi", "--max-new-tokens", 1)["prompt_ids"]
+        for each in (folder, folder / "checkpoints/step-3", template_model("qwen3_5_think"))
+    ]
+    assert prompts[0] == prompts[1] != prompts[2]
+
+
+def test_a_damaged_checkpoint_is_refused(train):
+    file = train().folder / "checkpoints/step-3/state-1.safetensors"
+    file.write_bytes(file.read_bytes()[:-1] + b"?")
+    refused = ft("generate", file.parent, "hi")
+    assert (refused.exit_code, "damaged" in refused.stderr) == (2, True)
+
+
+def test_an_adapter_is_not_put_on_other_weights_unasked(train, tiny_model, tmp_path):
+    base = shutil.copytree(tiny_model(), tmp_path / "base")
+    folder = train(f"model={base}").folder
+    shutil.copy(tiny_model(initializer_range=0.05) / "model.safetensors", base)
+
+    refused = ft("generate", folder, "hi")
+    assert (refused.exit_code, "not those" in refused.stderr) == (2, True)
+    assert ft("generate", folder, "hi", "--max-new-tokens", 1, "--base", base).exit_code == 0

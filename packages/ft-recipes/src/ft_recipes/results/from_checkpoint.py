@@ -1,0 +1,69 @@
+"""A checkpoint as a result. What a finished run would have beside its weights is made in a temporary folder."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import ft_models
+from ft_recipes.added_tokens import starting_weights, with_room
+from ft_recipes.config import Config
+from ft_recipes.errors import InputError
+from ft_recipes.inputs import read_architecture, read_tokenizer
+from ft_recipes.preparation import build_trainable
+from ft_recipes.storage.checkpoint import UNTRAINED_TOKENS, Checkpoint
+from ft_recipes.storage.export import save_adapter
+
+logger = logging.getLogger(__name__)
+
+
+def open_checkpoint(folder: Path) -> Checkpoint:
+    checkpoint = Checkpoint.open(folder)
+    if checkpoint is None or not checkpoint.is_intact():
+        raise InputError(f"{folder} is incomplete or damaged. Name another checkpoint, or the run's folder.")
+    return checkpoint
+
+
+def write_result(checkpoint: Checkpoint, config: Config, folder: Path) -> None:
+    """An adapter's folder or, if all weights trained, a model's folder without them; see `weights_of`."""
+    tokenizer = read_tokenizer(config)
+    chosen = checkpoint.about.get("chat_template_kwargs", {})
+    tokenizer = tokenizer.with_defaults(
+        {k: v for k, v in chosen.items() if k not in tokenizer.template_kwargs}
+    )
+    architecture = with_room(read_architecture(config), tokenizer)
+    rows = [*tokenizer.added_tokens, *(checkpoint.settings.get(UNTRAINED_TOKENS) or ())]
+    model = build_trainable(architecture, config, getattr(torch, checkpoint.settings["dtype"]), rows)
+    weights = checkpoint.weights()
+    if weights.keys() != {name for name, parameter in model.named_parameters() if parameter.requires_grad}:
+        raise InputError(
+            f"{checkpoint.path} does not fit the run's config.yaml or its base model. Restore them."
+        )
+    if config.lora:
+        save_adapter(model, config, folder, ((name, read()) for name, read in weights.items()))
+    else:
+        source = ft_models.model_folder(config.model, weights=False)
+        ft_models.save_settings(model, folder, source=source, stop_ids=sorted(tokenizer.stop_ids))
+    tokenizer.save(folder)
+    if config.qat:
+        logger.info("A checkpoint holds the weights of quantisation-aware training unrounded.")
+
+
+def weights_of(checkpoint: Checkpoint, config: Config) -> ft_models.Weights:
+    """The base model's, with those that trained read from the checkpoint in their place."""
+    weights = starting_weights(ft_models.model_folder(config.model), read_tokenizer(config))
+    for name, read in checkpoint.weights().items():
+        weights.replace(name, lambda _, read=read: read())  # type: ignore[misc]
+    return weights
+
+
+def summary_of(checkpoint: Checkpoint, of_run: dict[str, Any]) -> dict[str, Any]:
+    dtype = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}[checkpoint.settings["dtype"]]
+    progress = checkpoint.progress
+    own = {
+        "result_step": progress.step,
+        "val_loss": progress.val_loss,
+        "val_loss_before": progress.val_loss_before,
+    }
+    return of_run | checkpoint.about | own | {"dtype": dtype}
