@@ -1,5 +1,6 @@
 """From a hub id or a path to a local folder in Hugging Face layout."""
 
+import glob
 import json
 import os
 import re
@@ -12,8 +13,6 @@ from ft_models.errors import ModelError
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 _DESCRIPTION_FILES = ["*.json", "*.jinja", "tokenizer.model"]
-# Not *.safetensors: some repositories also hold the same weights under other names.
-_WEIGHT_FILES = [SINGLE_FILE, "model-*.safetensors", "model.safetensors-*.safetensors"]
 # Subfolders hold other forms of the model. Templates are let through, for additional_chat_templates/.
 _OTHER_FORMS = ["*/*.json", "*/*.safetensors"]
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
@@ -31,7 +30,22 @@ def model_folder(model: str | Path, *, weights: bool = True) -> Path:
         raise ModelError(f"{model} is a file. Name the folder that holds config.json and the weights.")
     if not _HUB_ID.fullmatch(str(model)):
         raise ModelError(f"The model folder {model} does not exist. Name a folder, or a hub id (owner/name).")
-    return _download(str(model), _DESCRIPTION_FILES + (_WEIGHT_FILES if weights else []))
+    # Not *.safetensors: some repositories also hold the same weights under other names.
+    patterns = [*_DESCRIPTION_FILES, SINGLE_FILE] if weights else _DESCRIPTION_FILES
+    folder = _download(str(model), patterns)
+    if weights and not (folder / SINGLE_FILE).exists() and (folder / INDEX_FILE).exists():
+        return _download(str(model), patterns + list(map(glob.escape, shard_names(folder))))
+    return folder
+
+
+def shard_names(folder: Path) -> list[str]:
+    """The files that the folder's index names."""
+    shards = read_json(folder / INDEX_FILE).get("weight_map")
+    if not isinstance(shards, dict) or any(Path(str(name)).name != name for name in shards.values()):
+        raise ModelError(
+            f"{folder / INDEX_FILE}: weight_map must map each tensor to a file in the same folder."
+        )
+    return sorted(set(shards.values()))
 
 
 def _download(repository: str, patterns: list[str]) -> Path:
@@ -40,8 +54,10 @@ def _download(repository: str, patterns: list[str]) -> Path:
     quiet = not utils.are_progress_bars_disabled()
     try:
         # A bar is worth showing only while weights arrive.
-        cached = any(try_to_load_from_cache(repository, name) for name in (SINGLE_FILE, INDEX_FILE))
-        quiet = quiet and (SINGLE_FILE not in patterns or cached or not sys.stderr.isatty())
+        weights = [name for name in patterns if name.endswith(".safetensors")]
+        arriving = weights and not try_to_load_from_cache(repository, weights[-1])
+        sharded = len(weights) == 1 and isinstance(try_to_load_from_cache(repository, INDEX_FILE), str)
+        quiet = quiet and (not arriving or sharded or not sys.stderr.isatty())
         if quiet:
             utils.disable_progress_bars()
         return Path(snapshot_download(repository, allow_patterns=patterns, ignore_patterns=_OTHER_FORMS))

@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from ft_models.errors import ModelError
-from ft_models.hub import INDEX_FILE, SINGLE_FILE, read_json
+from ft_models.hub import INDEX_FILE, SINGLE_FILE, shard_names
 from ft_models.layouts import Conversion, layout_of
 
 _FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
@@ -173,12 +173,7 @@ def _weight_files(folder: Path) -> list[Path]:
             f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}. Weights in .bin or .pth files are pickles "
             "and are never opened; save the model again with transformers' `save_pretrained`."
         )
-    shards = read_json(folder / INDEX_FILE).get("weight_map")
-    if not isinstance(shards, dict) or any(Path(str(name)).name != name for name in shards.values()):
-        raise ModelError(
-            f"{folder / INDEX_FILE}: weight_map must map each tensor to a file in the same folder."
-        )
-    return [folder / name for name in sorted(set(shards.values()))]
+    return [folder / name for name in shard_names(folder)]
 
 
 def _read_headers(files: list[Path]) -> dict[str, _Entry]:
