@@ -3,6 +3,7 @@
 Queries, keys and values are (tokens, heads, head_dim).
 """
 
+import operator
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -73,13 +74,11 @@ def attend(
 
 def has_flash_kernel(query: Tensor, head_dim: int) -> bool:
     """A CUDA tensor on a machine with no GPU is a fake one, whose memory is planned for a recent card."""
-    return (
-        query.is_cuda
-        and query.dtype != torch.float32
-        and head_dim % 8 == 0
-        and head_dim <= 256
-        and (not torch.cuda.is_available() or torch.cuda.get_device_properties(query.device).major >= 8)
-    )
+    if not query.is_cuda or query.dtype == torch.float32 or head_dim % 8 or head_dim > 256:
+        return False
+    from ft_models.flash_attention import runs_on  # Imports torch's compiler.
+
+    return not torch.cuda.is_available() or runs_on(query.device, query.dtype, operator.index(head_dim))
 
 
 def attend_anywhere(

@@ -1,8 +1,10 @@
 """Variable-length flash attention on CUDA."""
 
+import functools
 import inspect
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
@@ -10,6 +12,22 @@ from torch.nn.attention.varlen import varlen_attn
 _GROUPED: dict[str, Any] = (
     {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 )
+
+
+@torch.compiler.assume_constant_result
+def runs_on(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
+    """torch's own answer. A card's capability does not tell: builds for Windows lack the kernel, and AMD's
+    numbers mean something else."""
+    return _ask_torch(device, dtype, head_dim)
+
+
+@functools.cache
+def _ask_torch(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
+    # With gradients, since some cards have only the forward for large heads.
+    with torch.inference_mode(False), torch.enable_grad():
+        heads = torch.empty(1, 1, 2, head_dim, device=device, dtype=dtype, requires_grad=True)
+        question = torch.backends.cuda.SDPAParams(heads, heads, heads, None, 0.0, True, False)
+        return torch.backends.cuda.can_use_flash_attention(question)
 
 
 def attend_flash(
