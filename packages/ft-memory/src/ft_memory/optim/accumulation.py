@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from ft_memory.optim.gradients import local
+from ft_memory.optim.gradients import await_gradient, local
 from ft_memory.optim.rounding import chunk_elements, round_into
 
 
@@ -27,13 +27,16 @@ def accumulate_without_bias(parameters: Iterable[Tensor], draw: str) -> Iterator
 
     def add(parameter: Tensor) -> None:
         assert parameter.grad is not None
+        await_gradient(parameter)
         index, total = sums.pop(parameter)
         size = chunk_elements(local(total).device)
         parts = zip(
             local(total).view(-1).split(size), local(parameter.grad).reshape(-1).split(size), strict=True
         )
         for part, addition in parts:
-            round_into(part, part.float().add_(addition), f"{draw} {index}", 0)
+            # CUDA's NaN has every bit set, so the rounding would carry it over to zero and hide an overflow.
+            wide = part.float().add_(addition).nan_to_num_(torch.inf, torch.inf, -torch.inf)
+            round_into(part, wide, f"{draw} {index}", 0)
         parameter.grad = total
 
     hooks = [parameter.register_post_accumulate_grad_hook(add) for parameter in sums]

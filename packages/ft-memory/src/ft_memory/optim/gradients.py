@@ -15,6 +15,12 @@ def local(tensor: Tensor) -> Tensor:
     return getattr(tensor, "_local_tensor", tensor).detach()
 
 
+def await_gradient(parameter: Tensor) -> None:
+    """For hooks: with CPU offload, torch 2.11's FSDP calls them while it is still copying to the host."""
+    if parameter.grad is not None and torch.cuda.is_initialized() and local(parameter.grad).is_cpu:
+        torch.cuda.current_stream().synchronize()
+
+
 def _gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
     return [local(parameter.grad) for parameter in parameters if parameter.grad is not None]
 
@@ -32,6 +38,11 @@ def squared_gradient_norm(parameters: Iterable[Tensor]) -> Tensor:
         ]
         return torch.stack([chunk.float().square().sum() for chunk in chunks]).sum()
     return torch.stack(torch._foreach_norm(gradients, 2, dtype=torch.float32)).square().sum()
+
+
+def scale_gradients(parameters: Iterable[Tensor], factor: float) -> None:
+    if gradients := _gradients(parameters):
+        torch._foreach_mul_(gradients, factor)
 
 
 def clip_gradients(parameters: Iterable[Tensor], norm: Tensor, max_norm: float) -> None:

@@ -3,11 +3,10 @@
 import contextlib
 from collections.abc import Collection, Iterator
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ft_memory.optim.gradients import local, squared_gradient_norm
+from ft_memory.optim.gradients import await_gradient, squared_gradient_norm
 
 
 def step_only(optimizer: Optimizer, parameters: Collection[Tensor]) -> None:
@@ -34,8 +33,7 @@ def step_in_backward(optimizer: Optimizer) -> Iterator[list[Tensor]]:
     squares: list[Tensor] = []
 
     def step(parameter: Tensor) -> None:
-        if parameter.grad is not None and torch.cuda.is_initialized() and local(parameter.grad).is_cpu:
-            torch.cuda.current_stream().synchronize()  # Older FSDP calls this while still copying to the host.
+        await_gradient(parameter)
         squares.append(squared_gradient_norm([parameter]))
         step_only(optimizer, [parameter])
         parameter.grad = None
