@@ -13,7 +13,7 @@ import torch
 
 import ft_models
 import ft_peft
-from ft_recipes.mechanics import DTYPES
+from ft_recipes.dtypes import DTYPES
 from ft_recipes.results.conversation import Sampling, Speaker
 from ft_recipes.results.result import find_result
 from tools.benchmark.machine import describe_hardware, versions

@@ -20,6 +20,11 @@ CASES = {
     "dpo-lora": (["dpo.label_smoothing=0.1"], [CHECKPOINT]),
     "dpo-full": (["lora=null", "optimizer.lr=1e-3"], ["optimizer_in_bwd=true"]),
 }
+IN_FP16 = {
+    "distill-fp16": (["compute_dtype=fp16", "lora=null", "clip_grad_norm=0.1"], ["micro_batch_tokens=1"]),
+    # One pair, so only one rank has gradients, and they overflow at every scale.
+    "dpo-overflow": (["compute_dtype=fp16", "dpo.beta=1e12"], []),
+}
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("sharded-methods")]
 
 
@@ -29,12 +34,20 @@ def keys(base_settings, tiny_model, tmp_path_factory):
     pairs = tmp_path_factory.mktemp("pairs") / "pairs.jsonl"
     rows = [{"prompt": f"q{n}", "chosen": "ab" * (n + 1), "rejected": "hgf" * (7 - n)} for n in range(7)]
     pairs.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (single := pairs.with_name("single.jsonl")).write_text(json.dumps(rows[0]))
 
     def of(name):
-        data = f"dataset.path={pairs}" if name.startswith("dpo") else base_settings[1]
+        file = single if name == "dpo-overflow" else pairs
+        data = f"dataset.path={file}" if name.startswith("dpo") else base_settings[1]
         teacher = tiny_model(hidden_size=128, num_hidden_layers=1, tie_word_embeddings=False)
         own = [f"teacher={teacher}"] if name.startswith("distill") else []
-        return [data, data.replace("dataset.", "dataset_val."), "report_samples=0", *own, *CASES[name][0]]
+        return [
+            data,
+            data.replace("dataset.", "dataset_val."),
+            "report_samples=0",
+            *own,
+            *(CASES | IN_FP16)[name][0],
+        ]
 
     return of
 
@@ -47,13 +60,27 @@ def sharded(base_settings, keys, tmp_path_factory):
             f"{name.partition('-')[0]}-distributed",
             [*base_settings, *keys(name), *alone, f"output_dir={folder / name}"],
         )
-        for name, (_, alone) in CASES.items()
+        for name, (_, alone) in (CASES | IN_FP16).items()
     ]
     (folder / "runs.json").write_text(json.dumps(runs))
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     script = Path(__file__).with_name("sharded_runs.py")
     subprocess.run([*torchrun, "--nproc-per-node=2", script, folder / "runs.json"], check=True, timeout=600)
     return folder
+
+
+def test_two_ranks_equal_one_in_fp16(sharded, train, keys, finished):
+    one = train(*keys("distill-fp16"), "batch_size=6", recipe="distill-single")
+
+    finished(sharded / "distill-fp16").assert_same_training(one, tolerance=5e-3)
+
+
+def test_all_ranks_repeat_a_step_that_overflows_on_one(sharded, train, keys, finished):
+    one = train(*keys("dpo-overflow"), "compute_dtype=fp32", recipe="dpo-single")
+
+    assert finished(sharded / "dpo-overflow").column("grad_norm") == pytest.approx(
+        one.column("grad_norm"), rel=1e-5
+    )
 
 
 @pytest.mark.parametrize("name", CASES)

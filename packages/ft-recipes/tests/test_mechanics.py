@@ -260,21 +260,6 @@ def test_optimizer_in_backward_enlarges_a_pass_only_by_what_it_saves(base_settin
     assert full.micro_batch_tokens < full.one_pass_tokens < 2 * full.micro_batch_tokens
 
 
-@pytest.mark.parametrize(("native", "compute"), [(True, torch.bfloat16), (False, torch.float32)])
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_compute_follows_the_hardware(base_settings, tiny_model, monkeypatch, native, compute, device):
-    monkeypatch.setattr(ft_memory, "has_native_bf16", lambda _: native)
-    chosen = choose(base_settings, tiny_model, device=device)
-
-    assert (chosen.dtype, chosen.compute_dtype) == (torch.bfloat16, compute)
-
-
-def test_a_gpu_without_bf16_refuses_it(base_settings, tiny_model, monkeypatch):
-    monkeypatch.setattr(ft_memory, "has_native_bf16", lambda _: False)
-    with pytest.raises(ft_recipes.InputError, match=r"has no bf16\. Set dtype=fp32"):
-        choose(base_settings, tiny_model, "dtype=bf16", device="cuda")
-
-
 def test_compile_without_a_compiler_is_refused(base_settings, tiny_model, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(ft_recipes.InputError, match=r"needs a C\+\+ compiler.*compile=false"):

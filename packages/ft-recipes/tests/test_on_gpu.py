@@ -10,6 +10,7 @@ import torch
 
 import ft_memory
 import ft_models
+import ft_peft
 import ft_recipes
 from ft_models.capture import Passes, Recording
 from ft_recipes.loop import Loop
@@ -220,7 +221,7 @@ def test_a_card_without_the_flash_kernel_gives_the_same(train, without_waiting, 
 @pytest.mark.gpu("torchao")
 @pytest.mark.parametrize("recipe", ["lora-single", "full-single"])
 def test_float8_follows_bf16(train, without_waiting, recipe):
-    if torch.cuda.get_device_capability() < (8, 9):
+    if not ft_peft.has_float8("cuda"):
         pytest.skip("needs float8 hardware")
     narrow, wide = (train(*BF16, CUDA, *keys, recipe=recipe) for keys in (["float8=true"], []))
 

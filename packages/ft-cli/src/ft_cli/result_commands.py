@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 base_option = click.option(
     "--base", metavar="MODEL", help="The base model, if it is not where the run found it."
 )
-DTYPES = click.Choice(["auto", "bf16", "fp32"])
+DTYPES = click.Choice(["auto", "bf16", "fp16", "fp32"])
 
 
 def find(target: str, base: str | None, *, compared: bool = False) -> "Result":
@@ -104,7 +104,7 @@ def export(
 ) -> None:
     """Write a run's result as one model: hf for transformers and vLLM, gguf for llama.cpp and Ollama."""
     if kind == "hf" and quantize is not None:
-        raise InputError("--quantize is for --format gguf. For hf, --dtype chooses bf16 or fp32.")
+        raise InputError("--quantize is for --format gguf. For hf, --dtype chooses bf16, fp16 or fp32.")
     if kind == "gguf" and dtype != "auto":
         raise InputError("--dtype is for --format hf. For gguf, --quantize chooses f16, q8_0 or q4_0.")
     from ft_recipes.results.export import export_gguf, export_hf

@@ -2,17 +2,17 @@
 
 from ft_memory.blocks import find_blocks
 from ft_memory.checkpointing import checkpoint_blocks
-from ft_memory.compiling import compile_blocks, missing_compiler
+from ft_memory.compiling import compile_blocks, compiles_bf16, missing_compiler
 from ft_memory.cross_entropy import linear_cross_entropy, linear_log_probs
 from ft_memory.distillation import DistillationSums, linear_distillation
 from ft_memory.heap import return_freed_memory, reuse_freed_memory, trim_heap
 from ft_memory.offloading import offload_activations
 from ft_memory.optim.accumulation import accumulate_without_bias
 from ft_memory.optim.choice import OptimizerChoice
-from ft_memory.optim.gradients import clip_gradients, squared_gradient_norm
+from ft_memory.optim.gradients import clip_gradients, scale_gradients, squared_gradient_norm
 from ft_memory.optim.in_backward import step_in_backward
 from ft_memory.peak import peak_memory_bytes
-from ft_memory.precision import compute_in, has_native_bf16
+from ft_memory.precision import compute_in, computing_in, has_native_bf16
 from ft_memory.streaming import StreamedWeights, stream_weights
 from ft_memory.tiling import tile_over_tokens
 from ft_memory.tracing import MemoryTrace, trace_memory
@@ -27,7 +27,9 @@ __all__ = [
     "checkpoint_blocks",
     "clip_gradients",
     "compile_blocks",
+    "compiles_bf16",
     "compute_in",
+    "computing_in",
     "find_blocks",
     "has_native_bf16",
     "linear_cross_entropy",
@@ -38,6 +40,7 @@ __all__ = [
     "peak_memory_bytes",
     "return_freed_memory",
     "reuse_freed_memory",
+    "scale_gradients",
     "send",
     "squared_gradient_norm",
     "step_in_backward",

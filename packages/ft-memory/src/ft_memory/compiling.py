@@ -13,6 +13,7 @@ from torch import nn
 
 from ft_memory.blocks import Forward, wrap_forward
 from ft_memory.checkpointing import beneath_checkpointing
+from ft_memory.precision import has_native_bf16
 
 _SETTINGS = {
     # transformers' layers set a context variable, which need not be set again when they are recomputed.
@@ -48,6 +49,11 @@ def compiled(function: Forward) -> Forward:
             return graphs(*args, **kwargs)
 
     return run
+
+
+def compiles_bf16(device: torch.device | str) -> bool:
+    """On a GPU without bf16, Inductor skips any graph that so much as reads a bf16 weight."""
+    return torch.device(device).type == "cpu" or has_native_bf16(device)
 
 
 def missing_compiler(device: torch.device | str) -> str | None:

@@ -1,6 +1,8 @@
 """Computing in one dtype while the weights stay stored in another."""
 
-from collections.abc import Callable
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import Any
 
@@ -10,13 +12,22 @@ from torch import Tensor, nn
 from ft_memory import tiled
 
 
+class _Override(threading.local):
+    dtype: torch.dtype | None = None
+
+
+_override = _Override()
+
+
 def has_native_bf16(device: torch.device | str) -> bool:
     """Whether `device` multiplies bf16 in hardware. Emulated, it is up to 100 times slower than fp32."""
     device = torch.device(device)
     if device.type == "cpu":
         return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported() or _arm_has_bf16()
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type in ("cuda", "xpu"):
+        module = torch.get_device_module(device)
+        with module.device(device):  # torch answers for the current one.
+            return bool(module.is_bf16_supported(including_emulation=False))
     return True
 
 
@@ -36,7 +47,7 @@ def compute_in(model: nn.Module, dtype: torch.dtype) -> None:
     """
 
     def convert_output(_: nn.Module, __: Any, output: Tensor) -> Tensor:
-        return output.to(dtype)
+        return output.to(_override.dtype or dtype)
 
     for module in model.modules():
         if isinstance(module, nn.Linear):
@@ -47,8 +58,19 @@ def compute_in(model: nn.Module, dtype: torch.dtype) -> None:
             module.register_forward_hook(convert_output)
 
 
-def _embedding_forward(dtype: torch.dtype) -> Callable[[nn.Embedding, Tensor], Tensor]:
+@contextlib.contextmanager
+def computing_in(dtype: torch.dtype) -> Iterator[None]:
+    """Inside, this thread's forward passes use `dtype` in place of the one that `compute_in` was given."""
+    before, _override.dtype = _override.dtype, dtype
+    try:
+        yield
+    finally:
+        _override.dtype = before
+
+
+def _embedding_forward(usual: torch.dtype) -> Callable[[nn.Embedding, Tensor], Tensor]:
     def forward(layer: nn.Embedding, input: Tensor) -> Tensor:
+        dtype = _override.dtype or usual
         if not (input.is_cpu and layer.weight.requires_grad):
             return nn.Embedding.forward(layer, input).to(dtype)
         # A CPU adds up a token's gradients one by one in the weight's dtype, where those of a frequent

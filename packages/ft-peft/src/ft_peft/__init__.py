@@ -1,7 +1,7 @@
 """LoRA, DoRA, NF4 and QAT for any torch model, with merging and PEFT-format files."""
 
 from ft_peft.files import save_adapter
-from ft_peft.float8 import use_float8
+from ft_peft.float8 import has_float8, use_float8
 from ft_peft.loading import adapted_tables, load_adapter
 from ft_peft.lora import adapters_off, add_lora, initial_factors, initial_magnitudes
 from ft_peft.merge import merge_lora, merged_weights
@@ -16,6 +16,7 @@ __all__ = [
     "adapters_off",
     "add_lora",
     "dequantized_weights",
+    "has_float8",
     "initial_factors",
     "initial_magnitudes",
     "initial_rows",

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -16,8 +17,8 @@ def use_float8(
 ) -> list[str]:
     """Make the linear layers named by `targets` multiply in float8 while they train, in place.
 
-    Weights stay stored as they are, and adapters and evaluation keep their precision. It needs a GPU of compute
-    capability 8.9, or `emulate`. Returns the paths of the layers that are left out for their sizes.
+    Weights stay stored as they are, and adapters and evaluation keep their precision. It needs a GPU that
+    `has_float8`, or `emulate`. Returns the paths of the layers that are left out for their sizes.
     """
     layers = select_layers(model, targets)
     for path, layer in layers.items():
@@ -29,6 +30,16 @@ def use_float8(
         if path not in odd:
             convert(layer).float8 = product
     return odd
+
+
+def has_float8(device: torch.device | str) -> bool:
+    """Whether float8 products run on `device`. torch has no query for it, so one is tried."""
+    matrix = torch.ones(_MULTIPLE, _MULTIPLE, dtype=torch.bfloat16, device=device)
+    try:
+        _Product(emulate=False)(matrix, matrix)
+    except RuntimeError:
+        return False
+    return True
 
 
 class _Product:

@@ -13,7 +13,7 @@ from ft_recipes.inputs import Inputs
 from ft_recipes.mechanics import Mechanics
 from ft_recipes.objective import Objective
 from ft_recipes.placement import Placement
-from ft_recipes.preparation import apply_techniques, build_trainable, materialise
+from ft_recipes.preparation import apply_techniques, build_trainable, materialise, widen_trained
 from ft_recipes.recipes import Recipe
 from ft_recipes.schedule import Schedule
 from ft_recipes.setup import Setup
@@ -43,7 +43,9 @@ class Assembly:
             added = [*inputs.tokenizer.added_tokens, *inputs.untrained_ids]
         model = build_trainable(architecture, config, dtype, added)
         setup = Setup(config, inputs, model, placement, schedule, most_blocks=most_frozen_blocks)
-        return cls(setup, recipe.load()(setup))
+        objective = recipe.load()(setup)
+        widen_trained(model)  # A recipe may have released more weights.
+        return cls(setup, objective)
 
     def frozen_weights(self) -> list[ft_models.Weights]:
         """Those of the models beside the one that trains, downloaded if need be."""

@@ -8,8 +8,9 @@ import torch
 import ft_models
 from ft_recipes.assembly import Assembly
 from ft_recipes.config import Config
+from ft_recipes.dtypes import stored_dtype
 from ft_recipes.inputs import Inputs
-from ft_recipes.mechanics import Mechanics, choose_mechanics, stored_dtype
+from ft_recipes.mechanics import Mechanics, choose_mechanics
 from ft_recipes.placement import Placement
 from ft_recipes.planning.workload import Workload
 from ft_recipes.recipes import Recipe
@@ -51,7 +52,7 @@ class Draft:
         """
         device, processes, here = planned_for or Machine(placement.device, placement.world_size)
         assembly = Assembly.of(
-            *(recipe, config, architecture, stored_dtype(config, stored), placement),
+            *(recipe, config, architecture, stored_dtype(config, stored, device, here), placement),
             inputs=None if planned_for else inputs,
             schedule=None if planned_for else schedule,
         )

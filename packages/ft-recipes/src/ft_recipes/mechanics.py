@@ -9,14 +9,15 @@ import torch
 import torch.utils.checkpoint
 
 import ft_memory
+import ft_peft
 from ft_models import Architecture, ModelConfig, build_model, replay_obstacle
+from ft_recipes import dtypes
 from ft_recipes.config import Config
 from ft_recipes.errors import InputError
 from ft_recipes.planning.workload import Workload
 
 logger = logging.getLogger(__name__)
 
-DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 SWITCHES = (
     "enable_activation_checkpointing",
     "enable_activation_offloading",
@@ -49,6 +50,10 @@ class Mechanics:
         """Whether any switch trades time for memory."""
         switches = self.offloading, self.stream_weights, self.optimizer_in_bwd
         return bool(self.checkpointed_blocks or self.mlp_tile_tokens or any(switches))
+
+    @property
+    def scales_loss(self) -> bool:
+        return self.compute_dtype == torch.float16
 
     def settings(self) -> dict[str, Any]:
         """The config keys that ask for these mechanics, with no `auto` left."""
@@ -129,17 +134,16 @@ def choose_mechanics(
     here: bool = True,
 ) -> Mechanics:
     """With every `auto` switch off. `stored` is the checkpoint's dtype; `here` says that the device exists."""
-    dtype, compute_dtype = _choose_dtypes(
-        config, stored, device, not here or ft_memory.has_native_bf16(device)
-    )
+    dtype = dtypes.stored_dtype(config, stored, device, here)
+    compute_dtype = dtypes.compute_dtype(config, model, dtype, device, here)
     if config.compile is True and here and (missing := ft_memory.missing_compiler(device)):
         raise InputError(f"compile=true needs {missing}. Install it, or set compile=false.")
     if config.offload_with_stream is True and device.type != "cuda":
         raise InputError(f"offload_with_stream=true needs CUDA, and the device is {device}. Remove it.")
-    if config.float8 and not (_has_float8(device, here) and compute_dtype == torch.bfloat16):
+    if config.float8 and not (compute_dtype == torch.bfloat16 and _has_float8(device, here)):
         raise InputError(
-            "float8=true needs bf16 compute on a CUDA device of capability 8.9 or more, such as an L4 or an H100. "
-            f"This run computes in {str(compute_dtype).removeprefix('torch.')} on {device}. Remove it."
+            "float8=true needs bf16 compute on a CUDA device that multiplies float8, such as an L4 or an H100. "
+            f"This run computes in {dtypes.NAMES[compute_dtype]} on {device}. Remove it."
         )
     if config.float8 and getattr(model, "experts", None):
         logger.warning("float8 leaves out the experts, which hold most of this model's weights.")
@@ -205,7 +209,7 @@ def graphs_obstacle(
 
 
 def _has_float8(device: torch.device, here: bool) -> bool:
-    return device.type == "cuda" and (not here or torch.cuda.get_device_capability(device) >= (8, 9))
+    return device.type == "cuda" and (not here or ft_peft.has_float8(device))
 
 
 def activations_per_token(model: Architecture, checkpointed: int) -> int:
@@ -239,23 +243,3 @@ def advise(config: Config, model: Architecture, mechanics: Mechanics, workload: 
     )
     if config.selective_checkpointing and mechanics.offloading and not (hookable or mechanics.compile):
         logger.warning("This torch cannot offload what selective_checkpointing keeps. Upgrade it to do so.")
-
-
-def stored_dtype(config: Config, checkpoint: torch.dtype) -> torch.dtype:
-    return DTYPES.get(config.dtype, torch.bfloat16 if checkpoint == torch.float16 else checkpoint)
-
-
-def _choose_dtypes(
-    config: Config, stored: torch.dtype, device: torch.device, native: bool
-) -> tuple[torch.dtype, torch.dtype]:
-    if not native and device.type != "cpu" and "bf16" in (config.dtype, config.compute_dtype):
-        raise InputError(
-            f"bf16 was asked for, but this {device.type} device has no bf16. Set dtype=fp32, "
-            "or dtype=auto to keep the checkpoint's weights as they are and compute in fp32."
-        )
-    dtype = stored_dtype(config, stored)
-    if DTYPES.get(config.dtype, stored) == torch.float16:
-        logger.warning("The checkpoint is fp16, which ft holds as bf16. Set dtype=fp32 to keep every bit.")
-    if config.compute_dtype == "bf16" and not native:
-        logger.warning("compute_dtype=bf16 is emulated on this CPU, and many times slower than fp32.")
-    return dtype, DTYPES.get(config.compute_dtype, dtype if native else torch.float32)

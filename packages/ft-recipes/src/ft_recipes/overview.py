@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 import ft_models
+from ft_recipes.dtypes import DTYPES
 from ft_recipes.job import Job
-from ft_recipes.mechanics import DTYPES
 
 
 @dataclass(frozen=True)

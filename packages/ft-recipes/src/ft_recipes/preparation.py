@@ -40,7 +40,15 @@ def build_trainable(
             raise InputError(f"lora.targets: {error}") from None
         train_added_rows(model, added_ids)
     vision.set_trainable(model, config)
+    widen_trained(model)
     return model
+
+
+def widen_trained(model: nn.Module) -> None:
+    """fp16 has too little range for gradients and moments, so what trains in an fp16 base is held in fp32."""
+    for parameter in model.parameters():
+        if parameter.requires_grad and parameter.dtype == torch.float16:
+            parameter.data = parameter.data.float()
 
 
 def apply_techniques(
@@ -56,7 +64,10 @@ def apply_techniques(
     trains = any(parameter.requires_grad for parameter in model.parameters())
     if config.float8 and trains and placement.device.type == "cuda":  # A trace only claims to be on a GPU.
         _use_float8(model, blocks)
-    if mechanics.compute_dtype != stored or (stored == torch.bfloat16 and placement.device.type == "cpu"):
+    if mechanics.compute_dtype == torch.float16:
+        # The loop turns fp16 on for training passes alone, where it can see an overflow and recover.
+        ft_memory.compute_in(model, torch.float32)
+    elif mechanics.compute_dtype != stored or (stored == torch.bfloat16 and placement.device.type == "cpu"):
         ft_memory.compute_in(model, mechanics.compute_dtype)
     if mechanics.mlp_tile_tokens:
         tile_mlps(blocks, mechanics.mlp_tile_tokens)
@@ -64,6 +75,7 @@ def apply_techniques(
         blocks[: mechanics.checkpointed_blocks], selective=config.selective_checkpointing
     )
     if mechanics.compile:
+        _check_compilable(blocks, placement.device)
         ft_memory.compile_blocks(blocks)
     if mechanics.cuda_graphs and trains:
         ft_models.replay_blocks(model)
@@ -71,6 +83,15 @@ def apply_techniques(
         use_stream = config.offload_with_stream is not False
         ft_memory.offload_activations(model, blocks, use_stream=use_stream, scratch_dir=scratch_dir)
     placement.shard(model, blocks)
+
+
+def _check_compilable(blocks: Sequence[nn.Module], device: torch.device) -> None:
+    holds_bf16 = any(weight.dtype == torch.bfloat16 for block in blocks for weight in block.parameters())
+    if holds_bf16 and not ft_memory.compiles_bf16(device):
+        raise InputError(
+            "compile=true cannot take effect: torch compiles nothing that reads bf16 on a GPU without it, and "
+            "these weights, or NF4's scales, are bf16. Remove it."
+        )
 
 
 def tile_mlps(blocks: Sequence[nn.Module], tile_tokens: int) -> None:

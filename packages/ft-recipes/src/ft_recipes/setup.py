@@ -9,8 +9,8 @@ from torch import nn
 import ft_models
 import ft_peft
 from ft_recipes.config import Config
+from ft_recipes.dtypes import teacher_dtype
 from ft_recipes.inputs import Inputs
-from ft_recipes.mechanics import stored_dtype
 from ft_recipes.placement import Placement
 from ft_recipes.schedule import Schedule
 
@@ -42,7 +42,7 @@ class Setup:
         architecture = built = ft_models.read_config(ft_models.model_folder(name, weights=False))
         if self.most_blocks is not None and self.most_blocks < architecture.num_hidden_layers:
             built = dataclasses.replace(architecture, num_hidden_layers=self.most_blocks)
-        model = ft_models.build_model(built, stored_dtype(self.config, architecture.dtype))
+        model = ft_models.build_model(built, teacher_dtype(self.config, architecture.dtype))
         if quantize:
             layers = model.adaptable_layers() if isinstance(model, ft_models.ForeignLM) else "all"
             ft_peft.quantize_nf4(model, layers)

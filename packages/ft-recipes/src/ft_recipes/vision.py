@@ -4,7 +4,6 @@ import dataclasses
 import logging
 from pathlib import Path
 
-import torch
 from torch import nn
 
 import ft_models
@@ -18,12 +17,6 @@ _PARTS = ("encoder", "connector", "decoder")
 
 def configure(architecture: ft_models.Architecture, config: Config) -> ft_models.Architecture:
     """Check the `vision` keys against the model, and apply `vision.image_size`."""
-    if isinstance(architecture, ft_models.ForeignConfig):
-        in_fp32 = config.dtype == "fp32" or (config.dtype == "auto" and architecture.dtype == torch.float32)
-        if in_fp32 and config.compute_dtype == "bf16":
-            logger.warning(
-                "With fp32 weights, this model's norms turn bf16 activations to fp32. Set dtype=bf16."
-            )
     if not isinstance(architecture, ft_models.ForeignConfig) or architecture.image_tokens is None:
         if config.vision is not None:
             raise InputError(

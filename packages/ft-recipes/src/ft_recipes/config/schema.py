@@ -39,7 +39,7 @@ Place = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]
 Size = Annotated[str, AfterValidator(_a_size)]
 Training = Literal["frozen", "lora", "full"]
 Switch = Literal["auto"] | bool
-Dtype = Literal["auto", "bf16", "fp32"]
+Dtype = Literal["auto", "bf16", "fp16", "fp32"]
 Datasets = DatasetConfig | Annotated[list[DatasetConfig], Field(min_length=1)]
 
 

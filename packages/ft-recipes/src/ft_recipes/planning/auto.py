@@ -76,6 +76,7 @@ def may_compile(config: Config, architecture: ft_models.Architecture, device: to
         config.compile == "auto"
         and isinstance(architecture, ft_models.ModelConfig)
         and not (config.lora and config.lora.dropout)
+        and (device is None or ft_memory.compiles_bf16(device))
         and (device is None or (device.type in ("cpu", "cuda") and not ft_memory.missing_compiler(device)))
     )
 

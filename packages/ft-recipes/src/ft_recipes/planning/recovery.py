@@ -25,18 +25,15 @@ def recover(loop: Loop, error: Exception, tokens: int, *, longest_row: int, scra
     if isinstance(error, torch.OutOfMemoryError):
         _step_down(loop, tokens, longest_row, scratch_dir)
         cause = "ran out of memory"
-    elif (
-        before.compile
-        and config.compile == "auto"
-        and isinstance(error, torch._dynamo.exc.TorchDynamoException)
-    ):
-        torch.compiler.set_stance("force_eager")
-        loop.mechanics = dataclasses.replace(before, compile=False)
-        cause = "could not be compiled"
     elif before.cuda_graphs and config.cuda_graphs == "auto" and isinstance(error, RuntimeError):
         ft_models.replay_blocks(loop.model, enabled=False)
         loop.mechanics = dataclasses.replace(before, cuda_graphs=False)
         cause = f"failed with CUDA graphs ({str(error).strip().partition(chr(10))[0][:200]})"
+    elif before.compile and config.compile == "auto":
+        # The compiler's errors have no common class. One that is not its doing comes again without it.
+        torch.compiler.set_stance("force_eager")
+        loop.mechanics = dataclasses.replace(before, compile=False)
+        cause = "could not be compiled"
     if loop.mechanics == before:
         return False
     logger.warning(

@@ -147,7 +147,7 @@ class _Search:
         # Stepping in backward saves memory only where a step is one pass.
         whole = max(workload.largest_step, base.one_pass_tokens)
         may_step = config.optimizer_in_bwd == "auto" and not config.lora and config.clip_grad_norm is None
-        if may_step and steps_piecemeal(config):
+        if may_step and steps_piecemeal(config) and not base.scales_loss:
             if config.micro_batch_tokens == "auto" or whole == base.one_pass_tokens:
                 cuts.append(
                     dataclasses.replace(

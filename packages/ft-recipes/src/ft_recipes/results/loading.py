@@ -16,9 +16,9 @@ import ft_memory
 import ft_models
 import ft_peft
 from ft_recipes.config import Config
+from ft_recipes.dtypes import DTYPES
 from ft_recipes.environment import free_host_memory
-from ft_recipes.errors import InputError
-from ft_recipes.mechanics import DTYPES
+from ft_recipes.errors import InputError, RunError
 from ft_recipes.results.from_checkpoint import weights_of
 from ft_recipes.results.one_token import spread_over_threads
 from ft_recipes.results.result import Result
@@ -146,6 +146,8 @@ def load_result(
     model.eval().requires_grad_(False)
     if hasattr(model, "check_paths"):
         model.check_paths()
+    if compute == torch.float16:
+        model.register_forward_hook(_refuse_overflow)
     if widened:
         spread_over_threads(model)
     return model
@@ -174,8 +176,17 @@ def _compute_dtype(source: Source, device: torch.device, asked: str) -> torch.dt
     if asked != "auto":
         return DTYPES[asked]
     as_trained = DTYPES.get(source.result.settings.get("compute_dtype", ""), source.dtype)
-    is_fast = native if as_trained == torch.bfloat16 else device.type != "cpu"
-    return as_trained if is_fast else torch.float32
+    if as_trained == torch.float16:  # A run validates in fp32, and its model may overflow in fp16.
+        return torch.float32 if device.type == "cpu" or source.result.settings else as_trained
+    return as_trained if as_trained == torch.bfloat16 and native else torch.float32
+
+
+def _refuse_overflow(_: nn.Module, __: Any, output: Any) -> None:
+    """Decoding would pick a token from any logits."""
+    if isinstance(output, Tensor) and (output.isnan() | output.isposinf()).any():
+        raise RunError(
+            "This model overflows in fp16. Use --compute-dtype fp32, or compute_dtype=fp32 in `ft eval`."
+        )
 
 
 @contextlib.contextmanager

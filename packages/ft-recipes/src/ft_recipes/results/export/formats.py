@@ -8,8 +8,8 @@ from pathlib import Path
 
 import ft_models
 import ft_peft
+from ft_recipes.dtypes import DTYPES
 from ft_recipes.errors import InputError
-from ft_recipes.mechanics import DTYPES
 from ft_recipes.results.export import staging
 from ft_recipes.results.export.card import model_card
 from ft_recipes.results.export.modelfile import modelfile
