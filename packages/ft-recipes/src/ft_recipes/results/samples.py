@@ -25,7 +25,7 @@ from ft_recipes.storage import atomic
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-# With no longer a prompt, the key-value cache stays below what a training step holds.
+# A longer prompt would make its key-value cache, and not a training step, decide what a run needs.
 _LONGEST_PROMPT = 512
 _NEW_TOKENS = 64
 # An answer gets this long or, on a slow model, this many times what its first token took.
@@ -33,6 +33,12 @@ _SECONDS_EACH, _PROMPT_TIMES = 3.0, 5
 _EXAMPLES_SEARCHED = 1000
 _TEXT_OPENING = 32
 _INSTEAD = "`ft generate RUN PROMPT --compare` shows the base model and the result side by side."
+
+
+def most_sampled_tokens(config: Config, mechanics: Mechanics, longest_held_out: int) -> int:
+    """In a prompt with its answer, for the plan. 0 if the run takes no samples."""
+    taken = longest_held_out and config.report_samples and not (config.fsdp or mechanics.stream_weights)
+    return min(longest_held_out, _LONGEST_PROMPT) + _NEW_TOKENS if taken else 0
 
 
 @dataclass(frozen=True)
