@@ -61,8 +61,8 @@ def attend(
     offsets, device_offsets, positions, longest, shared = documents
     # Under autocast, fp32 angles have widened these two.
     query, key = query.to(value.dtype), key.to(value.dtype)
-    # None of torch's fused kernels soft-caps.
-    if not query.is_cpu and softcap is None:
+    # None of torch's fused kernels soft-caps. On other GPUs, such as Apple's, SDPA may keep all scores.
+    if query.is_cuda and softcap is None:
         if has_flash_kernel(query, query.shape[-1]):
             from ft_models.flash_attention import attend_flash  # Imports torch's compiler.
 
