@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import ft_memory
 from ft_memory import offloading, stores, streaming
-from ft_memory.homes import HostHome
+from ft_memory.homes import host_homes
 
 IDS = torch.randint(256, (2, 40), generator=torch.Generator().manual_seed(0))
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -301,7 +301,7 @@ def test_weights_that_stream_from_the_host_return_for_backward(hf_llama, monkeyp
     homes = []
 
     def host_home(weights, *_):
-        homes.append(HostHome(weights if len(homes) < 4 else {}, torch.device("cpu"), None))
+        homes.append(*host_homes([weights.values() if len(homes) < 4 else []], torch.device("cpu")))
         homes[-1].mapped = ()
         return homes[-1]
 

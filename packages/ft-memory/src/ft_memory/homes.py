@@ -5,13 +5,14 @@ import mmap
 import os
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
+from ft_memory.pinning import host_tensors
 from ft_memory.stores import copy_beside
 
 _SAFETENSORS_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
@@ -131,15 +132,16 @@ class HostHome:
     """
 
     def __init__(
-        self, weights: dict[str, nn.Parameter], device: torch.device, stream: torch.cuda.Stream | None
+        self,
+        weights: Iterable[tuple[nn.Parameter, Tensor]],
+        device: torch.device,
+        stream: torch.cuda.Stream | None,
     ):
+        """Each weight comes with the host tensor that will hold it."""
         self._stream = stream
         self._arrived: torch.cuda.Event | None = None
         self._entries: list[tuple[nn.Parameter, Tensor, Tensor]] = []
-        for weight in weights.values():
-            host = torch.empty(
-                weight.shape, dtype=weight.dtype, device="cpu", pin_memory=device.type == "cuda"
-            )
+        for weight, host in weights:
             on_device = torch.empty_like(host, device=device)
             on_device.untyped_storage().resize_(0)
             _rehome(weight, host)
@@ -160,6 +162,14 @@ class HostHome:
         for weight, host, on_device in self._entries:
             weight.data = host
             on_device.untyped_storage().resize_(0)
+
+
+def host_homes(groups: Sequence[Collection[nn.Parameter]], device: torch.device) -> list[Home]:
+    """A home for each group of weights, all in one slab."""
+    stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+    weights = [weight for group in groups for weight in group]
+    hosts = dict(zip(weights, host_tensors(weights, device), strict=True))
+    return [HostHome(((weight, hosts[weight]) for weight in group), device, stream) for group in groups]
 
 
 def _rehome(weight: nn.Parameter, home: Tensor) -> None:

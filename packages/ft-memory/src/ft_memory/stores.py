@@ -3,12 +3,18 @@
 import collections
 import tempfile
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+
+from ft_memory.pinning import aligned
+
+# A power of two, which torch's allocator of pinned memory does not round up.
+_SLAB_BYTES = 2**26
 
 
 class Fetch(NamedTuple):
@@ -37,28 +43,35 @@ class _Extent:
     size: int
 
 
+class _Space:
+    """Hands out the first run of bytes that no living extent has."""
+
+    def __init__(self) -> None:
+        self._taken: weakref.WeakValueDictionary[int, _Extent] = weakref.WeakValueDictionary()
+
+    def take(self, size: int) -> _Extent:
+        end = 0
+        for start, extent in sorted(self._taken.items()):
+            if start - end >= size:
+                break
+            end = aligned(start + extent.size)
+        self._taken[end] = extent = _Extent(end, size)
+        return extent
+
+
 class ScratchStore:
     """A file with no name, so the system removes it however the process ends."""
 
     def __init__(self, folder: str | Path | None) -> None:
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115  (closed with this object)
         weakref.finalize(self, self._file.close)
-        self._taken: weakref.WeakValueDictionary[int, _Extent] = weakref.WeakValueDictionary()
+        self._space = _Space()
 
     def put(self, raw: Tensor) -> _Extent:
-        extent = _Extent(self._first_gap(len(raw)), len(raw))
-        self._taken[extent.start] = extent
+        extent = self._space.take(len(raw))
         self._file.seek(extent.start)
         self._file.write(raw.numpy().data)
         return extent
-
-    def _first_gap(self, size: int) -> int:
-        end = 0
-        for start, extent in sorted(self._taken.items()):
-            if start - end >= size:
-                break
-            end = start + extent.size
-        return end
 
     def get(self, ticket: _Extent) -> Fetch:
         raw = torch.empty(ticket.size, dtype=torch.uint8, device="cpu")
@@ -69,27 +82,48 @@ class ScratchStore:
 
 
 class HostStore:
-    """Pinned host memory, with at most `in_flight` outgoing copies behind the computation."""
+    """Slabs of pinned host memory, with at most `in_flight` outgoing copies behind the computation.
+
+    All copies run in order on one stream, so a place may be given out again while a copy from it still waits.
+    """
 
     def __init__(self, device: torch.device, in_flight: int, use_stream: bool) -> None:
         self._device, self._in_flight = device, in_flight
         self._stream = torch.cuda.Stream(device) if use_stream and device.type == "cuda" else None
         self._leaving: collections.deque[tuple[torch.cuda.Event, Tensor]] = collections.deque()
+        self._space = _Space()
+        self._slabs: list[Tensor] = []
 
-    def put(self, raw: Tensor) -> Tensor:
-        host = torch.empty(len(raw), dtype=torch.uint8, device="cpu", pin_memory=raw.is_cuda)
-        if (copied := copy_beside(host, raw, self._stream)) is not None:
+    def put(self, raw: Tensor) -> _Extent:
+        extent, copied = self._space.take(len(raw)), None
+        while len(self._slabs) * _SLAB_BYTES < extent.start + extent.size:
+            self._slabs.append(
+                torch.empty(_SLAB_BYTES, dtype=torch.uint8, device="cpu", pin_memory=raw.is_cuda)
+            )
+        for on_host, on_device in self._pieces(extent, raw):
+            copied = copy_beside(on_host, on_device, self._stream)
+        if copied is not None:
             self._leaving.append((copied, raw))
             self._let_go(keep=self._in_flight)
-        return host
+        return extent
 
-    def get(self, ticket: Tensor) -> Fetch:
+    def get(self, ticket: _Extent) -> Fetch:
         self._let_go(keep=0)
-        raw = torch.empty(len(ticket), dtype=torch.uint8, device=self._device)
-        arrived = copy_beside(raw, ticket, self._stream)
+        raw, arrived = torch.empty(ticket.size, dtype=torch.uint8, device=self._device), None
+        for on_host, on_device in self._pieces(ticket, raw):
+            arrived = copy_beside(on_device, on_host, self._stream)
         if self._stream is not None:
             raw.record_stream(self._stream)  # Backward may drop it unread while the copy still runs.
         return Fetch(raw, arrived)
+
+    def _pieces(self, extent: _Extent, raw: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """An extent runs on from one slab into the next, so that no slab's end is wasted."""
+        done = 0
+        while done < extent.size:
+            slab, start = divmod(extent.start + done, _SLAB_BYTES)
+            piece = self._slabs[slab][start : start + extent.size - done]
+            yield piece, raw[done : done + len(piece)]
+            done += len(piece)
 
     def _let_go(self, keep: int) -> None:
         """A source may be reused only by work that is ordered after its copy."""

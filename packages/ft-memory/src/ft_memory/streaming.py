@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ft_memory.blocks import before_backward, find_blocks
-from ft_memory.homes import FileHome, Home, HostHome, MappedFiles
+from ft_memory.homes import FileHome, Home, MappedFiles, host_homes
 
 
 class StreamedWeights:
@@ -94,10 +94,8 @@ def stream_weights(
         mapped = frozenset(name for home in homes for name in home.mapped)
         streamed = StreamedWeights([*homes[:-1]], homes[-1], mapped, empty)
     else:
-        stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        streamed = StreamedWeights(
-            [HostHome(group, device, stream) for group in groups], None, frozenset(), empty
-        )
+        on_host = host_homes([group.values() for group in groups], device)
+        streamed = StreamedWeights(on_host, None, frozenset(), empty)
 
     for index, block in enumerate(blocks):
         block.register_forward_pre_hook(functools.partial(streamed._run, index, index + 1), prepend=True)
