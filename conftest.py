@@ -8,6 +8,7 @@ import os
 import random
 import re
 import shutil
+import weakref
 from pathlib import Path
 
 import pytest
@@ -303,6 +304,33 @@ def reference_model():
         )
 
     return load
+
+
+@pytest.fixture(scope="session")
+def real_bytes():
+    import torch
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class RealBytes(TorchDispatchMode):
+        """The most bytes that the storages made by operators held at once."""
+
+        def __init__(self):
+            super().__init__()
+            self.live, self.peak = {}, 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            aliases = any(each.alias_info for each in function._schema.returns)
+            for tensor in result if isinstance(result, tuple | list) else [result]:
+                if isinstance(tensor, torch.Tensor) and not (tensor.is_meta or aliases):
+                    storage = tensor.untyped_storage()
+                    if storage._cdata not in self.live:
+                        self.live[storage._cdata] = storage.nbytes()
+                        weakref.finalize(storage, self.live.pop, storage._cdata)
+            self.peak = max(self.peak, sum(self.live.values()))
+            return result
+
+    return RealBytes
 
 
 @pytest.fixture(scope="session")

@@ -4,12 +4,10 @@ import dataclasses
 import json
 import logging
 import re
-import weakref
 
 import pytest
 import torch
 from click.testing import CliRunner
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import ft_distributed
 import ft_models
@@ -28,24 +26,9 @@ GIB = 2**30
 CHECKPOINT, OFFLOAD = "enable_activation_checkpointing=true", "enable_activation_offloading=true"
 
 
-class RealBytes(TorchDispatchMode):
-    """The most bytes that the storages made by operators held at once."""
-
-    def __init__(self):
-        super().__init__()
-        self.live, self.peak = {}, 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
-        aliases = any(each.alias_info for each in function._schema.returns)
-        for tensor in result if isinstance(result, tuple | list) else [result]:
-            if isinstance(tensor, torch.Tensor) and not (tensor.is_meta or aliases):
-                storage = tensor.untyped_storage()
-                if storage._cdata not in self.live:
-                    self.live[storage._cdata] = storage.nbytes()
-                    weakref.finalize(storage, self.live.pop, storage._cdata)
-        self.peak = max(self.peak, sum(self.live.values()))
-        return result
+def traced_bytes(*settings):
+    plan = ft_recipes.plan("lora-single", ft_recipes.load_config("lora-single", None, settings))
+    return plan.peak_memory_bytes - plan.breakdown["overhead"]
 
 
 @pytest.fixture(scope="module")
@@ -84,14 +67,78 @@ def eight_billion(shared_data):
     ],
     ids=str,
 )
-def test_the_traced_bytes_are_those_of_a_real_run(deep, tmp_path, recipe, overrides):
+def test_the_traced_bytes_are_those_of_a_real_run(deep, real_bytes, tmp_path, recipe, overrides):
     config = ft_recipes.load_config(recipe, None, [*deep, *overrides])
     plan, run = ft_recipes.plan(recipe, config), ft_recipes.Run(recipe, config)
-    with RealBytes() as real:
+    with real_bytes() as real:
         list(run.rehearse(tmp_path, 2))
 
     assert plan.peak_memory_bytes - plan.breakdown["overhead"] == pytest.approx(real.peak, rel=0.03)
     assert plan.settings == run.mechanics.settings()
+
+
+@pytest.mark.parametrize(
+    ("lengths", "overrides"),
+    [
+        ([2000], ["report_samples=0"]),
+        ([2000], ["report_samples=0", "mlp_tile_tokens=500"]),
+        ([20] * 40, ["report_samples=0", CHECKPOINT]),
+    ],
+    ids=["a long row", "tiled", "many rows"],
+)
+def test_the_plan_counts_validation(deep, train, write_rows, real_bytes, tmp_path, lengths, overrides):
+    short = [*deep, f"dataset.path={write_rows(tmp_path / 'short.jsonl', [3, 4])}", *overrides]
+    held_out = f"dataset_val.path={write_rows(tmp_path / 'val.jsonl', lengths)}"
+    with real_bytes() as real:
+        train(*short, held_out, "max_seq_len=4096")
+
+    assert traced_bytes(*short) < 0.7 * real.peak
+    assert 0.97 * real.peak < traced_bytes(*short, held_out, "max_seq_len=4096") < 1.2 * real.peak
+
+
+def test_the_plan_counts_the_cache_of_the_samples(deep, tiny_model, train, write_rows, real_bytes, tmp_path):
+    (tmp_path / "val.jsonl").write_text(json.dumps({"input": "abcd" * 120, "output": "a"}))
+    settings = [
+        *deep,
+        f"model={tiny_model(num_hidden_layers=16, num_key_value_heads=4)}",
+        f"dataset.path={write_rows(tmp_path / 'short.jsonl', [3, 4])}",
+        f"dataset_val.path={tmp_path / 'val.jsonl'}",
+        CHECKPOINT,
+    ]
+    with real_bytes() as real:
+        train(*settings)
+
+    assert traced_bytes(*settings, "report_samples=0") < 0.8 * real.peak
+    assert 0.97 * real.peak < traced_bytes(*settings) < 1.1 * real.peak
+
+
+def test_a_held_out_row_that_breaks_the_budget_is_refused_with_a_fix_that_fits(
+    base_settings, tiny_model, write_rows, tmp_path, monkeypatch
+):
+    def check(*overrides):
+        wide = f"model={tiny_model(intermediate_size=2**15)}", "max_seq_len=4096", "memory_budget=1400MiB"
+        held_out = f"dataset_val.path={write_rows(tmp_path / 'val.jsonl', [4000])}"
+        settings = [*base_settings, *wide, held_out, "mlp_tile_tokens=null", *overrides]
+        ft_recipes.Run("lora-single", ft_recipes.load_config("lora-single", None, settings))
+
+    monkeypatch.setattr(auto, "resident_bytes", lambda: GIB // 4)
+    monkeypatch.setattr(auto, "answer_apart", answer)
+    with pytest.raises(ft_recipes.DoesNotFit, match="longest held-out row has 4,0") as refusal:
+        check()
+    check(re.search(r"(max_seq_len=\d+): \S+, fits", str(refusal.value))[1])
+
+
+def test_streaming_and_offloading_share_the_hosts_memory(shared_data):
+    model = f"model={shared_data / 'model-configs/Llama-3.1-8B'}"
+    settings = [model, "device=cuda", "max_seq_len=16384", "batch_size=1", "memory_budget=1GiB"]
+    config = ft_recipes.load_config("lora-single", None, [*settings, CHECKPOINT], needs_data=False)
+    question = ask("lora-single", config, 1, 1, None)
+    # The blocks take 13 GiB and their activations 6.
+    roomy, tight = (search.leanest(dataclasses.replace(question, host_free=size * GIB)) for size in (24, 16))
+
+    assert roomy.mechanics.stream_weights and roomy.mechanics.offloading
+    assert tight.mechanics.stream_weights and not tight.mechanics.offloading
+    assert tight.host_bytes == pytest.approx(32 * 218e6 * 2, rel=0.01)
 
 
 def test_a_tighter_budget_gets_more_savings_and_what_was_set_stays(eight_billion):

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ft_memory.fake_ops import run_fake
@@ -81,15 +82,16 @@ class _Watch(TorchDispatchMode):
 
 
 @contextlib.contextmanager
-def trace_memory(*, accelerator: bool = False) -> Iterator[MemoryTrace]:
+def trace_memory(*, accelerator: bool | str = False) -> Iterator[MemoryTrace]:
     """Inside, new CPU tensors are fake and are counted. Nothing may read their values.
 
     Fake CUDA tensors cannot be sharded, so with `accelerator` the CPU's claim to be on a GPU, and code that
-    asks `is_cpu` or `is_cuda` takes the path that it would take there.
+    asks `is_cpu` or `is_cuda` takes the path that it would take there. It is a type of device, or true for CUDA.
     """
     from unittest import mock
 
     trace, resize = MemoryTrace(), torch.UntypedStorage.resize_
+    on_cuda = accelerator in (True, "cuda")
 
     def seen_resize(storage: torch.UntypedStorage, size: int) -> Any:
         result = resize(storage, size)
@@ -100,8 +102,11 @@ def trace_memory(*, accelerator: bool = False) -> Iterator[MemoryTrace]:
     with contextlib.ExitStack() as stack:
         # FSDP frees and refills gathered weights through this method, which is no operator.
         stack.enter_context(mock.patch.object(torch.UntypedStorage, "resize_", seen_resize))
-        if accelerator:
-            stack.enter_context(mock.patch.multiple(FakeTensor, is_cpu=False, is_cuda=True))
+        if accelerator not in (False, "cpu"):
+            stack.enter_context(mock.patch.multiple(FakeTensor, is_cpu=False, is_cuda=on_cuda))
+        if accelerator == "mps":  # Its fused attention has no backward, so torch keeps all scores.
+            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        if on_cuda:
             stack.enter_context(
                 mock.patch.multiple(
                     torch.cuda, is_available=lambda: False, get_device_capability=lambda _: (8, 0)

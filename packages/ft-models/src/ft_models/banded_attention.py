@@ -12,6 +12,8 @@ from torch import Tensor
 _CPU_SCORES, _ACCELERATOR_SCORES = 2**21, 2**24
 # With fewer queries the matmuls wait for memory.
 _FEWEST_QUERIES = 32
+# Backward holds a band's weights and their gradients in fp32, while it makes the next band's.
+_BYTES_PER_SCORE = 20
 
 
 def forward(
@@ -58,12 +60,20 @@ def backward(
     return grad_query, grad_key.to(key.dtype), grad_value.to(value.dtype)
 
 
+def working_bytes(heads: int, tokens: int) -> int:
+    """The most that the scores of a document take at once on an accelerator."""
+    return _BYTES_PER_SCORE * heads * tokens * _queries_at_once(heads, tokens, _ACCELERATOR_SCORES)
+
+
+def _queries_at_once(heads: int, reach: int, scores: int) -> int:
+    return max(_FEWEST_QUERIES, min(reach // 2, scores // (heads * reach)))
+
+
 def _bands(query: Tensor, window: int) -> Iterator[tuple[slice, slice, Tensor]]:
     """Runs of queries, the keys that any of them sees, and which of these each one does not."""
     _, heads, tokens, _ = query.shape
     budget = _CPU_SCORES if query.is_cpu else _ACCELERATOR_SCORES
-    reach = min(window, tokens)
-    step = max(_FEWEST_QUERIES, min(reach // 2, budget // (heads * reach)))
+    step = _queries_at_once(heads, min(window, tokens), budget)
     positions = torch.arange(tokens, device=query.device)
     for start in range(0, tokens, step):
         rows, seen = slice(start, start + step), slice(max(0, start - window + 1), start + step)

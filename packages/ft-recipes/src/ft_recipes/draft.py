@@ -58,6 +58,7 @@ class Draft:
         )
         if inputs and schedule:
             workload = Workload.of(config, inputs.train, schedule, assembly.objective, processes)
+            workload = workload.validating(inputs.val)
         else:
             length = min(config.max_seq_len, architecture.max_position_embeddings)
             workload = Workload.of_full_rows(config, length, assembly.objective, processes)

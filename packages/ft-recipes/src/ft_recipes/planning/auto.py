@@ -9,15 +9,15 @@ import ft_memory
 import ft_models
 from ft_recipes.assembly import Assembly
 from ft_recipes.config import Config
-from ft_recipes.environment import free_host_memory
 from ft_recipes.errors import DoesNotFit
 from ft_recipes.mechanics import SWITCHES, Mechanics, activations_per_token
 from ft_recipes.planning.answer import Untraceable, answer_apart
-from ft_recipes.planning.budget import resident_bytes, run_budget
+from ft_recipes.planning.budget import host_share, resident_bytes, run_budget
 from ft_recipes.planning.costs import Costs
 from ft_recipes.planning.question import Choice, Question
 from ft_recipes.planning.workload import Workload
 from ft_recipes.recipes import Recipe
+from ft_recipes.results.samples import most_sampled_tokens
 from ft_recipes.sizes import gib
 
 logger = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ def resolve(
         resident=max(placement.exchange(resident_bytes())),
         may_compile=all(placement.exchange(may_compile(config, architecture, placement.device))),
         shards=placement.world_size // placement.replicas,
-        host_free=free_host_memory(),
+        host_free=min(placement.exchange(host_share())),
         imagine=getattr(placement, "imagined", None),
     )
     outcome = placement.exchange(_decide(question, assembly) if placement.rank == 0 else None)[0]
@@ -112,16 +112,18 @@ def _generous_bound(question: Question, assembly: Assembly) -> int:
     mechanics, architecture, setup = question.mechanics, question.architecture, assembly.setup
     parameters = [p for model in assembly.models for p in model.parameters()]
     held = sum(p.nbytes + p.requires_grad * p.numel() * _MOST_BYTES_PER_TRAINED_WEIGHT for p in parameters)
+    workload = question.workload
     tokens = max(
-        each.tokens
-        for each in question.workload.passes(mechanics.micro_batch_tokens, mechanics.one_pass_tokens)
+        *(each.tokens for each in workload.passes(mechanics.micro_batch_tokens, mechanics.one_pass_tokens)),
+        workload.held_out_pass(mechanics.micro_batch_tokens),
+        most_sampled_tokens(question.config, mechanics, workload.longest_held_out),
     )
     checkpointed = 0 if question.config.selective_checkpointing else mechanics.checkpointed_blocks
     layers = architecture.num_hidden_layers
     kept = 2 * activations_per_token(architecture, max(0, checkpointed - question.blocks + layers))
     per_token = (kept + 2 * activations_per_token(architecture, layers)) * mechanics.compute_dtype.itemsize
     if isinstance(architecture, ft_models.ForeignConfig):  # It may keep every attention score and logit.
-        scores = layers * architecture.hidden_size // _SMALLEST_HEAD * question.workload.longest_row
+        scores = layers * architecture.hidden_size // _SMALLEST_HEAD * workload.longest_of_all
         per_token += _BYTES_PER_SCORE * scores
     logits = tokens if isinstance(architecture, ft_models.ForeignConfig) else min(tokens, _MOST_LOGIT_ROWS)
     logit_bytes = (1 + len(setup.frozen)) * _BYTES_PER_SCORE * logits * architecture.vocab_size

@@ -17,6 +17,11 @@ def resident_bytes() -> int:
     return int(psutil.Process().memory_info().rss)
 
 
+def host_share(processes_here: int | None = None) -> int:
+    """The host's free memory, for each of the run's processes on it."""
+    return free_host_memory() // (processes_here or int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
 def free_for_run(device: torch.device, processes_here: int | None = None) -> int:
     """What is free on the device, and what this process already holds of it."""
     if device.type in ("cuda", "xpu"):
@@ -24,8 +29,7 @@ def free_for_run(device: torch.device, processes_here: int | None = None) -> int
         return module.mem_get_info(device)[0] + module.memory_reserved(device)
     if device.type == "mps":
         return min(torch.mps.recommended_max_memory(), free_host_memory())
-    sharers = processes_here or int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return free_host_memory() // sharers + resident_bytes()
+    return host_share(processes_here) + resident_bytes()
 
 
 def run_budget(config: Config, device: torch.device) -> int:

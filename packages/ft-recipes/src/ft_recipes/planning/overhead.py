@@ -2,6 +2,8 @@
 
 import torch
 
+import ft_models
+from ft_models import banded_attention
 from ft_recipes.mechanics import Mechanics
 from ft_recipes.planning.question import Question
 
@@ -26,6 +28,15 @@ _DECODED_TILE = 128 * _MIB
 _GPU_ALLOCATOR_WASTE = 0.1
 
 
+def _bands(question: Question) -> int:
+    """Banded attention is one operator, so a trace sees its results but not its scores."""
+    model, workload = question.architecture, question.workload
+    if question.device_type == "cuda" or not isinstance(model, ft_models.ModelConfig):
+        return 0
+    longest = workload.longest_of_all // workload.documents_per_row
+    return banded_attention.working_bytes(model.num_attention_heads, longest)
+
+
 def overhead(question: Question, mechanics: Mechanics, tokens: int, activations: float) -> float:
     config = question.config
     quantized = bool(
@@ -33,7 +44,7 @@ def overhead(question: Question, mechanics: Mechanics, tokens: int, activations:
     )
     if question.device_type != "cpu":
         decodes = quantized or mechanics.dtype != mechanics.compute_dtype
-        return GPU_FIXED + decodes * _DECODED_TILE + _GPU_ALLOCATOR_WASTE * activations
+        return GPU_FIXED + decodes * _DECODED_TILE + _bands(question) + _GPU_ALLOCATOR_WASTE * activations
     imports_bitsandbytes = quantized and mechanics.compute_dtype != torch.float32
     imports_compiler = (
         imports_bitsandbytes

@@ -10,18 +10,18 @@ from ft_recipes.config import Config
 from ft_recipes.config.loading import NO_DATA
 from ft_recipes.config.rules import check_rules
 from ft_recipes.draft import Draft, Machine
-from ft_recipes.environment import free_host_memory
 from ft_recipes.errors import DoesNotFit, InputError
 from ft_recipes.inputs import read_architecture, read_inputs
 from ft_recipes.mechanics import choose_device, optimizer_choice
 from ft_recipes.placement import OneDevice
 from ft_recipes.planning.answer import Untraceable, answer, tracing
 from ft_recipes.planning.auto import may_compile
-from ft_recipes.planning.budget import free_for_run, resident_bytes
+from ft_recipes.planning.budget import free_for_run, host_share, resident_bytes
 from ft_recipes.planning.longest_row import Limit, LongestRow, longest_row
 from ft_recipes.planning.question import Imagine, Question
 from ft_recipes.recipes import find_recipe, require_one_process
 from ft_recipes.schedule import Schedule
+from ft_recipes.sizes import gib
 
 _TRACED_ON = OneDevice(torch.device("cpu"))
 
@@ -110,6 +110,7 @@ def plan_of(question: Question) -> Plan:
         f"No data was given, so every row is taken to have {longest:,} tokens.": _without_data(
             question.config
         ),
+        f"Streaming and offloading take {gib(choice.host_bytes)} of the host's memory.": choice.host_bytes,
         "Images are not counted.": getattr(question.architecture, "image_tokens", None),
         "The step was traced uncompiled.": choice.mechanics.compile,
         "The optimizer's paged state is not counted, as it can move to the host.": (
@@ -152,7 +153,7 @@ def ask(name: str, config: Config, processes_per_node: int, nodes: int, imagine:
         resident=resident_bytes(),
         may_compile=may_compile(config, architecture, device if here else None),
         shards={"none": 1, "hybrid": processes_per_node}.get(sharding, processes),
-        host_free=free_host_memory() if here else None,
+        host_free=host_share(processes_per_node) if here else None,
         imagine=imagine,
     )
 

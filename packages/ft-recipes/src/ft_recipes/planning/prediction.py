@@ -8,12 +8,13 @@ from torch import nn
 
 import ft_memory
 from ft_recipes.assembly import Assembly
-from ft_recipes.mechanics import Mechanics, optimizer_choice
+from ft_recipes.mechanics import Mechanics, activations_per_token, optimizer_choice
 from ft_recipes.placement import OneDevice
 from ft_recipes.planning.overhead import overhead
 from ft_recipes.planning.question import KINDS, Question
 from ft_recipes.planning.tracing import BOTTOM, FEWEST_BLOCKS, HEAD, START, TOP, Variant, trace_step
 from ft_recipes.planning.workload import Pass
+from ft_recipes.results.samples import most_sampled_tokens
 
 _TRACED_KINDS = KINDS[:-1]
 _UNSHARED_WITH_GRAPHS = 0.25
@@ -80,14 +81,15 @@ class Predictor:
 
     def predict(self, mechanics: Mechanics) -> dict[str, int]:
         """The peak's bytes by kind."""
-        candidates = [
-            self._placed(sizes, part, mechanics)
-            for largest in self.passes(mechanics)
-            for part, sizes in self._phases(largest, mechanics)
-        ]
+        phases = [phase for largest in self.passes(mechanics) for phase in self._phases(largest, mechanics)]
+        forwards = self._forwards(mechanics)
+        phases += [(part, growth.whole) for each in forwards for part, growth in self._growth(each).items()]
+        candidates = [self._placed(sizes, part, mechanics) for part, sizes in phases]
         peak = max(candidates, key=lambda sizes: sum(sizes.values()))
-        tokens = max(each.tokens for each in self.passes(mechanics))
+        tokens = max(each.tokens for each in (*self.passes(mechanics), *(f.largest for f in forwards)))
         peak["overhead"] = overhead(self.question, mechanics, tokens, peak["activations"])
+        if self.question.device_type == "mps":  # Its memory is the host's.
+            peak["overhead"] += self.host_bytes(mechanics)
         if (
             mechanics.cuda_graphs
         ):  # The recording keeps its own gradients, and its memory never serves the loss.
@@ -103,6 +105,38 @@ class Predictor:
         if len(passes) == 2 and not mechanics.optimizer_in_bwd:  # One trace that covers both.
             return [Pass(max(each.tokens for each in passes), alone=False)]
         return passes
+
+    def held_out_pass(self, mechanics: Mechanics) -> int:
+        workload = self.question.workload
+        apart = workload.rows_apart and self._on_cpu
+        return workload.held_out_pass(1 if apart else mechanics.micro_batch_tokens)
+
+    def host_bytes(self, mechanics: Mechanics) -> int:
+        """What streaming and offloading keep in the host's memory for a GPU. A CPU's go to files."""
+        if self._on_cpu:
+            return 0
+        tokens = max(each.tokens for each in self.passes(mechanics))
+        each = activations_per_token(self.question.architecture, mechanics.checkpointed_blocks)
+        offloaded = tokens * each * mechanics.compute_dtype.itemsize
+        return mechanics.stream_weights * self.streamed_bytes + mechanics.offloading * offloaded
+
+    def _forwards(self, mechanics: Mechanics) -> list[Variant]:
+        """The passes that have no backward, but may need more than those that do."""
+        question, forwards = self.question, []
+        plain = functools.partial(
+            Variant,
+            checkpointed=False,
+            offloading=False,
+            optimizer_in_bwd=False,
+            mlp_tile_tokens=mechanics.mlp_tile_tokens,
+        )
+        workload, held_out = question.workload, self.held_out_pass(mechanics)
+        trained = max(each.tokens for each in self.passes(mechanics))
+        if held_out > trained or workload.longest_held_out > workload.longest_row:
+            forwards.append(plain(Pass(held_out, alone=True), work="validation"))
+        if sampled := most_sampled_tokens(question.config, mechanics, workload.longest_held_out):
+            forwards.append(plain(Pass(sampled, alone=True), work="sample"))
+        return forwards
 
     def _phases(self, largest: Pass, mechanics: Mechanics) -> list[tuple[str, Sizes]]:
         def traced(checkpointed: bool) -> dict[str, Growth]:

@@ -34,7 +34,7 @@ class Question:
     may_compile: bool
     shards: int = 1
     host_free: int | None = None
-    """None for another machine."""
+    """This process's share of the host's free memory. None for another machine."""
     imagine: Imagine | None = None
 
 
@@ -43,6 +43,8 @@ class Choice:
     mechanics: Mechanics
     breakdown: dict[str, int]
     """The predicted peak, by kind."""
+    host_bytes: int = 0
+    """What a GPU's streamed weights and offloaded activations take of the host's memory."""
 
     @property
     def peak(self) -> int:

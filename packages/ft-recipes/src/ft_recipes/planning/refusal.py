@@ -22,6 +22,12 @@ def refusal(question: Question, least: Choice) -> str:
         f"No settings are predicted to fit {limit}. "
         f"The least that would do is memory_budget={budget_for(least.peak)}."
     ]
+    workload = question.workload
+    if workload.longest_held_out > workload.longest_row:
+        lines.append(
+            f"The longest held-out row has {workload.longest_held_out:,} tokens, "
+            f"and the longest training row {workload.longest_row:,}."
+        )
     if held := [key for key in SWITCHES if getattr(config, key) is False]:
         lines.append(f"With {', '.join(f'{key}=auto' for key in held)} it may need less.")
     helpful = _changes_of_maths(question, least)
@@ -65,7 +71,10 @@ def _changes(question: Question) -> dict[str, dict[str, Any]]:
     if config.optimizer.name == "adamw" and not config.lora:
         name = "adamw_8bit" if question.device_type == "cpu" else "paged_adamw_8bit"
         changes[f"optimizer.name={name}"] = {"optimizer": config.optimizer.model_copy(update={"name": name})}
-    length = workload.longest_row // workload.documents_per_row // 2
+    # Far longer held-out rows are cut to the length of the training rows.
+    longer_held_out = workload.longest_held_out >= 2 * max(workload.longest_row, _SHORTEST_ROW)
+    tokens = workload.longest_row if longer_held_out else workload.longest_of_all // 2
+    length = max(tokens // workload.documents_per_row, longer_held_out * _SHORTEST_ROW)
     if length >= _SHORTEST_ROW:
         changes[f"max_seq_len={length}"] = {"max_seq_len": length}
     return changes

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 
 import ft_models
-from ft_recipes.mechanics import SWITCHES, Mechanics, activations_per_token, steps_piecemeal
+from ft_recipes.mechanics import SWITCHES, Mechanics, steps_piecemeal
 from ft_recipes.planning.costs import Costs
 from ft_recipes.planning.prediction import Predictor
 from ft_recipes.planning.question import Choice, Question
@@ -38,7 +38,7 @@ def leanest(question: Question) -> Choice:
 
 def _tiled(question: Question) -> Question | None:
     """The last resort for long rows, as it runs each MLP once more."""
-    base, longest = question.mechanics, question.workload.longest_row
+    base, longest = question.mechanics, question.workload.longest_of_all
     native = isinstance(question.architecture, ft_models.ModelConfig)
     allowed = question.config.mlp_tile_tokens == "auto" and native and not (base.compile or base.cuda_graphs)
     if not allowed or longest < _SHORTEST_TILED_ROW:
@@ -111,28 +111,26 @@ class _Search:
         config, base = self._question.config, self._question.mechanics
         streams = config.stream_weights == "auto" and (config.lora or config.teacher) and config.fsdp is None
         offloads = config.enable_activation_offloading == "auto"
-        device, host_free = self._question.device_type, self._question.host_free
-        if device == "mps":  # Its memory is the host's.
+        if self._question.device_type == "mps":  # Its memory is the host's.
             streams = offloads = False
-        if device != "cpu" and host_free is not None and self._predictor.streamed_bytes > host_free:
-            streams = False
         for cut, offloading, streaming in itertools.product(
             self._cuts(),
             {base.offloading, offloads or base.offloading},
             {base.stream_weights, bool(streams) or base.stream_weights},
         ):
             variant = dataclasses.replace(cut, offloading=offloading, stream_weights=streaming)
-            if not (offloading and self._may_checkpoint and self._overflows_host(variant)):
-                yield variant
+            options = [variant]
             if offloading and self._may_checkpoint:  # With less to move, it can be the faster of the two.
-                yield dataclasses.replace(variant, checkpointed_blocks=self._question.blocks)
+                options.append(dataclasses.replace(variant, checkpointed_blocks=self._question.blocks))
+            as_asked = (offloading, streaming) == (base.offloading, base.stream_weights)
+            roomy = [option for option in options if not self._overflows_host(option)]
+            yield from roomy or (options[-1:] if as_asked else [])
 
     def _overflows_host(self, mechanics: Mechanics) -> bool:
-        """Whether a GPU's offloaded activations are too many. A CPU's go to a file."""
-        question = self._question
-        each = activations_per_token(question.architecture, mechanics.checkpointed_blocks)
-        moved = self._tokens(mechanics) * each * mechanics.compute_dtype.itemsize
-        return question.device_type != "cpu" and moved > (question.host_free or _ASSUMED_HOST_MEMORY)
+        room = self._question.host_free
+        if room is None:
+            room = _ASSUMED_HOST_MEMORY + mechanics.stream_weights * self._predictor.streamed_bytes
+        return not fits(self._predictor.host_bytes(mechanics), room)
 
     def _cuts(self) -> list[Mechanics]:
         config, base, workload = self._question.config, self._question.mechanics, self._question.workload
@@ -157,7 +155,12 @@ class _Search:
         elif base.optimizer_in_bwd and config.micro_batch_tokens == "auto":
             cuts.append(dataclasses.replace(base, micro_batch_tokens=whole, one_pass_tokens=whole))
         distinct = {
-            (frozenset(self._predictor.passes(cut)), cut.optimizer_in_bwd): cut for cut in reversed(cuts)
+            (
+                frozenset(self._predictor.passes(cut)),
+                self._predictor.held_out_pass(cut),
+                cut.optimizer_in_bwd,
+            ): cut
+            for cut in reversed(cuts)
         }
         return list(reversed(distinct.values()))
 
@@ -185,6 +188,8 @@ class _Search:
         )
         if not mechanics.offloading and mechanics.checkpointed_blocks < blocks:
             share = min(1, self._tokens(mechanics) / self._tokens(other))
+            if held_out := self._predictor.held_out_pass(other):  # The known peak may be validation's.
+                share = min(share, self._predictor.held_out_pass(mechanics) / held_out)
             floor += sizes["activations"] * share * (1 - mechanics.checkpointed_blocks / blocks)
         return floor
 
@@ -198,7 +203,7 @@ class _Search:
         )
 
     def _predict(self, mechanics: Mechanics) -> Choice:
-        return Choice(mechanics, self._predictor.predict(mechanics))
+        return Choice(mechanics, self._predictor.predict(mechanics), self._predictor.host_bytes(mechanics))
 
     def _fits(self, choice: Choice) -> bool:
         return fits(choice.peak, self._question.budget)

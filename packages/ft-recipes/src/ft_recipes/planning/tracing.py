@@ -1,11 +1,11 @@
-"""One real training step on fake tensors, with a model of two blocks and one of three."""
+"""One real training step, validation pass or sample on fake tensors, with a model of two blocks and one of three."""
 
 import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -13,8 +13,10 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 
 import ft_memory
+import ft_models
+from ft_models.cache import Cache
 from ft_recipes.assembly import Assembly
-from ft_recipes.batches import micro_batches
+from ft_recipes.batches import MicroBatch, micro_batches
 from ft_recipes.data import Example
 from ft_recipes.loop import Loop
 from ft_recipes.placement import OneDevice, Placement
@@ -35,6 +37,7 @@ class Variant(NamedTuple):
     offloading: bool
     optimizer_in_bwd: bool
     mlp_tile_tokens: int | None
+    work: Literal["step", "validation", "sample"] = "step"
 
 
 def trace_step(
@@ -80,7 +83,7 @@ def _trace(question: Question, variant: Variant, blocks: int, state_bytes: dict[
             most_frozen_blocks=FEWEST_BLOCKS,
         )
         assembly.transform(mechanics, None)
-        with ft_memory.trace_memory(accelerator=question.device_type != "cpu") as trace:
+        with ft_memory.trace_memory(accelerator=question.device_type) as trace:
             assembly.allocate()
             trace.label("weights")
             model = assembly.setup.model
@@ -91,9 +94,25 @@ def _trace(question: Question, variant: Variant, blocks: int, state_bytes: dict[
                 _hold_gradients(model)
                 trace.label("gradients")
             _name_phases(model, trace, blocks)
-            (batch,) = micro_batches([_documents(question, variant.largest.tokens)], 1, 0, 1)
-            loop.update([batch], 1, question.workload.steps)
+            _work(question, variant, loop)
     return {phase: peak for phase, peak in trace.peaks().items() if phase not in (None, _BETWEEN)}
+
+
+def _work(question: Question, variant: Variant, loop: Loop) -> None:
+    workload, tokens = question.workload, variant.largest.tokens
+    if variant.work == "step":
+        batch = _batch(question, tokens, workload.longest_row, workload.documents_per_row)
+        loop.update([batch], 1, workload.steps)
+        return
+    model = loop.model.eval()
+    with torch.no_grad():
+        if variant.work == "validation":
+            loop.measure(_batch(question, tokens, workload.longest_held_out, workload.documents_per_row))
+            return
+        batch = _batch(question, tokens, tokens, 1)
+        cache = {"cache": Cache(model.config, tokens)} if isinstance(model, ft_models.CausalLM) else {}
+        # Only the last token gets logits, which are too few to count.
+        model(batch.ids, batch.lengths, lambda hidden, *_, **__: hidden, **cache)
 
 
 def _hold_gradients(model: nn.Module) -> None:
@@ -126,17 +145,11 @@ def _name_phases(model: nn.Module, trace: ft_memory.MemoryTrace, depth: int) -> 
     trace.phase = START
 
 
-def _documents(question: Question, tokens: int) -> list[Example]:
+def _batch(question: Question, tokens: int, longest: int, together: int) -> MicroBatch:
     """As few documents as hold the tokens, with no opening in common, and every token a target."""
-    workload, draw = question.workload, np.random.default_rng(0)
-    together = workload.documents_per_row
-    whole, rest = divmod(tokens, workload.longest_row)
-    sizes = [
-        size
-        for size in [workload.longest_row] * whole + [rest]
-        for _ in range(together)
-        if size >= 2 * together
-    ]
+    draw = np.random.default_rng(0)
+    whole, rest = divmod(tokens, longest)
+    sizes = [size for size in [longest] * whole + [rest] for _ in range(together) if size >= 2 * together]
     lengths = [min(-(size // -together), question.architecture.max_position_embeddings) for size in sizes]
     documents = [draw.integers(question.architecture.vocab_size, size=length) for length in lengths]
-    return [Example(ids, ids) for ids in documents]
+    return micro_batches([[Example(ids, ids) for ids in documents]], 1, 0, 1)[0]

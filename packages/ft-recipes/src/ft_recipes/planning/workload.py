@@ -38,6 +38,8 @@ class Workload:
     documents_per_row: int = 1
     """How many documents stay together."""
     rows_apart: bool = False
+    longest_held_out: int = 0
+    held_out_tokens: int = 0
 
     @classmethod
     def of(
@@ -76,11 +78,32 @@ class Workload:
         steps = config.max_steps or 1
         return cls(size, size * rows, processes, steps, rows, sizes, together, objective.rows_apart)
 
+    def validating(self, data: Dataset | None) -> "Workload":
+        if not data:
+            return self
+        longest = data.longest
+        if self.documents_per_row > 1:
+            longest = max(sum(len(example.ids) for example in row) for row in data)
+        return replace(self, longest_held_out=longest, held_out_tokens=data.tokens)
+
     def cut_to(self, length: int) -> "Workload":
         """As with a lower `max_seq_len`."""
         most = length * self.documents_per_row
         sizes = tuple(tuple(min(size, most) for size in step) for step in self.sizes)
-        return replace(self, longest_row=min(most, self.longest_row), sizes=sizes)
+        return replace(
+            self,
+            longest_row=min(most, self.longest_row),
+            longest_held_out=min(most, self.longest_held_out),
+            sizes=sizes,
+        )
+
+    @property
+    def longest_of_all(self) -> int:
+        return max(self.longest_row, self.longest_held_out)
+
+    def held_out_pass(self, micro_batch_tokens: int) -> int:
+        """The most tokens that validation runs at once."""
+        return max(self.longest_held_out, min(micro_batch_tokens, self.held_out_tokens))
 
     @property
     def largest_step(self) -> int:
