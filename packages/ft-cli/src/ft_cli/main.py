@@ -20,7 +20,7 @@ from ft_cli import (
 )
 from ft_cli.collection import without_collection
 from ft_cli.options import as_json, takes_config
-from ft_cli.terminal import err, out, plain, show_logs
+from ft_cli.terminal import err, out, plain, show_logs, write_utf8
 from ft_recipes import InputError, RunError
 from ft_recipes.credentials import masked_text
 
@@ -35,6 +35,7 @@ def exit_status(error: BaseException) -> int | None:
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
+        write_utf8()
         show_logs()
         try:
             return super().invoke(ctx)

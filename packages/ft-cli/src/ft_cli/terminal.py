@@ -1,7 +1,9 @@
 """Results go to stdout, progress and warnings to stderr, and users' text stays text on both."""
 
+import io
 import logging
 import re
+import sys
 
 from rich.console import Console
 
@@ -18,6 +20,13 @@ out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = _Commentary(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def write_utf8() -> None:
+    """Windows gives a file or a pipe its local code page, which lacks most characters."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper) and not stream.isatty():
+            stream.reconfigure(encoding="utf-8", errors=stream.errors)
 
 
 def plain(text: object) -> str:
