@@ -4,6 +4,7 @@ import dataclasses
 import json
 import logging
 import re
+import shutil
 
 import pytest
 import torch
@@ -94,6 +95,31 @@ def test_the_plan_counts_validation(deep, train, write_rows, real_bytes, tmp_pat
 
     assert traced_bytes(*short) < 0.7 * real.peak
     assert 0.97 * real.peak < traced_bytes(*short, held_out, "max_seq_len=4096") < 1.2 * real.peak
+
+
+@pytest.mark.parametrize("recipe", ["dpo-single", "distill-single", "full-distributed", "foreign"])
+def test_validation_is_traced_for_every_kind_of_run(tiny_model, tmp_path, recipe):
+    def activations(length):
+        for name, size in (("train", 8), ("val", length)):
+            row = {"input": name, "output": "a" * size}
+            if recipe == "dpo-single":
+                row = {"prompt": name, "chosen": "a" * size, "rejected": "b" * size}
+            (tmp_path / f"{name}.jsonl").write_text(2 * (json.dumps(row) + "\n"))
+        name, model = recipe, tiny_model()
+        if recipe == "foreign":
+            name, model = "lora-single", shutil.copytree(model, tmp_path / str(length))
+            config = json.loads((model / "config.json").read_text())
+            config |= {"model_type": "granite", "architectures": ["GraniteForCausalLM"]}
+            (model / "config.json").write_text(json.dumps(config))
+        data = f"dataset.path={tmp_path / 'train.jsonl'}", f"dataset_val.path={tmp_path / 'val.jsonl'}"
+        settings = [f"model={model}", *data, "device=cpu", *[f"teacher={model}"] * ("distill" in name)]
+        processes = 2 if "distributed" in name else 1
+        config, imagine = ft_recipes.load_config(name, None, settings), ft_distributed.Sharded.imagined
+        return ft_recipes.plan(name, config, processes_per_node=processes, imagine=imagine).breakdown[
+            "activations"
+        ]
+
+    assert activations(2000) > 2 * activations(8)
 
 
 def test_the_plan_counts_the_cache_of_the_samples(deep, tiny_model, train, write_rows, real_bytes, tmp_path):
