@@ -219,3 +219,9 @@ def test_overwrite_leaves_nothing_of_the_earlier_result(train, tmp_path, recipe)
     train("overwrite=true", folder=tmp_path)
     folders = itertools.filterfalse(lambda path: path.is_file(), tmp_path.iterdir())
     assert sorted(path.name for path in folders) == ["adapter", "checkpoints"]
+
+
+def test_a_resume_keeps_the_dtype_that_an_fp16_checkpoint_was_held_in(train, tiny_model, tmp_path):
+    model = f"model={tiny_model('float16')}"
+    train(model, "dtype=bf16", "compute_dtype=fp32", folder=tmp_path)
+    assert train(model, "compute_dtype=fp32", "epochs=2", RESUME, folder=tmp_path).summary["dtype"] == "bf16"

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 import ft_memory
 import ft_models
 from ft_recipes.added_tokens import starting_weights, train_added_rows
@@ -17,6 +19,7 @@ from ft_recipes.config.rates import with_rate
 from ft_recipes.config.rules import check_rules
 from ft_recipes.data import Dataset
 from ft_recipes.draft import Draft
+from ft_recipes.dtypes import NAMES, stored_dtype
 from ft_recipes.errors import InputError
 from ft_recipes.inputs import Inputs, read_inputs, untrained_ids
 from ft_recipes.loggers import check_loggers
@@ -83,6 +86,13 @@ class Job:
         weights = starting_weights(source, inputs.tokenizer)
         if config.lora:
             inputs = _with_untrained_tokens(inputs, weights, earlier)
+        if earlier and config.dtype == "auto":
+            # What `auto` makes of an fp16 checkpoint depends on the device.
+            before = getattr(torch, earlier.settings["dtype"])
+            if weights.dtype == torch.float16 and before != stored_dtype(
+                config, weights.dtype, placement.device, True
+            ):
+                config = config.model_copy(update={"dtype": NAMES[before]})
         draft = Draft.of(recipe, config, architecture, weights.dtype, placement, inputs, schedule)
         assembly, workload = draft.assembly, draft.workload
         try:
