@@ -86,7 +86,7 @@ def test_a_torchtune_file_trains_as_its_ft_form_does(file, tiny_model, train, fi
         ),
         ("optimizer=torchao.prototype.low_bit_optim.AdamW4bit", "optimizer.name", "torchao_adamw_4bit"),
         ("dataset=torchtune.datasets.alpaca_dataset", "dataset.train_on_input", True),
-        ("dataset=torchtune.datasets.alpaca_dataset dataset.path=mine.csv", "dataset.train_on_input", False),
+        ("dataset=torchtune.datasets.alpaca_dataset dataset.path=mine.csv", "dataset.train_on_input", None),
         ("dataset.data_files=[a.json,b.json] dataset.packed=True", "dataset.1.path", "b.json"),
         ("dataset.column_map.input=q", "dataset.column_map", {"input": "q", "output": "output"}),
         (
