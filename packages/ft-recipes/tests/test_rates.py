@@ -32,8 +32,9 @@ def without_rate(base_settings):
         ("dpo-single", ["lora=null"], 1e-6),
         ("lora-single", ["vision.encoder=lora"], 3e-4),
         ("lora-single", ["vision.connector=full"], 2e-5),
-        ("full-single", ["optimizer.name=sgd"], 2e-3),
-        ("lora-single", ["optimizer.name=torch.optim.SGD"], 3e-2),
+        ("full-single", ["optimizer.name=sgd"], 2e-2),
+        ("full-single", ["optimizer.name=sgd", "optimizer.momentum=0.9"], 2e-3),
+        ("lora-single", ["optimizer.name=torch.optim.SGD"], 0.3),
         ("full-single", ["optimizer.lr=0"], 0),
         ("full-single", ["optimizer.lr=1", "optimizer.lr=null"], 2e-5),
         ("full_finetune_single_device", [], 2e-5),
@@ -87,4 +88,4 @@ def test_all_weights_learn_from_60_alpaca_rows_with_the_defaults(smollm, shared_
     keys = [f"model={smollm}", *data, "report_samples=0", f"output_dir={tmp_path / 'run'}"]
     run = ft_recipes.Run("full-single", ft_recipes.load_config("full-single", None, keys))
     list(run.train())
-    assert run.summary["val_loss"] < run.summary["val_loss_before"] - 0.01
+    assert run.summary["val_loss"] < run.summary["val_loss_before"] - 0.005

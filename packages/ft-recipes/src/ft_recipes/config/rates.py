@@ -9,7 +9,7 @@ from ft_recipes.paths import user_path
 from ft_recipes.recipes import Recipe
 
 # Adam moves every weight by about the rate. SGD moves it by the rate times its gradient, which is small.
-_SGD_FACTOR = 100
+_SGD_FACTOR = 1000
 
 
 def default_rate(recipe: Recipe, config: Config) -> float:
@@ -17,7 +17,10 @@ def default_rate(recipe: Recipe, config: Config) -> float:
     whole_parts = config.vision is not None and "full" in config.vision.model_dump().values()
     rate = recipe.lora_lr if config.lora and not whole_parts else recipe.full_lr
     if config.optimizer.name.rpartition(".")[2].lower() == "sgd":
-        return float(f"{rate * _SGD_FACTOR:g}")
+        # Momentum adds each gradient up to 1 / (1 - momentum) times.
+        momentum = getattr(config.optimizer, "momentum", 0)
+        share = 1 - momentum if isinstance(momentum, float) and 0 < momentum < 1 else 1
+        return float(f"{rate * _SGD_FACTOR * share:g}")
     return rate
 
 
