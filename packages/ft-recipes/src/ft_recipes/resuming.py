@@ -5,6 +5,7 @@ import logging
 from typing import Any
 
 from ft_recipes.config import Config
+from ft_recipes.credentials import masked
 from ft_recipes.errors import InputError
 from ft_recipes.inputs import Inputs
 from ft_recipes.mechanics import Mechanics
@@ -47,7 +48,7 @@ def result_settings(
     settings["added_tokens"] = config.added_tokens or None
     for section in ("lora", "optimizer", "lr_scheduler", "vision", "distill", "qat", "dpo", "options"):
         settings |= {f"{section}.{key}": value for key, value in (dumped[section] or {}).items()}
-    return json.loads(json.dumps(settings))
+    return json.loads(json.dumps(masked(settings)))
 
 
 def check_agreement(placement: Placement, settings: dict[str, Any]) -> None:
