@@ -63,9 +63,9 @@ def declared_ids(folder: Path, key: str) -> list[int]:
 
 def read_templates(folder: Path, settings: Mapping[str, Any]) -> dict[str, str]:
     """The `default` template and perhaps `tool_use`; empty for a model without any."""
-    if (folder / "chat_template.jinja").is_file():
+    if (folder / "chat_template.jinja").exists():
         paths = {"default": folder / "chat_template.jinja", "tool_use": folder / _TOOL_TEMPLATE}
-        return {name: _read_text(path) for name, path in paths.items() if path.is_file()}
+        return {name: _read_text(path) for name, path in paths.items() if path.exists()}
     found = _optional_json(folder / "chat_template.json").get("chat_template") or settings.get(
         "chat_template"
     )
@@ -114,11 +114,18 @@ def write_settings(folder: Path, settings: Mapping[str, Any], templates: Mapping
 
 
 def _optional_json(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.exists() else {}
+    return read_json(_regular(path)) if path.exists() else {}
+
+
+def _regular(path: Path) -> Path:
+    """Reading a pipe or a device might never end."""
+    if not path.is_file():
+        raise ModelError(f"{path} is not a regular file. Put the file itself there.")
+    return path
 
 
 def _read_text(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        return _regular(path).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise ModelError(f"{path} cannot be read ({error}). Save it as UTF-8 text.") from error

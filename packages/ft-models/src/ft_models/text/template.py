@@ -6,9 +6,10 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
-from jinja2 import ext, meta, nodes, parser, sandbox
+from jinja2 import ext, meta, nodes, parser
 
 from ft_models.errors import ModelError
+from ft_models.text import sandbox
 
 Message = Mapping[str, Any]
 Kwargs = Mapping[str, Any]
@@ -58,14 +59,15 @@ class ChatTemplate:
     """A model's template, or its pair of templates for conversations without and with tools."""
 
     def __init__(self, sources: Mapping[str, str], token_names: Mapping[str, str]) -> None:
-        environment = sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, ext.loopcontrols]
+        environment = sandbox.BoundedEnvironment(
+            {"tojson": _to_json, "from_json": json.loads},
+            trim_blocks=True,
+            lstrip_blocks=True,
+            extensions=[_GenerationTag, ext.loopcontrols],
         )
-        environment.filters["tojson"] = _to_json
-        environment.filters["from_json"] = json.loads
         environment.globals.update(token_names, raise_exception=_refuse, strftime_now=_TODAY.strftime)
         try:
-            self._templates = {name: environment.from_string(source) for name, source in sources.items()}
+            self._templates = {name: environment.metered(source) for name, source in sources.items()}
             read = [meta.find_undeclared_variables(environment.parse(text)) for text in sources.values()]
         except (jinja2.TemplateSyntaxError, RecursionError, SyntaxError) as error:
             raise ModelError(
@@ -86,10 +88,18 @@ class ChatTemplate:
     ) -> str:
         """With `prompt`, the text ends where the assistant is to start writing."""
         template = self._templates["tool_use" if tools and "tool_use" in self._templates else "default"]
+        conversation = {
+            "messages": list(messages),
+            "tools": list(tools) or None,
+            "add_generation_prompt": prompt,
+        }
         try:
-            return template.render(
-                kwargs or {}, messages=list(messages), tools=list(tools) or None, add_generation_prompt=prompt
-            )
+            return sandbox.render(template, {**(kwargs or {}), **conversation})
+        # Not a ChatError, after which the next row would be tried at the same cost.
+        except sandbox.Runaway as error:
+            raise ModelError(
+                f"The chat template {error}. Mend it, or choose another with chat_template."
+            ) from None
         # A template is a program, and may fail in any way.
         except Exception as error:
             raise ChatError(
