@@ -4,7 +4,9 @@ openpyxl's streaming reader keeps both to itself, and its other reader holds eve
 module, and no other, uses the parser that lies under them.
 """
 
+import re
 import warnings
+import zipfile
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
@@ -16,9 +18,13 @@ from openpyxl.xml.constants import SHARED_STRINGS, SHEET_MAIN_NS
 from openpyxl.xml.functions import iterparse
 
 from ft_recipes.data.readers.cell_text import cell_text
-from ft_recipes.data.records import BadRow
+from ft_recipes.data.records import MAX_ROW_CHARACTERS, BadFile, BadRow, printable, too_large
 
 _LAST_COLUMN = 16_384
+_BLOCK = 1 << 20
+# XML spells a character in ten bytes at most.
+_MOST_ROW_BYTES = 12 * MAX_ROW_CHARACTERS
+_ROW_OR_STRING = re.compile(rb"<(\w+:)?(row|si)[\s>]")
 _UNCALCULATED = "its formula was never calculated. Open the workbook in a spreadsheet and save it."
 
 
@@ -28,6 +34,25 @@ class SheetRow(NamedTuple):
     """Those that are not empty, by their column's number."""
     is_hidden: bool
     hidden_columns: frozenset[int]
+
+
+class _Archive(zipfile.ZipFile):
+    """A small file can unpack to a huge cell, which the parser would hold whole. So large parts are scanned."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__(file)
+        self._unchecked = {part.filename for part in self.infolist() if part.file_size > _MOST_ROW_BYTES}
+
+    def open(self, name: Any, *args: Any, **kwargs: Any) -> IO[bytes]:
+        if name in self._unchecked:
+            with super().open(name) as part:
+                stretch = 0
+                while block := part.read(_BLOCK):
+                    stretch = 0 if _ROW_OR_STRING.search(block) else stretch + len(block)
+                    if stretch > _MOST_ROW_BYTES:
+                        raise BadFile(too_large(), printable(name))
+            self._unchecked.remove(name)
+        return super().open(name, *args, **kwargs)
 
 
 class _Reader(ExcelReader):  # type: ignore[misc]
@@ -43,6 +68,7 @@ class _Reader(ExcelReader):  # type: ignore[misc]
 
 def open_workbook(file: IO[bytes]) -> Any:
     reader = _Reader(file, read_only=True, keep_links=False)
+    reader.archive = _Archive(file)
     # Its warnings are about styles and extensions that would be lost on saving.
     with warnings.catch_warnings(action="ignore"):
         reader.read()

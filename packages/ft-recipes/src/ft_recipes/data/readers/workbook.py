@@ -13,6 +13,8 @@ from ft_recipes.data.readers.opening import open_bytes
 from ft_recipes.data.readers.tables import HEADER_SEARCH_ROWS, Row, find_header, is_blank, read_table
 from ft_recipes.data.records import BadFile, Note, Record, listed, printable, quoted
 
+_WIDEST_GAP = 16
+
 
 def read_workbook(path: Path, config: DatasetConfig, note: Note) -> Iterator[Record]:
     # Importing openpyxl takes a while.
@@ -38,8 +40,12 @@ def read_workbook(path: Path, config: DatasetConfig, note: Note) -> Iterator[Rec
 
 
 def _unreadable(error: Exception) -> BadFile:
-    return BadFile(
-        f"it is not a readable xlsx workbook ({printable(str(error))}). Save it again as xlsx or CSV."
+    return (
+        error
+        if isinstance(error, BadFile)
+        else BadFile(
+            f"it is not a readable xlsx workbook ({printable(str(error))}). Save it again as xlsx or CSV."
+        )
     )
 
 
@@ -63,7 +69,7 @@ def _rows(sheet: Any, config: DatasetConfig, note: Note | None = None) -> Iterat
 
     mapped = {plain_name(column) for column in (config.column_map or {}).values()}
     is_read: dict[int, bool] = {}
-    width = 0
+    columns: dict[int, None] = {}
     try:
         for number, cells, is_hidden, hidden_columns in sheet_rows(sheet, only_top=note is None):
             place = f"row {number}"
@@ -71,7 +77,7 @@ def _rows(sheet: Any, config: DatasetConfig, note: Note | None = None) -> Iterat
                 if note:
                     note("it is hidden or filtered out, so it is not read. Show it to train on it.", place)
                 continue
-            for column in sorted(cells.keys() & hidden_columns):
+            for column in sorted(hidden_columns.intersection(cells)):
                 # Hiding the column that marks bad answers must not bring them back.
                 if column not in is_read:
                     name = str(cells[column])
@@ -80,8 +86,10 @@ def _rows(sheet: Any, config: DatasetConfig, note: Note | None = None) -> Iterat
                         note(f"the column {quoted(name)} is hidden, so it is not read.")
                 if not is_read[column]:
                     del cells[column]
-            width = max(width, max(cells, default=0))
-            row = Row(place, [cells.get(column, "") for column in range(1, width + 1)])
+            # Wide gaps are left out, or one far cell would make every row thousands of cells long.
+            for column in sorted(cells.keys() - columns.keys()):
+                columns |= dict.fromkeys(range(max(1, column - _WIDEST_GAP), column + 1))
+            row = Row(place, [cells.get(column, "") for column in columns])
             if not is_blank(row):
                 yield row
     # The sheet is parsed as it is read, by whichever XML library is installed.
