@@ -1,5 +1,6 @@
 """The cache saves time and never changes a result."""
 
+import gc
 import json
 import multiprocessing
 import os
@@ -83,6 +84,54 @@ def test_a_cut_entry_is_built_again(name, write, load, shown, cache):
     (file,) = cache.rglob(name)
     file.write_bytes(file.read_bytes()[:-8])
     assert shown(load(path)) == expected
+
+
+@pytest.mark.parametrize("name", ["tokens.bin", "documents.bin", "summary.json", "checksum"])
+def test_an_entry_with_a_changed_byte_is_built_again(name, write, tokenizer, cache):
+    path = write(ROWS[:3])
+    load_counting(path, tokenizer)
+    (file,) = cache.rglob(name)
+    sound = file.read_bytes()
+    file.write_bytes(sound[:12] + bytes([sound[12] ^ 1]) + sound[13:])
+    (file.parent / ".DS_Store").touch()
+    assert load_counting(path, tokenizer)[1] == [3]
+    assert file.read_bytes() == sound
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs file modes")
+def test_the_cache_is_private(write, load, cache):
+    (cache / "tokens").mkdir(parents=True)
+    (cache / "tokens").chmod(0o755)
+    load(write(ROWS[:1]))
+    assert {(path.is_dir(), path.stat().st_mode & 0o777) for path in cache.rglob("*")} == {
+        (True, 0o700),
+        (False, 0o600),
+    }
+
+
+def test_entries_used_longest_ago_go_unless_they_are_in_use(write, tokenizer, cache, monkeypatch):
+    def is_built(number):
+        counts = load_counting(write(ROWS[number:][:150], f"{number}.jsonl"), tokenizer)[1]
+        gc.collect()
+        return bool(counts)
+
+    in_use, _ = load_counting(write(ROWS[100:250]), tokenizer)
+    size = sum(file.stat().st_size for file in cache.glob("tokens/*/*"))
+    monkeypatch.setenv("FT_CACHE_LIMIT", f"{3.5 * size / 2**20:.4f}MiB")
+    others = [write("mine", f"cache/tokens/{name}") for name in ("notes/tokens.bin", "0" * 32 + "/notes.txt")]
+    killed = write("half", f"cache/tokens/{'1' * 32}.partial/tokens.bin")
+
+    assert [is_built(number) for number in (1, 2, 1, 3, 1, 2)] == [True, True, False, True, False, True]
+    assert load_counting(write(ROWS[100:250]), tokenizer)[1] == []
+    assert len(in_use) == 150
+    assert all(file.exists() for file in others)
+    assert not killed.parent.exists()
+
+
+def test_a_limit_that_is_no_size(write, load, monkeypatch):
+    monkeypatch.setenv("FT_CACHE_LIMIT", "plenty")
+    with pytest.raises(InputError, match="FT_CACHE_LIMIT"):
+        load(write(ROWS[:1]))
 
 
 def test_a_file_that_changes_while_it_is_read_leaves_nothing_behind(write, tokenizer, cache):

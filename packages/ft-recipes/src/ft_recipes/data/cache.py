@@ -1,26 +1,25 @@
 """Keeps tokenised datasets between runs, under a key of everything that their tokens depend on."""
 
+import hashlib
 import json
-import os
-import shutil
+import weakref
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
-from filelock import FileLock
-from platformdirs import user_cache_path
 from xxhash import xxh3_128
 
+from ft_recipes.data import cache_folder
 from ft_recipes.data.config import DatasetConfig
 from ft_recipes.data.encoding import Encoding
 from ft_recipes.data.image_files import are_unchanged
 from ft_recipes.data.sources import Source
 from ft_recipes.data.store import Store, StoreWriter
 from ft_recipes.errors import RunError
-from ft_recipes.paths import user_path
 
 # These are places, or apply after tokenising. Any other setting, a future one too, is part of the key.
-_NOT_IN_KEY = {"path", "image_dir", "packed", "weight"}
+_NOT_IN_KEY = {"path", "image_dir", "packed", "truncate_texts", "weight"}
+_CHECKSUM = "checksum"
 
 
 def cache_key(sources: list[Source], config: DatasetConfig, encoding: Encoding) -> str:
@@ -42,42 +41,66 @@ def cache_key(sources: list[Source], config: DatasetConfig, encoding: Encoding) 
 
 def cached_store(key: str, sources: list[Source], fill: Callable[[StoreWriter], None]) -> Store:
     """Open the store for `key`. If there is none, one process fills it while the others wait."""
-    root = user_path(os.environ.get("FT_CACHE_DIR") or str(user_cache_path("ft", appauthor=False)))
-    folder = root / "tokens" / key
-    source_folders = [source.folder for source in sources]
-    if store := _open(folder, source_folders):
+    tokens, limit = cache_folder.location(), cache_folder.limit()
+    folder, source_folders = tokens / key, [source.folder for source in sources]
+    with ExitStack() as claim:
+        with suppress(OSError):  # A cache that cannot be written may still be read.
+            cache_folder.prepare(tokens)
+            claim.callback(cache_folder.claim(folder))
+        try:
+            store = _open(folder, source_folders) or _fill(folder, source_folders, fill, limit)
+        except OSError as error:
+            raise RunError(
+                f"The tokenised data cannot be written to {tokens.parent} ({error.strerror or error}). "
+                "Make room there, or set FT_CACHE_DIR to another folder."
+            ) from error
+        weakref.finalize(store, claim.pop_all().close)
         return store
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_suffix(".lock")):
-            if store := _open(folder, source_folders):
-                return store
-            _build(folder, fill)
-            return Store(folder, source_folders)
-    except OSError as error:
-        raise RunError(
-            f"The tokenised data cannot be written to {root} ({error.strerror or error}). "
-            "Make room there, or set FT_CACHE_DIR to another folder."
-        ) from error
 
 
 def _open(folder: Path, source_folders: list[Path]) -> Store | None:
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        store = Store(folder, source_folders)
-        # The key cannot cover them: which images the rows name is known only once they have been read.
-        if are_unchanged(store.report["image_files"], source_folders):
-            return store
+    with suppress(OSError, ValueError):
+        if (folder / _CHECKSUM).read_bytes() == _checksum(folder):
+            store = Store(folder, source_folders)
+            # The key cannot cover them: which images the rows name is known only once they have been read.
+            if are_unchanged(store.report["image_files"], source_folders):
+                return store
     return None
+
+
+def _checksum(folder: Path) -> bytes:
+    digest = xxh3_128()
+    for path in cache_folder.files_of(folder):
+        if path.name != _CHECKSUM:
+            with path.open("rb") as file:
+                digest.update(path.name.encode() + hashlib.file_digest(file, xxh3_128).digest())
+    return digest.hexdigest().encode()
+
+
+def _fill(folder: Path, source_folders: list[Path], fill: Callable[[StoreWriter], None], limit: int) -> Store:
+    with cache_folder.guard(folder):
+        if store := _open(folder, source_folders):
+            return store
+        _build(folder, fill)
+        store = Store(folder, source_folders)
+    cache_folder.trim(folder.parent, limit)
+    return store
 
 
 def _build(folder: Path, fill: Callable[[StoreWriter], None]) -> None:
     partial = folder.with_suffix(".partial")
-    for leftover in (folder, partial):
-        shutil.rmtree(leftover, ignore_errors=True)
-    partial.mkdir()
+    cache_folder.remove(partial)
     try:
+        partial.mkdir(cache_folder.PRIVATE_FOLDER, exist_ok=True)
         with closing(StoreWriter(partial)) as writer:
             fill(writer)
-        partial.rename(folder)
+        (partial / _CHECKSUM).write_bytes(_checksum(partial))
+        cache_folder.remove(folder)
+        # File by file, since the folder stays if it holds something that ft did not write.
+        folder.mkdir(cache_folder.PRIVATE_FOLDER, exist_ok=True)
+        for file in cache_folder.files_of(partial):
+            with suppress(OSError):  # Some file systems have no modes.
+                file.chmod(cache_folder.PRIVATE_FILE)
+            file.replace(folder / file.name)
     finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        cache_folder.remove(partial)
