@@ -21,7 +21,13 @@ def view(tiny_model, tmp_path):
         path.write_text(json.dumps([{"question": question, "answer": answer} for question, answer in pairs]))
         config = DatasetConfig(path=path, **settings)
         train, val = load_data(
-            [config], [], tokenizer=tokenizer, max_seq_len=4096, val_fraction=val_fraction, seed=0
+            [config],
+            [],
+            tokenizer=tokenizer,
+            max_seq_len=4096,
+            val_fraction=val_fraction,
+            seed=0,
+            val_split="row",
         )
         file = io.TextIOWrapper(io.BytesIO(), encoding=encoding)
         console = Console(file=file, width=100, color_system="standard" if terminal else None, no_color=False)
@@ -43,7 +49,7 @@ def test_counts_and_lengths(view):
         "Rows in an epoch +6 +2",
         "Target tokens +12 +4",
         "Duplicate rows +5 +1",
-        "Also in training +2",
+        "Prompt also in training +2",
     ):
         assert re.search(line, output)
     assert re.search("23 +6 +█{30}", output)

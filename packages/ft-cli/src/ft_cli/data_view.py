@@ -26,7 +26,7 @@ _COUNTS = {
     "dropped": "Dropped rows",
     "skipped": "Skipped bad rows",
     "duplicates": "Duplicate rows",
-    "overlap": "Also in training",
+    "overlap": "Prompt also in training",
 }
 
 

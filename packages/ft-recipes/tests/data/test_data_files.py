@@ -2,6 +2,7 @@
 
 import csv
 import datetime
+import functools
 import gzip
 import io
 import json
@@ -18,6 +19,12 @@ CELLS = [["Café; “crème”, please", 'Say "hi"\nand go'], ["null", "007"], [
 ROWS = [dict(zip(HEADER, cells, strict=True)) for cells in CELLS]
 EXPECTED = [f"<user\n{question}>\n<assistant\n«{answer}>»\n" for question, answer in CELLS]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+@pytest.fixture
+def load(load):
+    """One of the cells is an empty answer."""
+    return functools.partial(load, keep_empty_answers=True)
 
 
 def table(rows=(HEADER, *CELLS), delimiter=",", **options):
@@ -372,13 +379,12 @@ def test_a_text_file_is_one_document_and_is_never_truncated(write, load, shown):
 def test_folders_and_globs(write, load, shown, tmp_path, caplog):
     write(ROWS[:1], "data/a-train.jsonl")
     write(table([HEADER, *CELLS[1:3]]), "data/b.csv")
-    write(ROWS[3:], "data/more/test.jsonl")
+    write(ROWS[3:], "data/more/c.jsonl")
     for name in (".hidden.jsonl", "README.txt", "~$b.xlsx", "photo.png"):
         write("not data", f"data/{name}")
 
     assert shown(load(tmp_path / "data")) == EXPECTED
     assert "'photo.png'" in caplog.text
-    assert "'test.jsonl' is read together with the training files" in caplog.text
     assert shown(load(tmp_path / "data/**/*.jsonl")) == [EXPECTED[0], EXPECTED[3]]
     assert shown(load(tmp_path / "data/*")) == EXPECTED[:3]
 
@@ -388,8 +394,9 @@ def test_a_stray_text_and_a_linked_folder_are_reported(write, load, tmp_path, ca
     write("To do: more rows", "data/notes.txt")
     write(ROWS[:1], "data/z.jsonl")
     (tmp_path / "data/more").symlink_to(write(ROWS, "elsewhere/b.jsonl").parent)
-    assert len(load(tmp_path / "data")) == 3
-    assert "notes.txt: it is trained on as plain text" in caplog.text
+    with pytest.raises(InputError, match=r"notes\.txt: it is plain text, beside files of conversations"):
+        load(tmp_path / "data")
+    assert len(load(tmp_path / "data", all_files=True)) == 3
     assert "links to folders are not followed: 'more'" in caplog.text
 
 
@@ -434,7 +441,7 @@ def test_hub_datasets(write, load, shown, tokenizer, tmp_path, monkeypatch):
     monkeypatch.setattr(datasets, "load_dataset", from_folder)
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
 
-    main = [DatasetConfig(path="owner/name", subset="main")]
+    main = [DatasetConfig(path="owner/name", subset="main", keep_empty_answers=True)]
     train, val = load_data(main, main, tokenizer=tokenizer, max_seq_len=99, val_fraction=None, seed=0)
     assert (shown(train), shown(val)) == (EXPECTED[:3], EXPECTED[3:])
     assert shown(load("owner/name", subset="main", split="train[1:]")) == EXPECTED[1:3]
@@ -497,3 +504,34 @@ def test_parquet_maps_whose_keys_are_not_text(load, tmp_path):
         pyarrow.parquet.write_table(pa.table({"messages": column}), tmp_path / "rows.parquet")
         with pytest.raises(InputError, match=f"row 1.*{complaint}"):
             load(tmp_path / "rows.parquet")
+
+
+@pytest.mark.parametrize("value", [None, "note"])
+def test_a_cell_in_the_last_column_does_not_widen_the_rows(value):
+    import openpyxl
+
+    from ft_recipes.data.readers.sheets import open_workbook
+    from ft_recipes.data.readers.workbook import _rows
+
+    book = openpyxl.load_workbook(io.BytesIO(workbook(Rows=[HEADER, *CELLS])))
+    book.active["XFD1"].number_format, book.active["XFD1"].value = "0.00", value
+    book.save(file := io.BytesIO())
+    rows = list(_rows(open_workbook(file).active, DatasetConfig(path="rows.xlsx")))
+    assert [row.cells[:2] for row in rows] == [HEADER, *CELLS]
+    assert max(len(row.cells) for row in rows) < 20
+
+
+@pytest.mark.parametrize("part", ["xl/sharedStrings.xml", "xl/worksheets/sheet1.xml"])
+def test_a_workbook_that_unpacks_to_a_huge_cell_is_refused_unread(part, write, load):
+    small = zipfile.ZipFile(io.BytesIO(workbook(Rows=[HEADER, ["Q", "A"]])))
+    parts = {name: small.read(name) for name in small.namelist()}
+    kind = "application/vnd.openxmlformats-officedocument.spreadsheetml.sharedStrings+xml"
+    listing = f'<Override PartName="/xl/sharedStrings.xml" ContentType="{kind}"/></Types>'
+    parts["[Content_Types].xml"] = parts["[Content_Types].xml"].replace(b"</Types>", listing.encode())
+    parts["xl/sharedStrings.xml"] = b"<sst/>"
+    parts[part] = b"<t>" + b"a" * 30_000_000 + b"</t>"
+    with zipfile.ZipFile(file := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in parts.items():
+            archive.writestr(name, content)
+    with pytest.raises(InputError, match=f"{part}: the row is longer than the limit"):
+        load(write(file.getvalue(), "rows.xlsx"))

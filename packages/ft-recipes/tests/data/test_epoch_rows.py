@@ -89,7 +89,8 @@ def test_a_long_text_is_split_so_that_each_target_is_trained_once(length, write,
     assert [label for _, labels in examples(packed) for label in labels[1:]] == list(whole[1:])
     assert all(labels[0] == -100 and 2 <= len(labels) <= 11 for _, labels in examples(packed))
     assert (packed.truncated, packed.dropped, packed.target_tokens) == (0, 0, length)
-    assert load(path, max_seq_len=11).truncated == 1
+    assert sorted(examples(load(path, max_seq_len=11))) == sorted(examples(packed))
+    assert load(path, max_seq_len=11, truncate_texts=True).truncated == 1
 
 
 @pytest.mark.parametrize(
@@ -142,7 +143,7 @@ def test_no_copy_or_piece_of_a_held_out_row_is_trained_on(write, load_both, show
 def test_val_fraction_that_cannot_work(write, load_both):
     one_row = [{"path": write(texts("a", 1))}]
     with pytest.raises(InputError, match="holds out all"):
-        load_both(one_row, val_fraction=0.1)
+        load_both([{"path": write(texts("a", 3), "three.jsonl")}], val_fraction=0.9)
     with pytest.raises(InputError, match="both set"):
         load_both(one_row, one_row, val_fraction=0.1)
 
@@ -161,7 +162,7 @@ def test_the_fingerprint_follows_the_tokens_and_nothing_else(write, load):
 
 def test_the_description(write, load_both, tokenizer, caplog):
     rows = [pair("Q", "x" * length) for length in (*range(1, 30), 1, 1, 200)] + [pair("Q" * 200, "A")]
-    validation = [pair("Q", "xx"), pair("Q", "new")]
+    validation = [pair("Q", "xx"), pair("Q", "new"), pair("R", "xx")]
     train, val = load_both(
         [{"path": write(rows)}], [{"path": write(validation, "val.jsonl")}], max_seq_len=100
     )
@@ -173,8 +174,8 @@ def test_the_description(write, load_both, tokenizer, caplog):
     assert description["target_tokens"] == sum(
         label >= 0 for _, labels in examples(train) for label in labels
     )
-    assert description["validation"]["overlap"] == 1
-    assert "also trained on: 1." in caplog.text
+    assert description["validation"]["overlap"] == 2
+    assert "also trained on: 2 of 3." in caplog.text
     assert [(tuple(row["ids"]), tuple(row["labels"])) for row in description["examples"]] == examples(train)[
         :20
     ]

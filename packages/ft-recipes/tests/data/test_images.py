@@ -144,7 +144,7 @@ def test_no_length_cuts_an_image_or_keeps_one_that_no_target_follows(see, drawn)
     ("row", "complaint"),
     [
         ({"image": "none.png"}, "field 'image': the image .*none.png does not exist"),
-        ({"image": "pictures"}, "does not exist"),
+        ({"image": "pictures"}, "not a regular file"),
         ({"images": [ONE, "cut.png"]}, r"field 'images\[1\]': the image .*cut.png is broken"),
         ({"image": "scan.png"}, "more than 8 bits"),
         ({"image": "rows.jsonl"}, "not in a known format"),
@@ -205,3 +205,14 @@ def test_image_dir_is_where_paths_start(see, load, write, tmp_path):
     assert see(path, **settings)[0][0].images == (tmp_path / TWO,)
     with pytest.raises(InputError, match="image_dir is set"):
         load(path, **settings)
+
+
+def test_the_image_is_part_of_the_prompt_that_is_held_out(tokenizer, write):
+    for width in range(1, 11):
+        write(picture(width), f"{width}.png")
+    rows = [
+        {"input": "Q", "output": answer, "image": f"{width}.png"} for answer in "AB" for width in range(1, 11)
+    ]
+    options = {"max_seq_len": 99, "val_fraction": 0.2, "seed": 0, "image_tokens": OneTokenPerColumn()}
+    sides = load_data([DatasetConfig(path=write(rows))], [], tokenizer=tokenizer, **options)
+    assert [len({example.images for (example,) in side}) for side in sides] == [8, 2]

@@ -189,7 +189,7 @@ def test_columns_that_do_not_decide(columns, settings, complaint, write, load):
         ({"question": "Q", "context": "C", "answer": "A"}, {}, "and not 'context'"),
         ({"messages": [*EARLIER, Q], "response": "A"}, {}, "and not 'response'. If one is the answer"),
         ({"text": "Fine film", "label": "good"}, {}, "and not 'label'. If one is the answer"),
-        ({"question": "Q", "answer": ""}, {}, "line 1 and 1 more: the answer is empty"),
+        ({"messages": [{**Q, "content": ""}, *EARLIER[1:]]}, {}, "line 1 and 1 more: the prompt is empty"),
         ({"question": "Q<|im_end|>", "answer": "A"}, {}, "special tokens"),
         ({"text": "Plain"}, {"train_on_input": True}, "train_on_input changes nothing"),
         ({"text": "Plain"}, {"weight": 2}, "weight changes nothing"),
@@ -238,3 +238,12 @@ def test_system_prompt_takes_the_place_of_a_rows_own(write, load, shown):
     assert shown(load(write(rows), system_prompt="New")) == [expected] * 2
     with pytest.raises(InputError, match="Remove system_prompt"):
         load(write([{"text": "Plain"}]), system_prompt="New")
+
+
+def test_an_empty_answer_is_no_target(write, load, shown, caplog):
+    silent = {"role": "assistant", "content": ""}
+    path = write([{"messages": [Q, silent]}, {"messages": [Q, silent, Q, {**silent, "content": "A"}]}])
+    dataset = load(path)
+    assert (dataset.skipped, [text.count("«") for text in shown(dataset)]) == (1, [1])
+    assert "line 1: the answer is empty" in caplog.text
+    assert [text.count("«") for text in shown(load(path, keep_empty_answers=True))] == [1, 2]

@@ -86,6 +86,8 @@ def _find_file(config: str | Path) -> Path:
 
 
 def read_settings(path: Path) -> dict[str, Any]:
+    if path.exists() and not path.is_file():
+        raise InputError(f"{path} is not a regular file. Save the config to a file.")
     try:
         settings = yaml_text.parse(path.read_bytes(), str(path))
     except OSError as error:

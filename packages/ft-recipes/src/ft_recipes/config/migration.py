@@ -8,6 +8,7 @@ from ft_recipes.paths import absolute
 
 FORMAT_VERSION = 2
 _DATASET_KEYS = ("dataset", "dataset_val")
+_SWITCHES = ("all_files", "truncate_texts", "keep_empty_answers")
 
 
 def migrated(settings: dict[str, Any], place: object) -> dict[str, Any]:
@@ -23,21 +24,22 @@ def migrated(settings: dict[str, Any], place: object) -> dict[str, Any]:
 
 
 def _from_version_1(settings: dict[str, Any]) -> dict[str, Any]:
-    """Version 1 holds out single rows, and reads all the files of a folder."""
+    """Version 1 holds out single rows, reads all of a folder, truncates texts and keeps empty answers."""
     settings = settings | {"format_version": 2}
     if settings.get("val_fraction"):
         settings.setdefault("val_split", "row")
     for key in settings.keys() & _DATASET_KEYS:
         entries = settings[key]
-        settings[key] = list(map(_whole, entries)) if isinstance(entries, list) else _whole(entries)
+        settings[key] = list(map(_entry, entries)) if isinstance(entries, list) else _entry(entries)
     return settings
 
 
-def _whole(entry: Any) -> Any:
+def _entry(entry: Any) -> Any:
     if not isinstance(entry, dict) or not isinstance(entry.get("path"), str):
         return entry
     path = Path(absolute(entry["path"]))  # Only a hub id stays relative.
-    return {"all_files": True} | entry if path.is_absolute() and not path.is_file() else entry
+    all_files = path.is_absolute() and not path.is_file()
+    return dict.fromkeys(_SWITCHES, True) | {"all_files": all_files} | entry
 
 
 def keep_stored_split(settings: dict[str, Any], stored: dict[str, Any]) -> None:
@@ -46,8 +48,8 @@ def keep_stored_split(settings: dict[str, Any], stored: dict[str, Any]) -> None:
         settings.setdefault("val_split", stored["val_split"])
     for key in _DATASET_KEYS:
         for entry, earlier in zip(_entries(settings.get(key)), _entries(stored.get(key)), strict=False):
-            if earlier.get("all_files"):
-                entry.setdefault("all_files", True)
+            for switch in filter(earlier.get, _SWITCHES):
+                entry.setdefault(switch, True)
 
 
 def _entries(value: Any) -> list[dict[str, Any]]:

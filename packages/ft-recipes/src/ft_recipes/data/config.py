@@ -51,13 +51,17 @@ class DatasetConfig(Section):
         default=None, description="Train on every token, not only the assistant's."
     )
     packed: bool = Field(default=False, description="Fill each batch row with whole, isolated examples.")
+    truncate_texts: bool = Field(
+        default=False, description="Cut off a long plain text that is not packed, instead of splitting it."
+    )
+    keep_empty_answers: bool = Field(default=False, description="Train on empty answers too.")
     weight: float | None = Field(default=None, gt=0, description="This dataset's share of the rows in a mix.")
     skip_bad_rows: bool = Field(
         default=False, description="Count and skip unusable rows, instead of stopping."
     )
     split: str | None = Field(default=None, description="The split of a hub dataset, a folder or a glob.")
     all_files: bool = Field(
-        default=False, description="Read a folder's test and validation files together with the others."
+        default=False, description="Read every data file of a folder or a glob, test files too."
     )
     subset: str | None = Field(default=None, description="The subset of a hub dataset.")
     data_dir: str | None = Field(default=None, description="The folder to read inside a hub dataset.")

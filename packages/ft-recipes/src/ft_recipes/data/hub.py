@@ -23,8 +23,8 @@ class HubDataset:
                 f"{config.path} is not a file or folder. If it is a hub dataset, install the `datasets` "
                 "library first: pip install datasets."
             ) from None
-        for setting in ("sheet", "encoding", "delimiter"):
-            if getattr(config, setting) is not None:
+        for setting in ("sheet", "encoding", "delimiter", "all_files"):
+            if getattr(config, setting) not in (None, False):
                 raise InputError(f"{setting} is for files, and {config.path} is a hub dataset. Remove it.")
         self._split = config.split or default_split
         self.name = printable(f"{config.path} ({self._split})")

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import os
 import re
 import stat
 from collections.abc import Sequence
@@ -68,6 +69,8 @@ class ImageReader:
         self.seen.append([source, name, state, digest])
         if data is None or digest is None:
             problem = "cannot be read. Check its permissions" if state else "does not exist. Mend it"
+            if not state and os.path.exists(path):  # noqa: PTH110  (Path's own raises for a name that is too long)
+                problem = "is not a regular file. Save it to one"
             raise BadRow(
                 f"the image {shown} {problem}. A relative path starts at image_dir, or else at the data "
                 "file's folder."

@@ -22,11 +22,10 @@ class Fitted(NamedTuple):
     """The pairs left out because their sides are the same at any length."""
 
 
-def fit(store: Store, limit: int, *, packed: bool) -> Fitted:
-    """Cut long documents, or split them if they are text, and leave out those that keep no target."""
-    documents = store.documents
+def fit(store: Store, documents: NDArray[np.void], limit: int, splits: Kind) -> Fitted:
+    """Cut long documents, or split those of the kind `splits` and above. Leave out any that keep no target."""
     too_long = documents["length"] > limit
-    to_split = too_long & (documents["kind"] >= (Kind.TEXT if packed else Kind.WHOLE_FILE))
+    to_split = too_long & (documents["kind"] >= splits)
     # Pieces overlap by one token: a piece's first token is no target, so it is the last of the one before.
     stride = limit - 1
     counts = np.where(to_split, -((1 - documents["length"]) // stride), 1)
@@ -48,7 +47,7 @@ def fit(store: Store, limit: int, *, packed: bool) -> Fitted:
     truncated = kept & (cut_off[origins] > 0)
     cut_off[origins[truncated]] = (documents["length"][origins] - examples["length"])[truncated]
 
-    opens_row = np.diff(documents["row"], prepend=-1) != 0
+    opens_row = (np.diff(documents["row"], prepend=-1) != 0) | (documents["kind"] != Kind.CONVERSATION)
     firsts, row_of = np.flatnonzero(opens_row), np.cumsum(opens_row) - 1
     rows = documents[firsts]
     rows["length"] = np.maximum.reduceat(documents["length"], firsts)
@@ -63,7 +62,7 @@ def fit(store: Store, limit: int, *, packed: bool) -> Fitted:
 
 def fit_pairs(store: Store, limit: int) -> Fitted:
     """Cut both sides at the same length. A pair goes if either keeps no target, or they no longer differ."""
-    rows, examples, origins, cut_off, _ = fit(store, limit, packed=False)
+    rows, examples, origins, cut_off, _ = fit(store, store.documents, limit, Kind.WHOLE_FILE)
     whole = np.bincount(origins, minlength=len(rows))[origins] == 2
     examples, origins = examples[whole], origins[whole]
     differs = np.repeat(examples["hash"][0::2] != examples["hash"][1::2], 2)

@@ -15,8 +15,10 @@ from ft_recipes.data.encoding import Encoding
 from ft_recipes.data.images import ImageTokens
 from ft_recipes.data.lengths import Fitted, fit, fit_pairs
 from ft_recipes.data.packing import pack
+from ft_recipes.data.prompts import telling_field
 from ft_recipes.data.records import printable
 from ft_recipes.data.sampling import choose, mixed_sizes
+from ft_recipes.data.splitting import held_out_prompts, large_texts, with_passages
 from ft_recipes.data.store import Kind, Store
 from ft_recipes.data.template_defaults import template_defaults
 from ft_recipes.data.tokenise import tokenised
@@ -101,10 +103,15 @@ def load_data(
     as_prompted = encoding._replace(tokenizer=tokenizer.with_defaults(defaults), questions=questions)
     validation = [select(config, "validation", as_prompted) for config in val]
     if val_fraction:
-        training, validation = _hold_out(training, val_fraction, seed)
-    if val_fraction and questions:
-        asked = [select(config, "train", as_prompted) for config in train]
-        training, validation = (list(map(_same_rows, side, asked)) for side in (training, validation))
+        if val_split == "prompt":
+            training, held_out = _by_prompt(training, val_fraction, seed, max_seq_len)
+        else:
+            held_out = [_by_row(each, val_fraction, seed) for each in training]
+        training, validation = _hold_out(training, held_out, val_fraction)
+        if questions:
+            asked = [select(config, "train", as_prompted) for config in train]
+            training, validation = (list(map(_same_rows, side, asked)) for side in (training, validation))
+        validation = [each for each in validation if each.size]
 
     train_set = Dataset(_parts(training, max_seq_len, seed), defaults)
     if not validation:
@@ -112,9 +119,11 @@ def load_data(
     val_set = Dataset(_parts(validation, max_seq_len, seed))
     if overlap := validation_overlap(train_set, val_set):
         logger.warning(
-            "Validation rows that are also trained on: %s. The validation loss will look better than it is; "
-            "remove them from one side.",
+            "Validation rows whose prompt is also trained on: %s of %s. The validation loss will look better "
+            "than it is; %s.",
             f"{overlap:,}",
+            f"{sum(each.size for each in validation):,}",
+            "val_split=prompt keeps them apart" if val_fraction else "remove them from one side",
         )
     return train_set, val_set
 
@@ -137,10 +146,15 @@ def _check_settings_for_pairs(configs: Sequence[DatasetConfig]) -> None:
                 )
 
 
+def _splits(config: DatasetConfig) -> Kind:
+    """The first kind of document that is split when it is too long."""
+    return Kind.WHOLE_FILE if config.truncate_texts and not config.packed else Kind.TEXT
+
+
 def _usable_rows(config: DatasetConfig, store: Store, limit: int) -> _Selection:
     path = printable(config.path)
     pairs = store.report["pairs"]
-    fitted = fit_pairs(store, limit) if pairs else fit(store, limit, packed=config.packed)
+    fitted = fit_pairs(store, limit) if pairs else fit(store, store.documents, limit, _splits(config))
     lengths = fitted.rows["length"]
     usable = np.zeros(len(lengths), dtype=bool)
     usable[fitted.origins] = True
@@ -162,8 +176,6 @@ def _usable_rows(config: DatasetConfig, store: Store, limit: int) -> _Selection:
         )
     if truncated := np.count_nonzero(fitted.lost):
         lost = int(fitted.lost.sum())
-        if (fitted.rows["kind"][fitted.lost > 0] == Kind.TEXT).any():
-            fix += " With packed: true, long texts are split instead."
         logger.warning(
             "%s: %s of %s rows truncated to max_seq_len=%d, losing %s tokens. %s",
             *(path, f"{truncated:,}", f"{len(lengths):,}", limit, f"{lost:,}", fix),
@@ -171,28 +183,70 @@ def _usable_rows(config: DatasetConfig, store: Store, limit: int) -> _Selection:
     return _Selection(config, store, fitted, usable, dropped, store.report["skipped"])
 
 
+def _by_row(selection: _Selection, fraction: float, seed: int) -> NDArray[np.bool_]:
+    held_out = np.zeros_like(selection.chosen)
+    hashes = selection.fitted.rows["hash"][selection.chosen]
+    held_out[selection.chosen] = choose(hashes, max(1, round(fraction * selection.size)), seed, "validation")
+    return held_out
+
+
+def _by_prompt(
+    selections: list[_Selection], fraction: float, seed: int, limit: int
+) -> tuple[list[_Selection], list[NDArray[np.bool_]]]:
+    """The datasets, with their large texts cut around a passage, and the rows to hold out of each."""
+    large = np.concatenate([large_texts(s.store, limit, fraction, _splits(s.config)) for s in selections])
+    field = telling_field([each.fitted.rows[each.chosen] for each in selections])
+    whole = [s.fitted.rows[field][s.chosen & ~np.isin(s.fitted.rows["hash"], large)] for s in selections]
+    cut, passages = zip(*(_with_passages(s, large, fraction, seed, limit) for s in selections), strict=True)
+    prompts = np.concatenate([held_out_prompts(whole, fraction, seed), *passages])
+    held_out = [each.chosen & np.isin(each.fitted.rows[field], prompts) for each in cut]
+    too_few = [
+        f"{printable(each.config.path)} has too few different prompts to hold out val_fraction={fraction}: "
+        f"{len(np.unique(own)):,} in {each.size:,} rows."
+        for each, own, rows in zip(cut, whole, held_out, strict=True)
+        if not rows.any()
+    ]
+    if len(too_few) == len(cut):
+        raise InputError(
+            f"{too_few[0]} Add rows with other prompts, use dataset_val, or set val_split=row to measure on "
+            "prompts that are trained on."
+        )
+    for problem in too_few:
+        logger.warning("%s All of it is trained on, and the held-out loss does not cover it.", problem)
+    return list(cut), held_out
+
+
+def _with_passages(
+    selection: _Selection, large: NDArray[np.uint64], fraction: float, seed: int, limit: int
+) -> tuple[_Selection, NDArray[np.uint64]]:
+    if not np.isin(selection.store.documents["hash"], large).any():
+        return selection, large[:0]
+    documents, passages = with_passages(selection.store, large, fraction, seed)
+    fitted = fit(selection.store, documents, limit, _splits(selection.config))
+    usable = np.isin(np.arange(len(fitted.rows)), fitted.origins)
+    return selection._replace(fitted=fitted, chosen=usable), passages
+
+
 def _hold_out(
-    selections: list[_Selection], fraction: float, seed: int
+    selections: list[_Selection], held_out: list[NDArray[np.bool_]], fraction: float
 ) -> tuple[list[_Selection], list[_Selection]]:
     training, validation = [], []
-    for selection in selections:
-        count = max(1, round(fraction * selection.size))
-        if count >= selection.size:
+    for selection, rows in zip(selections, held_out, strict=True):
+        if rows.sum() == selection.size:
             raise InputError(
                 f"val_fraction={fraction} holds out all {selection.size} rows of "
                 f"{printable(selection.config.path)}. Lower it, add rows, or use dataset_val."
             )
-        held_out = np.zeros_like(selection.chosen)
-        hashes = selection.fitted.rows["hash"][selection.chosen]
-        held_out[selection.chosen] = choose(hashes, count, seed, "validation")
-        training.append(selection._replace(chosen=selection.chosen & ~held_out))
+        training.append(selection._replace(chosen=selection.chosen & ~rows))
         unweighted = selection.config.model_copy(update={"weight": None})
-        validation.append(selection._replace(config=unweighted, chosen=held_out, dropped=0, skipped=0))
+        validation.append(selection._replace(config=unweighted, chosen=rows, dropped=0, skipped=0))
     return training, validation
 
 
 def _same_rows(selection: _Selection, other: _Selection) -> _Selection:
     """The rows of `selection`, as `other` has tokenised them."""
+    if not selection.size or (selection.fitted.rows["kind"] != Kind.CONVERSATION).all():
+        return selection
     chosen = other.chosen & np.isin(other.fitted.rows["row"], selection.fitted.rows["row"][selection.chosen])
     if not chosen.any():
         raise InputError(f"{printable(other.config.path)}: no last answer fits in max_seq_len. Raise it.")

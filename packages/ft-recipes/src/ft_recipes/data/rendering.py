@@ -4,17 +4,22 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ft_models.text import ChatError, Rendered
+from ft_recipes.data import prompts
 from ft_recipes.data.columns import Layout
 from ft_recipes.data.config import DatasetConfig
 from ft_recipes.data.encoding import Encoding
 from ft_recipes.data.formats import Continuation, Conversation, read_row
 from ft_recipes.data.image_files import ImageFile, ImageReader
 from ft_recipes.data.images import ImageWriter, refuse_images
+from ft_recipes.data.messages import Message
 from ft_recipes.data.pairs import read_pair
-from ft_recipes.data.records import BadRow, Record, printable
+from ft_recipes.data.records import BadRow, MarkedBad, Record, printable
 from ft_recipes.data.store import Kind, Tokenised
 
-_EMPTY_ANSWER = "the answer is empty, which teaches the model to say nothing. Fill it in or remove the row."
+_EMPTY_ANSWER = (
+    "the answer is empty and would teach the model to say nothing, so it is not trained on. Fill it in, or "
+    "set keep_empty_answers: true."
+)
 _EMPTY_PROMPT = "the prompt is empty. Fill it in or remove the row, unless that is meant."
 _NO_PROMPT = (
     "there is no prompt column, so the words that chosen and rejected both start with are the prompt. They "
@@ -30,6 +35,7 @@ _KEYS_OF_PLAIN_TURNS = {"role", "content", "tool_calls", "name", "tool_call_id",
 class Document(NamedTuple):
     rendered: Rendered
     kind: Kind
+    prompt: prompts.Prompt
     images: Sequence[ImageFile] = ()
     row: int = 0
 
@@ -37,6 +43,7 @@ class Document(NamedTuple):
 class Renderer:
     def __init__(self, config: DatasetConfig, encoding: Encoding, images: ImageReader) -> None:
         self._train_on_input, self._system_prompt = bool(config.train_on_input), config.system_prompt
+        self._keep_empty_answers = config.keep_empty_answers
         self._tokenizer, self._pairs, image_tokens, self._questions = encoding
         self.only_plain_chats = True
         """Whether every conversation so far is simply the template's text for it, as a whole."""
@@ -61,7 +68,7 @@ class Renderer:
                 documents.append(self._continuation(row))
             elif row.strip():
                 kind = Kind.WHOLE_FILE if record.whole_file else Kind.TEXT
-                documents.append(Document(self._tokenizer.render_text(row), kind))
+                documents.append(Document(self._tokenizer.render_text(row), kind, prompts.of_text(row)))
             else:
                 raise BadRow("the text is empty. Fill it in or remove the row.", layout.columns["text"])
         if self._pairs and len(documents) > len(rows):
@@ -75,17 +82,21 @@ class Renderer:
     def encode(self, documents: Sequence[Document]) -> list[Tokenised]:
         finished = []
         batch = self._tokenizer.encode_rendered([document.rendered for document in documents])
-        for encoded, (_, kind, images, row) in zip(batch, documents, strict=True):
+        for encoded, (_, kind, prompt, images, row) in zip(batch, documents, strict=True):
             if self._image_writer and images:
                 expanded, placed = self._image_writer.expand(encoded, images)
-                finished.append(Tokenised(expanded, kind, placed, row))
+                finished.append(Tokenised(expanded, kind, placed, row, prompt))
             else:
-                finished.append(Tokenised(encoded, kind, (), row))
+                finished.append(Tokenised(encoded, kind, (), row, prompt))
         return finished
 
     def _conversation(
         self, row: Conversation, sides: Sequence[object], layout: Layout, source: int
     ) -> list[Document]:
+        notes = []
+        # An empty rejected answer teaches the model not to be silent.
+        if not self._keep_empty_answers and row is sides[0] and _mark_empty_answers(row.messages):
+            notes.append(_EMPTY_ANSWER)
         if self._system_prompt:
             rest = row.messages[row.messages[0]["role"] == "system" :]
             row = row._replace(messages=[{"role": "system", "content": self._system_prompt}, *rest])
@@ -99,14 +110,8 @@ class Renderer:
             rendered = self._rendered(row._replace(messages=messages), sides)
         except ChatError as error:
             raise BadRow(printable(str(error)), layout.columns.get("messages")) from error
-        silent = {
-            m["role"]
-            for m in messages
-            if not m["content"].strip() and m.keys() <= {"role", "content", "weight", "reasoning_content"}
-        }
-        notes = [
-            note for role, note in (("assistant", _EMPTY_ANSWER), ("user", _EMPTY_PROMPT)) if role in silent
-        ]
+        if any(message["role"] == "user" and _is_empty(message) for message in messages):
+            notes.append(_EMPTY_PROMPT)
         self.only_plain_chats = self.only_plain_chats and self._is_plain(row, rendered)
         examples = rendered._replace(notes=(*notes, *rendered.notes)).examples
         # An example ends with its own turn, so it may hold only the first of the images.
@@ -114,8 +119,10 @@ class Renderer:
         shown = [files[: count(example.text)] for example in examples]
         if not self._questions:
             shown[-1] = files
+        prompt = prompts.of_conversation(messages, [file.digest for file in files], row.template_kwargs)
         return [
-            Document(example, Kind.CONVERSATION, own) for example, own in zip(examples, shown, strict=True)
+            Document(example, Kind.CONVERSATION, prompt, own)
+            for example, own in zip(examples, shown, strict=True)
         ]
 
     def _rendered(self, row: Conversation, sides: Sequence[object]) -> Rendered:
@@ -139,7 +146,22 @@ class Renderer:
     def _continuation(self, row: Continuation) -> Document:
         whole = self._tokenizer.render_text(row.text)
         answer = whole._replace(targets=[(row.start, len(whole.text))], notes=(_NO_PROMPT, *whole.notes))
-        return Document(answer, Kind.CONVERSATION)
+        return Document(answer, Kind.CONVERSATION, prompts.of_text(row.text[: row.start]))
+
+
+def _is_empty(message: Message) -> bool:
+    return not message["content"].strip() and message.keys() <= {"role", "content", "weight"}
+
+
+def _mark_empty_answers(messages: list[Message]) -> bool:
+    """Whether there were any. They stay as context. Raises MarkedBad if no other answer is left."""
+    answers = [m for m in messages if m["role"] == "assistant" and m.get("weight") != 0]
+    empty = list(filter(_is_empty, answers))
+    if empty and len(empty) == len(answers):
+        raise MarkedBad(_EMPTY_ANSWER)
+    for message in empty:
+        message["weight"] = 0
+    return bool(empty)
 
 
 def _check_encodable(text: str) -> None:

@@ -9,12 +9,17 @@ from xxhash import xxh3_64_intdigest
 
 def choose(hashes: NDArray[np.uint64], count: int, seed: int, purpose: str) -> NDArray[np.bool_]:
     """Choose `count` rows by their content, so that copies of a row stay together and order plays no part."""
+    chosen = np.zeros(len(hashes), dtype=bool)
+    chosen[ranking(hashes, seed, purpose)[:count]] = True
+    return chosen
+
+
+def ranking(hashes: NDArray[np.uint64], seed: int, purpose: str) -> NDArray[np.intp]:
+    """The indices in a seeded order, which is the same for two hashes in any array."""
     keys = hashes ^ np.uint64(xxh3_64_intdigest(f"{purpose} {seed}".encode()))
     # An odd multiplier carries the seed's effect from the low bits into the ranking.
     keys *= np.uint64(0x9E3779B97F4A7C15)
-    chosen = np.zeros(len(hashes), dtype=bool)
-    chosen[np.argsort(keys, kind="stable")[:count]] = True
-    return chosen
+    return np.argsort(keys, kind="stable")
 
 
 def mixed_sizes(sizes: Sequence[int], weights: Sequence[float]) -> list[float]:

@@ -5,17 +5,20 @@ import hashlib
 import logging
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator
 from difflib import get_close_matches
+from itertools import takewhile
 from pathlib import Path
 from typing import Protocol
 
 from xxhash import xxh3_128
 
 from ft_recipes.data.config import DatasetConfig
+from ft_recipes.data.file_splits import by_split, split_named
 from ft_recipes.data.hub import HubDataset
+from ft_recipes.data.own_files import without_own_files
 from ft_recipes.data.readers.files import SUFFIXES, read_file, suffix_of
-from ft_recipes.data.records import BadFile, Note, Record, listed, printable
+from ft_recipes.data.records import BadFile, Note, Record, listed, printable, quoted
 from ft_recipes.errors import InputError
 from ft_recipes.paths import user_path
 
@@ -23,8 +26,7 @@ logger = logging.getLogger(__name__)
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _HUB_SETTINGS = ("split", "subset", "data_dir", "data_files")
-_HELD_OUT_NAME = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])")
-_TRAINING_NAME = re.compile(r"(?<![a-z])train")
+_WILDCARD = re.compile(r"[*?[]")
 _DESCRIPTIONS = re.compile(r"(readme|licen[cs]e)(\..*)?|dataset_infos?\.json", re.IGNORECASE)
 
 
@@ -41,19 +43,60 @@ class Source(Protocol):
 
 
 def find_sources(config: DatasetConfig, default_split: str) -> list[Source]:
-    try:
-        files = _find_files(user_path(config.path), config)
-    except OSError as error:
-        raise InputError(f"{printable(config.path)} cannot be opened ({error}). Check the path.") from error
+    name, path = printable(config.path), user_path(config.path)
+    files = _local_files(config, logger.warning)
     if files is None:
         return [HubDataset(config, default_split)]
     for setting in _HUB_SETTINGS:
-        if getattr(config, setting) is not None:
+        if getattr(config, setting) is not None and (setting != "split" or path.is_file()):
             raise InputError(
-                f"{setting} is for hub datasets, and {printable(config.path)} is on this computer. "
+                f"{setting} is for hub datasets, and {name} is on this computer. "
                 f"Remove {setting}, and name the files to read in path."
             )
-    return [_File(file, config) for file in files]
+    return [_File(file, config) for file in _of_split(files, config, default_split)]
+
+
+def with_held_out_files(config: DatasetConfig) -> DatasetConfig:
+    """The entry, naming the split that it would read under dataset_val if it is a folder that has several."""
+    files = None if config.split or config.all_files else _local_files(config, lambda *_: None)
+    if not files or len(splits := by_split(files)) == 1:
+        return config
+    return config.model_copy(update={"split": _usual_split(splits, "validation")})
+
+
+def _usual_split(splits: Container[str], purpose: str) -> str:
+    return next((split for split in (purpose, "validation") if split in splits), "test")
+
+
+def _of_split(files: list[Path], config: DatasetConfig, purpose: str) -> list[Path]:
+    name, splits = printable(config.path), by_split(files)
+    if config.all_files and config.split:
+        raise InputError(f"{name}: all_files reads every split, and split only one. Keep one of them.")
+    if config.split:
+        if (split := split_named(config.split)) not in splits:
+            raise InputError(
+                f"{name} has no files named for the split {quoted(config.split)}. "
+                f"Set split to one of {listed(splits)}, or remove it."
+            )
+        return splits[split]
+    if config.all_files or len(splits) == 1:
+        return files
+    split = _usual_split(splits, purpose)
+    left_out = listed(file.name for other, own in splits.items() if other != split for file in own)
+    if purpose == "train":
+        logger.warning(
+            "%s: not trained on, since their names say that they are held out: %s. To measure on them, give "
+            "dataset_val the same path; to train on them, set all_files: true.",
+            *(name, left_out),
+        )
+    return splits[split]
+
+
+def _local_files(config: DatasetConfig, warn: Callable[..., None]) -> list[Path] | None:
+    try:
+        return _find_files(user_path(config.path), config, warn)
+    except OSError as error:
+        raise InputError(f"{printable(config.path)} cannot be opened ({error}). Check the path.") from error
 
 
 def input_files(config: DatasetConfig) -> list[Path]:
@@ -67,22 +110,21 @@ def _matches(pattern: Path) -> list[Path]:
     return [Path(match) for match in glob.glob(str(pattern), recursive=True)]  # noqa: PTH207
 
 
-def _find_files(path: Path, config: DatasetConfig) -> list[Path] | None:
+def _find_files(path: Path, config: DatasetConfig, warn: Callable[..., None]) -> list[Path] | None:
     """None for what can only be a hub dataset."""
     name = printable(config.path)
     if path.is_file():
         return [path]
     if path.is_dir():
         visible = [file for file in path.rglob("*") if not _is_hidden(file.relative_to(path))]
+        visible = without_own_files(visible, path)
         if links := [file.name for file in visible if file.is_symlink() and file.is_dir()]:
-            logger.warning(
-                "%s: links to folders are not followed: %s. Name each as a dataset.", name, listed(links)
-            )
-        return _data_files(name, [file for file in visible if not _DESCRIPTIONS.fullmatch(file.name)])
-    if path.exists():
-        raise InputError(f"{name} is not a regular file, and data is read more than once. Save it to a file.")
-    if re.search(r"[*?[]", config.path):
-        matches = _matches(path)
+            warn("%s: links to folders are not followed: %s. Name each as a dataset.", name, listed(links))
+        return _data_files(name, [file for file in visible if not _DESCRIPTIONS.fullmatch(file.name)], warn)
+    _check_is_regular(path)
+    if _WILDCARD.search(config.path):
+        root = Path(*takewhile(lambda part: not _WILDCARD.search(part), path.parts))
+        matches = without_own_files(_matches(path), root)
         if not matches:
             raise InputError(f"No file matches {name}. Check the pattern; paths start at {Path.cwd()}.")
         wanted = [
@@ -91,7 +133,7 @@ def _find_files(path: Path, config: DatasetConfig) -> list[Path] | None:
             if not _is_hidden(Path(file.name)) and not _DESCRIPTIONS.fullmatch(file.name)
         ]
         # A pattern that matches nothing else was meant for these.
-        return _data_files(name, wanted or matches, also=path.suffix.lower())
+        return _data_files(name, wanted or matches, warn, also=path.suffix.lower())
     asks_for_hub = any(getattr(config, setting) for setting in _HUB_SETTINGS) or not path.parent.is_dir()
     if _HUB_ID.fullmatch(config.path) and suffix_of(path) not in SUFFIXES and asks_for_hub:
         return None
@@ -105,12 +147,21 @@ def _find_files(path: Path, config: DatasetConfig) -> list[Path] | None:
     raise InputError(f"The dataset {name} does not exist. {fix}")
 
 
+def _check_is_regular(path: Path) -> None:
+    if path.exists() and not path.is_file():
+        raise InputError(
+            f"{printable(str(path))} is not a regular file, and data is read more than once. Save it to a file."
+        )
+
+
 def _is_hidden(relative: Path) -> bool:
     # Excel leaves ~$name.xlsx beside an open workbook.
     return any(part.startswith((".", "~$", "__MACOSX")) for part in relative.parts)
 
 
-def _data_files(name: str, candidates: list[Path], also: str | None = None) -> list[Path]:
+def _data_files(
+    name: str, candidates: list[Path], warn: Callable[..., None], also: str | None = None
+) -> list[Path]:
     files = sorted((file for file in candidates if not file.is_dir()), key=lambda file: file.parts)
     data = [file for file in files if suffix_of(file) in (*SUFFIXES, also)]
     if not data:
@@ -118,16 +169,9 @@ def _data_files(name: str, candidates: list[Path], also: str | None = None) -> l
             f"{name} holds no data files. Their names end in {', '.join(SUFFIXES)}, or .gz after."
         )
     if others := sorted(set(files) - set(data)):
-        logger.warning(
-            "%s: not read, since they are not data files: %s.", name, listed(f.name for f in others)
-        )
-    tails = {file: "/".join(file.parts[-2:]).lower() for file in data}
-    held_out = [file for file in data if _HELD_OUT_NAME.search(tails[file])]
-    if held_out and any(_TRAINING_NAME.search(tails[file]) for file in set(data) - set(held_out)):
-        logger.warning(
-            "%s: %s is read together with the training files. If it is for validation, name the files apart.",
-            *(name, listed(file.name for file in held_out)),
-        )
+        warn("%s: not read, since they are not data files: %s.", name, listed(f.name for f in others))
+    for file in data:
+        _check_is_regular(file)
     return data
 
 

@@ -29,6 +29,9 @@ DOCUMENT = np.dtype(
         ("images", "<u8"),
         # Which of the files' rows it came from. A pair gives two documents, and a conversation may give several.
         ("row", "<i8"),
+        # The fields of its row's Prompt.
+        ("opening", "<u8"),
+        ("context", "<u8"),
     ]
 )
 EMBEDDED = -1
@@ -57,6 +60,7 @@ class Tokenised(NamedTuple):
     kind: Kind
     images: Sequence[PlacedImage]
     row: int
+    prompt: tuple[int, int]
 
 
 def _measure(tokens: NDArray[np.uint32], images: int) -> tuple[int, int]:
@@ -79,7 +83,7 @@ class StoreWriter:
 
     def add(self, batch: list[Tokenised]) -> None:
         documents = []
-        for encoded, kind, images, row in batch:
+        for encoded, kind, images, row, prompt in batch:
             seed = 0
             if images:
                 self._images[self._token_count] = images
@@ -87,7 +91,9 @@ class StoreWriter:
             self._highest_id = max(self._highest_id, int(encoded.ids.max(initial=0)))
             tokens = encoded.ids.astype(_TOKEN)
             tokens[encoded.targets] |= TARGET_BIT
-            documents.append((self._token_count, len(tokens), *_measure(tokens, seed), kind, seed, row))
+            documents.append(
+                (self._token_count, len(tokens), *_measure(tokens, seed), kind, seed, row, *prompt)
+            )
             self._tokens.write(tokens.data)
             self._token_count += len(tokens)
         self._documents.write(np.array(documents, dtype=DOCUMENT).tobytes())

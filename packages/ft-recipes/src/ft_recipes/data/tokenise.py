@@ -35,7 +35,8 @@ _PREFERENCE = (
 )
 _ALL_INPUT = "train_on_input changes nothing for plain text, where every token is a target."
 _TEXT_AMONG_CHATS = (
-    "it is trained on as plain text, beside files of conversations. If it is no training data, move it away."
+    "it is plain text, beside files of conversations. If it is no training data, move it away or name the "
+    "others with a glob. If it is, give it an entry of its own, or set all_files: true."
 )
 _PROMPT_AND_ANSWER = "If one is the answer to the other, set column_map: {input: PROMPT, output: ANSWER}."
 _TWO_IN_PROMPT = (
@@ -103,6 +104,7 @@ class _Job:
                     self._add(record)
                 except BadRow as bad:
                     self._skip_or_stop(source, bad, record.place)
+            self._check_is_one_kind(sources)
         self._flags.finish()
         self._flush()
         if not self._writer.document_count:
@@ -110,9 +112,6 @@ class _Job:
                 index, why = self._first_skipped[0]
                 raise InputError(f"Every row is bad. The first is {sources[index].name}, {why}")
             raise InputError(f"{printable(self._config.path)} has no rows. Name a file that holds examples.")
-        if self._first_text_source is not None and len(self._formats) > 1 and len(sources) > 1:
-            self._source = self._first_text_source
-            self._note(_TEXT_AMONG_CHATS)
         if self._never_seen:
             self._note(f"ignore_columns has {listed(self._never_seen.values())}, which no row has.")
         report = {
@@ -128,6 +127,11 @@ class _Job:
             "first_skipped": self._first_skipped,
         }
         self._writer.finish(report)
+
+    def _check_is_one_kind(self, sources: list[Source]) -> None:
+        is_mixed = len(sources) > 1 and len(self._formats) > 1 and not self._config.all_files
+        if is_mixed and self._first_text_source is not None:
+            raise InputError(f"{sources[self._first_text_source].name}: {_TEXT_AMONG_CHATS}")
 
     def _add(self, record: Record) -> None:
         if isinstance(record.values, BadRow):

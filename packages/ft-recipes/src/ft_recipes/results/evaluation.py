@@ -22,6 +22,7 @@ from ft_recipes.config.messages import explain
 from ft_recipes.config.schema import Count, Datasets, Dtype, Natural, Place
 from ft_recipes.data import Dataset, DatasetConfig, Example, load_data
 from ft_recipes.data.held_out import like_training, same_source
+from ft_recipes.data.sources import with_held_out_files
 from ft_recipes.errors import InputError, RunError
 from ft_recipes.mechanics import choose_device
 from ft_recipes.objective import Objective
@@ -172,6 +173,7 @@ def _read_data(result: Result, config: EvalConfig) -> _Data:
             tokenizer=result.tokenizer,
             max_seq_len=longest,
             val_fraction=fraction,
+            val_split=run.val_split if run else "prompt",
             seed=seed,
             pairs=pairs,
             questions=questions,
@@ -187,7 +189,7 @@ def _read_data(result: Result, config: EvalConfig) -> _Data:
 
     if config.dataset:
         given = config.dataset if isinstance(config.dataset, list) else [config.dataset]
-        return load([_read_like_the_run(each, run) if run else each for each in given])
+        return load([with_held_out_files(_read_like_the_run(each, run) if run else each) for each in given])
     if run and (run.val_sets or run.val_fraction):
         data = load(_val_sets(run) or run.train_sets, run.val_fraction)
         if result.checkpoint and data.rows.fingerprint not in result.checkpoint.settings.values():
@@ -213,10 +215,10 @@ def _val_sets(run: Config) -> list[DatasetConfig]:
 
 
 def _held_out(entry: DatasetConfig, run: Config) -> DatasetConfig:
-    """As the run read it, and with the split that a hub dataset has under dataset_val."""
+    """As the run read it, and with the split that a hub dataset or a folder has under dataset_val."""
     if not entry.split and not Path(absolute(entry.path)).is_absolute():
         entry = entry.model_copy(update={"split": "validation"})
-    return like_training(entry, run.train_sets)
+    return with_held_out_files(like_training(entry, run.train_sets))
 
 
 def _read_like_the_run(given: DatasetConfig, run: Config) -> DatasetConfig:
@@ -228,8 +230,9 @@ def _read_like_the_run(given: DatasetConfig, run: Config) -> DatasetConfig:
     own += [each for each in run.train_sets if same_source(each, given)]
     if own:
         return own[0].model_copy(update={"weight": None} | typed)
-    # Packing splits long texts, which would otherwise be cut.
-    entry = given.model_copy(update={"packed": all(each.packed for each in run.train_sets)} | typed)
+    switches = ("packed", "truncate_texts", "keep_empty_answers")
+    like_run = {key: all(getattr(each, key) for each in run.train_sets) for key in switches}
+    entry = given.model_copy(update=like_run | typed)
     if not Path(absolute(entry.path)).is_absolute():
         entry = entry.model_copy(update={"split": entry.split or "train"})
     mapped = [_held_out(each, run) for each in run.val_sets if each.column_map]

@@ -24,6 +24,8 @@ def read_settings(run: Path) -> dict[str, Any]:
 
 def read_object(path: Path) -> dict[str, Any]:
     """A JSON object; empty if the file is absent."""
+    if path.exists() and not path.is_file():
+        raise InputError(f"{path} is not a regular file. Restore the file.")
     try:
         value = json.loads(path.read_bytes())
     except FileNotFoundError:
