@@ -65,6 +65,11 @@ def test_a_prompt_is_held_out_of_every_entry_of_a_mix(write, split, asked, caplo
     assert "c.jsonl has too few different prompts" in caplog.text
 
 
+def test_rows_that_share_no_prompt_are_split_as_by_row(write, split):
+    path = write([chat(f"Q{number}", "A") for number in range(30)])
+    assert split(path)[1].fingerprint == split(path, val_split="row")[1].fingerprint
+
+
 def test_questions_are_those_of_the_held_out_rows(write, split, asked):
     path = write([chat(f"Q{number % 10}", "A", "More", f"B{number}") for number in range(30)])
     questions = split(path, questions=True)[1]

@@ -196,13 +196,13 @@ def _by_prompt(
     """The datasets, with their large texts cut around a passage, and the rows to hold out of each."""
     large = np.concatenate([large_texts(s.store, limit, fraction, _splits(s.config)) for s in selections])
     field = telling_field([each.fitted.rows[each.chosen] for each in selections])
-    whole = [s.fitted.rows[field][s.chosen & ~np.isin(s.fitted.rows["hash"], large)] for s in selections]
+    whole = [s.fitted.rows[s.chosen & ~np.isin(s.fitted.rows["hash"], large)] for s in selections]
     cut, passages = zip(*(_with_passages(s, large, fraction, seed, limit) for s in selections), strict=True)
-    prompts = np.concatenate([held_out_prompts(whole, fraction, seed), *passages])
+    prompts = np.concatenate([held_out_prompts(whole, field, fraction, seed), *passages])
     held_out = [each.chosen & np.isin(each.fitted.rows[field], prompts) for each in cut]
     too_few = [
         f"{printable(each.config.path)} has too few different prompts to hold out val_fraction={fraction}: "
-        f"{len(np.unique(own)):,} in {each.size:,} rows."
+        f"{len(np.unique(own[field])):,} in {each.size:,} rows."
         for each, own, rows in zip(cut, whole, held_out, strict=True)
         if not rows.any()
     ]

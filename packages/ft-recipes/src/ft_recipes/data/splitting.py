@@ -14,16 +14,23 @@ _LARGEST_SHARE = 0.25
 _SHORTEST_TO_CUT = 4
 
 
-def held_out_prompts(entries: Sequence[NDArray[np.uint64]], fraction: float, seed: int) -> NDArray[np.uint64]:
-    """`entries` has the prompt of each row of each dataset. Those that one holds out, all of them do."""
-    counted = [np.unique(prompts, return_counts=True) for prompts in entries if len(prompts)]
+def held_out_prompts(
+    entries: Sequence[NDArray[np.void]], field: str, fraction: float, seed: int
+) -> NDArray[np.uint64]:
+    """`entries` has each dataset's rows, with their prompt in `field`. What one holds out, all of them do."""
+    # A prompt is drawn by the lowest hash of its rows, so rows that share no prompt are split as by row.
+    rows = np.concatenate(entries)
+    rows = rows[np.argsort(rows["hash"])]
+    known, firsts = np.unique(rows[field], return_index=True)
+    lots = rows["hash"][firsts]
+    counted = [np.unique(each[field], return_counts=True) for each in entries if len(each)]
     # A dataset's only prompt must stay in training.
     kept = [prompts[0] for prompts, _ in counted if len(prompts) == 1]
     held_out = [np.empty(0, dtype=np.uint64)]
     for prompts, sizes in counted:
         wanted = max(1, round(fraction * sizes.sum()))
         largest = max(2 * wanted, min(sizes.min(), _LARGEST_SHARE * sizes.sum()))
-        order = ranking(prompts, seed, "validation")
+        order = ranking(lots[np.searchsorted(known, prompts)], seed, "validation")
         order = order[(sizes[order] <= largest) & ~np.isin(prompts[order], np.array(kept, dtype=np.uint64))]
         if len(order):
             closest = int(np.abs(np.cumsum(sizes[order]) - wanted).argmin())
