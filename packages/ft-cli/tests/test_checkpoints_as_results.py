@@ -66,3 +66,13 @@ def test_an_adapter_is_not_put_on_other_weights_unasked(train, tiny_model, tmp_p
     refused = ft("generate", folder, "hi")
     assert (refused.exit_code, "not those" in refused.stderr) == (2, True)
     assert ft("generate", folder, "hi", "--max-new-tokens", 1, "--base", base).exit_code == 0
+
+
+def test_a_full_runs_checkpoint_does_not_take_an_edited_config_of_its_base(train, tiny_model, tmp_path):
+    base = shutil.copytree(tiny_model(), tmp_path / "base")
+    checkpoint = train(f"model={base}", recipe="full-single").folder / "checkpoints/step-3"
+    config = json.loads((base / "config.json").read_text())
+    (base / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 0.1}))
+
+    assert "has changed" in ft("generate", checkpoint, "hi").stderr
+    assert ft("generate", checkpoint, "hi", "--max-new-tokens", 1, "--base", tiny_model()).exit_code == 0

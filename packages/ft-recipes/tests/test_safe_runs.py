@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import ft_recipes
 from ft_recipes import InputError, placement
+from ft_recipes.credentials import masked
 from ft_recipes.storage import identity, saver
 
 RESUME = "resume_from_checkpoint=true"
@@ -205,10 +206,12 @@ def test_a_users_files_among_results_and_checkpoints_survive_overwriting_and_pru
     places = ["adapter", "checkpoints", "checkpoints/step-3", "checkpoints/step-6"]
     for number, place in enumerate(places):
         (tmp_path / place / f"mine-{number}.safetensors").write_text("mine")
+    (tmp_path / "checkpoints/step-6/config.json").write_text("mine")
 
     again = train("overwrite=true", "epochs=4", "keep_last_n_checkpoints=1", folder=tmp_path)
 
     assert len(list(tmp_path.rglob("mine-*"))) == len(places)
+    assert any(tmp_path.glob("checkpoints/*/config.json"))
     assert [file.parent.name for file in tmp_path.rglob("state-*")] == ["step-12"]
     torch.testing.assert_close(again.weights, train("epochs=4").weights, atol=0, rtol=0)
 
@@ -225,3 +228,33 @@ def test_a_resume_keeps_the_dtype_that_an_fp16_checkpoint_was_held_in(train, tin
     model = f"model={tiny_model('float16')}"
     train(model, "dtype=bf16", "compute_dtype=fp32", folder=tmp_path)
     assert train(model, "compute_dtype=fp32", "epochs=2", RESUME, folder=tmp_path).summary["dtype"] == "bf16"
+
+
+def test_checkpoints_by_time_leave_those_of_the_epochs(train, clock):
+    def ten_minutes(record):
+        clock.now += 600
+
+    run = train("epochs=3", "keep_last_n_checkpoints=3", on_step=ten_minutes)
+    assert saved_steps(run.folder) == [3, 6, 7, 8, 9]
+
+
+def test_overwrite_forgets_a_checkpoint_that_was_linked_in(train, tmp_path):
+    folder = train("epochs=2").folder
+    (folder / "checkpoints/step-6").symlink_to(shutil.move(folder / "checkpoints/step-6", tmp_path))
+    train("overwrite=true", folder=folder)
+
+    assert saved_steps(folder) == [3]
+    assert (tmp_path / "step-6/checkpoint.json").exists()
+
+
+def test_a_run_among_the_data_hides_only_its_own_files(train, write_rows, tmp_path):
+    (tmp_path / "a").mkdir()
+    write_rows(tmp_path / "a/rows.jsonl", [3, 4, 5])
+    write_rows(tmp_path / "more.jsonl", [6, 7])
+    for epochs in (1, 2, 3):
+        run = train(f"dataset.path={tmp_path}", f"epochs={epochs}", RESUME, folder=tmp_path / "a")
+        assert run.summary["rows"] == 5
+
+
+def test_a_token_after_an_at_sign_in_a_query_is_masked():
+    assert "SECRET" not in masked("https://host:8443/api?user=me@example.org&token=SECRET")

@@ -27,7 +27,7 @@ def find(target: str, base: str | None, *, compared: bool = False) -> "Result":
     from ft_recipes.results.result import find_result
 
     result = find_result(target, base)
-    if base and not (compared or result.adapter):
+    if base and not (compared or result.adapter or result.step):
         raise InputError(f"--base has no effect here, since {target} is a whole model. Remove it.")
     return result
 

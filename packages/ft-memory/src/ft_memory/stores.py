@@ -44,18 +44,24 @@ class _Extent:
 
 
 class _Space:
-    """Hands out the first run of bytes that no living extent has."""
+    """Hands out runs of bytes that no living extent has, reusing the earliest."""
 
     def __init__(self) -> None:
         self._taken: weakref.WeakValueDictionary[int, _Extent] = weakref.WeakValueDictionary()
+        self._count = self._end = 0
 
     def take(self, size: int) -> _Extent:
-        end = 0
-        for start, extent in sorted(self._taken.items()):
-            if start - end >= size:
-                break
-            end = aligned(start + extent.size)
-        self._taken[end] = extent = _Extent(end, size)
+        # A forward pass only takes, so the search is needed only after something has been given back.
+        start, is_last = self._end, True
+        if len(self._taken) != self._count:
+            start = 0
+            for other_start, other in sorted(self._taken.items()):
+                if other_start - start >= size:
+                    is_last = False
+                    break
+                start = aligned(other_start + other.size)
+        self._taken[start] = extent = _Extent(start, size)
+        self._count, self._end = len(self._taken) if is_last else -1, aligned(start + size)
         return extent
 
 

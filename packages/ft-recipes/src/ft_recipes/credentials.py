@@ -23,6 +23,8 @@ def masked(value: Any) -> Any:
         return [masked(item) for item in value]
     if not (isinstance(value, str) and (found := _ADDRESS.fullmatch(value))):
         return value
+    if "?" in (found["login"] or ""):  # The @ may be the query's, and then so is all that follows it.
+        return f"{found['scheme']}{MASK}@{MASK}"
     login, query = f"{MASK}@" if found["login"] else "", f"?{MASK}" if found["query"] else ""
     return found["scheme"] + login + found["place"] + query
 

@@ -6,6 +6,9 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
+# Marks a folder as a run's. Hidden, so that it is not copied along with config.yaml.
+RUN_MARKER = ".ft-run"
+
 
 def user_path(text: str | Path) -> Path:
     """With `~` expanded. Unlike `Path.expanduser`, it leaves `~typo` for the message about a missing file."""
@@ -18,8 +21,12 @@ def absolute(place: str) -> str:
     return str(path.absolute()) if path.exists() or glob.glob(str(path), recursive=True) else place  # noqa: PTH207
 
 
-def cache_folder(name: str) -> Path:
+def cache_root() -> Path:
+    return user_path(os.environ.get("FT_CACHE_DIR") or user_cache_path("ft", appauthor=False))
+
+
+def private_cache(name: str) -> Path:
     """A folder of ft's cache, made if need be, that only this user can read. Raises OSError."""
-    root = user_path(os.environ.get("FT_CACHE_DIR") or user_cache_path("ft", appauthor=False))
-    (root / name).mkdir(mode=0o700, parents=True, exist_ok=True)
-    return root / name
+    for folder in (cache_root(), cache_root() / name):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return folder

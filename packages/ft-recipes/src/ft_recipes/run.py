@@ -156,7 +156,8 @@ class Run:
                     *placement.exchange((stop.is_set(), saver.is_due(record.seconds))), strict=True
                 )
                 over, interrupted = self._is_over(progress), any(stops)
-                saves = over or interrupted or due[0] or self._should_save(progress)
+                asked_for = over or self._should_save(progress)
+                saves = asked_for or interrupted or due[0]
                 records.append(record)
                 if placement.rank == 0:
                     folder.log(record, sync=saves)
@@ -164,7 +165,13 @@ class Run:
                 try:
                     saver.wait(block=False)
                     if saves:
-                        saver.save(loop.model, loop.optimizer, progress, last=over or interrupted)
+                        saver.save(
+                            loop.model,
+                            loop.optimizer,
+                            progress,
+                            last=over or interrupted,
+                            timed=not (asked_for or interrupted),
+                        )
                 except Exception as error:
                     if not (over and is_disk_full(error)):
                         raise

@@ -8,10 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, Timeout
-from platformdirs import user_cache_path
 
 from ft_recipes.errors import InputError
-from ft_recipes.paths import user_path
+from ft_recipes.paths import cache_root
 from ft_recipes.sizes import parse_size
 
 MARKER = ".ft-cache"
@@ -22,7 +21,7 @@ _IN_AN_ENTRY = re.compile(r"tokens\.bin|documents\.bin|summary\.json|checksum|im
 
 
 def location() -> Path:
-    return user_path(os.environ.get("FT_CACHE_DIR") or user_cache_path("ft", appauthor=False)) / "tokens"
+    return cache_root() / "tokens"
 
 
 def limit() -> int:

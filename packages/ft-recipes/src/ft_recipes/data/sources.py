@@ -81,6 +81,11 @@ def _of_split(files: list[Path], config: DatasetConfig, purpose: str) -> list[Pa
         return splits[split]
     if config.all_files or len(splits) == 1:
         return files
+    if purpose == "train" and purpose not in splits:
+        raise InputError(
+            f"{name} has only files whose names say that they are held out. Set split to one of "
+            f"{listed(splits)}, or all_files: true."
+        )
     split = _usual_split(splits, purpose)
     left_out = listed(file.name for other, own in splits.items() if other != split for file in own)
     if purpose == "train":

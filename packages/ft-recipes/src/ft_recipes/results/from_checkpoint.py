@@ -9,11 +9,13 @@ import torch
 import ft_models
 from ft_recipes.added_tokens import starting_weights, with_room
 from ft_recipes.config import Config
+from ft_recipes.dtypes import NAMES
 from ft_recipes.errors import InputError
 from ft_recipes.inputs import read_architecture, read_tokenizer
 from ft_recipes.preparation import build_trainable
-from ft_recipes.storage.checkpoint import UNTRAINED_TOKENS, Checkpoint
+from ft_recipes.storage.checkpoint import MODEL, UNTRAINED_TOKENS, Checkpoint
 from ft_recipes.storage.export import save_adapter
+from ft_recipes.storage.identity import identity
 
 logger = logging.getLogger(__name__)
 
@@ -53,13 +55,18 @@ def write_result(checkpoint: Checkpoint, config: Config, folder: Path) -> None:
 def weights_of(checkpoint: Checkpoint, config: Config) -> ft_models.Weights:
     """The base model's, with those that trained read from the checkpoint in their place."""
     weights = starting_weights(ft_models.model_folder(config.model), read_tokenizer(config))
+    if checkpoint.format_version > 1 and identity(weights) != checkpoint.settings[MODEL]:
+        raise InputError(
+            f"{config.model} has changed since {checkpoint.path} was saved, which takes the model's config and "
+            "any frozen weights from it. Restore it, or name the earlier one with --base."
+        )
     for name, read in checkpoint.weights().items():
         weights.replace(name, lambda _, read=read: read())  # type: ignore[misc]
     return weights
 
 
 def summary_of(checkpoint: Checkpoint, of_run: dict[str, Any]) -> dict[str, Any]:
-    dtype = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}[checkpoint.settings["dtype"]]
+    dtype = NAMES[getattr(torch, checkpoint.settings["dtype"])]
     progress = checkpoint.progress
     own = {
         "result_step": progress.step,

@@ -63,6 +63,8 @@ class Checkpoint:
     files: list[Path]
     format_version: int
     checksums: dict[str, str]
+    timed: bool
+    """Whether it was saved only because its time had come."""
     about: dict[str, Any]
     """What a finished run's summary would say of how the model is prompted."""
 
@@ -82,6 +84,7 @@ class Checkpoint:
                 return cls(
                     *(path, Progress(**manifest["progress"]), manifest["settings"], list(sizes), version),
                     checksums=manifest.get("checksums", {}),
+                    timed=manifest.get("timed", False),
                     about=manifest.get("about", {}),
                 )
         except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError, SafetensorError):

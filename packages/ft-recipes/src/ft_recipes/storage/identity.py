@@ -12,7 +12,7 @@ from filelock import FileLock
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
 import ft_models
-from ft_recipes.paths import cache_folder
+from ft_recipes.paths import private_cache
 from ft_recipes.results.records import flattened
 
 logger = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ def _checksums(files: list[Path]) -> list[int]:
         known, memo = {}, None
         # Without a usable cache, the files are simply read at each start.
         with contextlib.suppress(OSError, ValueError):
-            path = cache_folder("weights") / "checksums.json"
+            path = private_cache("weights") / "checksums.json"
             # The other processes of a run wait here, and then find the first one's work.
             stack.enter_context(FileLock(path.with_suffix(".lock")))
             memo = path

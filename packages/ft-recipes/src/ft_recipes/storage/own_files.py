@@ -4,23 +4,35 @@ import contextlib
 import re
 from pathlib import Path
 
-_OWN = re.compile(
-    r"(adapter_config|ft_adapter|ft_quantized|checkpoint|(generation_|tokenizer_)?config|tokenizer)\.json"
+_IN_A_RESULT = re.compile(
+    r"(adapter_config|ft_adapter|ft_quantized|(generation_|tokenizer_)?config|tokenizer)\.json"
     r"|(video_pre|pre)?processor_config\.json|model\.safetensors\.index\.json|(chat_template|tool_use)\.jinja"
-    r"|(adapter_model|(shard-\d+-)?model(-\d+-of-\d+)?|(state|quantized)-\d+)\.safetensors"
+    r"|(adapter_model|model(-\d+-of-\d+)?|quantized-\d+)\.safetensors"
 )
+_IN_A_CHECKPOINT = re.compile(r"checkpoint\.json|(state-\d+|shard-\d+-model-\d+-of-\d+)\.safetensors")
 
 
 def is_own(file: Path) -> bool:
-    return bool(_OWN.fullmatch(file.name))
+    return bool(_IN_A_RESULT.fullmatch(file.name) or _IN_A_CHECKPOINT.fullmatch(file.name))
 
 
-def remove_own_files(folder: Path) -> None:
+def remove_result(folder: Path) -> None:
+    if not folder.is_symlink():
+        _remove(folder / "additional_chat_templates", _IN_A_RESULT)
+        _remove(folder, _IN_A_RESULT)
+
+
+def remove_checkpoint(folder: Path) -> None:
+    """Of one that the user has moved away and linked back, only the link goes."""
+    if folder.is_symlink():
+        folder.unlink()
+    _remove(folder, _IN_A_CHECKPOINT)
+
+
+def _remove(folder: Path, names: re.Pattern[str]) -> None:
     """And the folder, if that empties it. The settings go first, so that what a crash leaves is not loadable."""
-    if folder.is_symlink() or not folder.is_dir():
-        return
-    for file in sorted(filter(is_own, folder.iterdir()), key=lambda file: file.suffix != ".json"):
+    own = [file for file in folder.glob("*") if names.fullmatch(file.name)]
+    for file in sorted(own, key=lambda file: file.suffix != ".json"):
         file.unlink()
-    remove_own_files(folder / "additional_chat_templates")
     with contextlib.suppress(OSError):
         folder.rmdir()

@@ -19,14 +19,12 @@ from ft_recipes.config.loading import as_yaml
 from ft_recipes.data.sources import input_files
 from ft_recipes.errors import InputError
 from ft_recipes.loop import StepRecord
-from ft_recipes.paths import user_path
+from ft_recipes.paths import RUN_MARKER, user_path
 from ft_recipes.storage import atomic
 from ft_recipes.storage.checkpoint import MANIFEST, newest_first
-from ft_recipes.storage.own_files import is_own, remove_own_files
+from ft_recipes.storage.own_files import is_own, remove_checkpoint, remove_result
 
 _LOCK = ".lock"
-# Marks a folder as a run's. Hidden, so that it is not copied along with config.yaml.
-_MARKER = ".ft-run"
 _DESCRIPTIONS = ("config.yaml", "metrics.jsonl", "summary.json", "report.html", "samples.json")
 _RECORDS = (*_DESCRIPTIONS, "loggers.json", "checkpoints")
 _QUANTIZED = "quantized"
@@ -70,7 +68,7 @@ class RunFolder:
         if (self.path / _LOCK).exists() and not self._lock.is_locked:
             self._acquire()
             self.release()
-        names = {entry.name for entry in self.path.iterdir()} - {_LOCK, _MARKER}
+        names = {entry.name for entry in self.path.iterdir()} - {_LOCK, RUN_MARKER}
         if names and not (config.overwrite or config.resume_from_checkpoint):
             raise InputError(
                 f"output_dir={self.path} is not empty. Choose another folder, continue its run with "
@@ -111,11 +109,11 @@ class RunFolder:
         self.path.mkdir(parents=True, exist_ok=True)
         self._acquire()
         self.check()
-        (self.path / _MARKER).write_text(uuid.uuid4().hex)
+        (self.path / RUN_MARKER).write_text(uuid.uuid4().hex)
 
     def token(self) -> str | None:
         """New with each claim, so processes that read the same one see the same folder."""
-        return (self.path / _MARKER).read_text() if (self.path / _MARKER).exists() else None
+        return (self.path / RUN_MARKER).read_text() if (self.path / RUN_MARKER).exists() else None
 
     def _acquire(self) -> None:
         try:
@@ -156,8 +154,10 @@ class RunFolder:
         if self._config.overwrite:
             # A run that wrote no samples wrote no report either, so one that is there is the user's.
             written = _RECORDS[1:-1] if self._has_reported() else ("metrics.jsonl", "summary.json")
-            for folder in (*self._earlier_result(), *newest_first(self.checkpoints)):
-                remove_own_files(folder)
+            for result in self._earlier_result():
+                remove_result(result)
+            for checkpoint in newest_first(self.checkpoints):
+                remove_checkpoint(checkpoint)
             traces = self.path.glob("traces/steps-*.pt.trace.json")
             for path in (*(self.path / name for name in written), *traces):
                 path.unlink(missing_ok=True)

@@ -31,7 +31,7 @@ from ft_recipes.storage.checkpoint import (
     sealed,
     weights_key,
 )
-from ft_recipes.storage.own_files import remove_own_files
+from ft_recipes.storage.own_files import remove_checkpoint
 
 # Training goes on during a write only if a copy of the state fits this easily in the host's free memory.
 _MOST_OF_FREE_MEMORY = 0.25
@@ -64,9 +64,18 @@ class Saver:
         return unsaved + step_seconds >= 60 * self._minutes and self._pause <= _MOST_OF_THE_TIME * unsaved
 
     def save(
-        self, model: nn.Module, optimizer: torch.optim.Optimizer, progress: Progress, *, last: bool
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        progress: Progress,
+        *,
+        last: bool,
+        timed: bool,
     ) -> None:
-        """With `last`, nothing is left to overlap with, so the state is written without being copied."""
+        """With `last`, nothing is left to overlap with, so the state is written without being copied.
+
+        A `timed` checkpoint is only a safeguard, and takes the place of none that was saved for another reason.
+        """
         started = time.monotonic()
         self.wait()
         ft_memory.trim_heap()
@@ -89,7 +98,7 @@ class Saver:
         roomy = roomy and (self._budget is None or ft_memory.peak_memory_bytes() + size < self._budget)
         background = all(self._placement.exchange(roomy and not last))
         tensors = _separate(tensors, copy=background)
-        self._writing = self._thread.submit(self._write, tensors, path, progress)
+        self._writing = self._thread.submit(self._write, tensors, path, progress, timed)
         if not background:
             self.wait()
         self._saved_at = time.monotonic()
@@ -101,21 +110,22 @@ class Saver:
             writing, self._writing = self._writing, None
             writing.result()
 
-    def _write(self, tensors: dict[str, Tensor], path: Path, progress: Progress) -> None:
+    def _write(self, tensors: dict[str, Tensor], path: Path, progress: Progress, timed: bool) -> None:
         partial = atomic.partial_path(path)
         try:
-            self._placement.save(tensors, partial, lambda files: self._finish(path, progress, files))
+            self._placement.save(tensors, partial, lambda files: self._finish(path, progress, timed, files))
         except BaseException:
             shutil.rmtree(partial, ignore_errors=True)
             raise
 
-    def _finish(self, path: Path, progress: Progress, names: list[str]) -> None:
+    def _finish(self, path: Path, progress: Progress, timed: bool, names: list[str]) -> None:
         partial = atomic.partial_path(path)
         files = [partial / name for name in names]
         manifest = {
             "format_version": FORMAT_VERSION,
             "progress": dataclasses.asdict(progress),
             "settings": self._settings,
+            "timed": timed,
             "about": self._about,
             "files": {file.name: file.stat().st_size for file in files},
             "checksums": checksums(files),
@@ -123,7 +133,7 @@ class Saver:
         (partial / MANIFEST).write_text(json.dumps(sealed(manifest), indent=2), encoding="utf-8")
         for file in files:  # safetensors ignores the umask.
             shutil.copymode(partial / MANIFEST, file)
-        remove_own_files(path)  # A damaged checkpoint that the run fell back from.
+        remove_checkpoint(path)  # A damaged checkpoint that the run fell back from.
         if os.path.lexists(path):
             path.rename(path.with_name(f"files-of-{path.name}-{uuid.uuid4().hex[:8]}"))
         atomic.publish(path)
@@ -135,9 +145,10 @@ class Saver:
         whole = [found for found in opened if found and found.progress.step <= step]
         validated = [(found.progress.val_loss, found.progress.step) for found in whole]
         best = min(((loss, at) for loss, at in validated if loss is not None), default=(None, None))[1]
+        asked_for = [found for found in whole if not found.timed][: self._keep_last]
         for found in whole[self._keep_last :]:
-            if found.progress.step != best:
-                remove_own_files(found.path)
+            if found.progress.step != best and found not in asked_for:
+                remove_checkpoint(found.path)
 
 
 def _separate(tensors: dict[str, Tensor], *, copy: bool) -> dict[str, Tensor]:
