@@ -218,3 +218,17 @@ def test_unknown_and_broken_tasks_are_refused_before_weights_load(
         done = ft("eval", tiny_model(), f"tasks={name}", f"task_path={tmp_path}")
         assert done.exit_code == 2
         assert words in done.stderr
+
+
+def test_keys_without_a_path_change_how_the_held_out_rows_are_read(train, tmp_path):
+    rows = tmp_path / "rows.csv"
+    rows.write_bytes(
+        ("question,answer\n" + "".join(f"Caf\xe9 {n}?,Oui\n" for n in range(8))).encode("cp1252")
+    )
+    run = train(f"dataset.path={rows}", "dataset.encoding=cp1252", "val_fraction=0.25", "report_samples=0")
+    config = run.folder / "config.yaml"
+    config.write_text(config.read_text().replace("encoding: cp1252", "encoding: null"))
+
+    assert figures(run.folder, "dataset.encoding=cp1252")["loss"] == pytest.approx(
+        run.summary["val_loss"], abs=1e-5
+    )

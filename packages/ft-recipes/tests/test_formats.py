@@ -65,3 +65,10 @@ def test_other_rows_or_settings_are_not_taken_for_a_mended_template(resume):
     Path("rows.jsonl").write_text(Path("rows.jsonl").read_text().replace("Count", "Go"))
     with pytest.raises(ft_recipes.InputError, match="the training data changed"):
         resume("lora-run")
+
+
+def test_such_a_run_also_goes_on_from_its_first_command(resume):
+    keys = ["model=model", "dataset.path=rows.jsonl", "chat_template=thinking.jinja", "val_fraction=0.25"]
+    keys += ["lora.rank=2", "batch_size=2", "epochs=2", "output_dir=thinking", "resume_from_checkpoint=true"]
+    run = ft_recipes.Run("lora-single", ft_recipes.load_config("lora-single", None, keys))
+    assert [record.step for record in run.train()] == [3, 4]

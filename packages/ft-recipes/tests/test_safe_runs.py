@@ -258,3 +258,33 @@ def test_a_run_among_the_data_hides_only_its_own_files(train, write_rows, tmp_pa
 
 def test_a_token_after_an_at_sign_in_a_query_is_masked():
     assert "SECRET" not in masked("https://host:8443/api?user=me@example.org&token=SECRET")
+
+
+def test_overwriting_a_copy_leaves_the_checkpoints_that_both_link_to(train, tmp_path):
+    folder = train().folder
+    (folder / "checkpoints").symlink_to(shutil.move(folder / "checkpoints", tmp_path / "scratch"))
+    train("overwrite=true", "max_steps=1", folder=shutil.copytree(folder, tmp_path / "copy", symlinks=True))
+    assert saved_steps(folder) == [3]
+
+
+def test_a_config_that_the_user_wrote_into_a_run_is_kept(train):
+    folder = train().folder
+    train("overwrite=true", folder=folder)
+    assert not list(folder.glob("earlier-*"))
+    (folder / "config.yaml").write_text("# mine\nepochs: 1\n")
+    train("overwrite=true", folder=folder)
+    assert (folder / "earlier-result-1/config.yaml").read_text().startswith("# mine")
+
+
+def test_chats_that_open_with_a_few_greetings_are_split_by_their_questions(base_settings, tmp_path):
+    def chat(number):
+        texts = [("hi", "hello")[number % 2], "Yes?", f"Question {number}", "Answer"]
+        return {
+            "messages": [{"role": ("user", "assistant")[i % 2], "content": t} for i, t in enumerate(texts)]
+        }
+
+    (tmp_path / "chats.jsonl").write_text("".join(json.dumps(chat(number)) + "\n" for number in range(40)))
+    keys = [*base_settings, f"dataset.path={tmp_path / 'chats.jsonl'}", "val_fraction=0.1"]
+    assert (
+        ft_recipes.preview_data(ft_recipes.load_config("lora-single", None, keys))["validation"]["rows"] == 4
+    )

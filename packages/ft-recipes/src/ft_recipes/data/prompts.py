@@ -9,6 +9,8 @@ from xxhash import xxh3_64_intdigest
 
 from ft_recipes.data.messages import Message
 
+_GREETING_SHARE = 0.1
+
 
 class Prompt(NamedTuple):
     opening: int
@@ -37,8 +39,11 @@ def of_conversation(messages: Sequence[Message], images: Sequence[str], kwargs: 
 
 
 def telling_field(rows: Sequence[NDArray[np.void]]) -> str:
-    """The field of Prompt to compare these rows by. An opening that all of them share tells none apart."""
-    return "opening" if any((each["opening"] != rows[0]["opening"][0]).any() for each in rows) else "context"
+    """The field of Prompt to compare these rows by. Where most open with one of a few greetings, those tell nothing."""
+    openings = np.concatenate([each["opening"] for each in rows])
+    counts = np.unique(openings, return_counts=True)[1]
+    greetings = counts[(counts > 1) & (counts > _GREETING_SHARE * len(openings))]
+    return "context" if 2 * greetings.sum() > len(openings) else "opening"
 
 
 def _hash(texts: Sequence[str]) -> int:

@@ -17,7 +17,7 @@ from torch import nn
 
 from ft_recipes.batches import count_targets, micro_batches
 from ft_recipes.config import Config
-from ft_recipes.config.loading import apply_override
+from ft_recipes.config.loading import NO_DATA, apply_override
 from ft_recipes.config.messages import explain
 from ft_recipes.config.schema import Count, Datasets, Dtype, Natural, Place
 from ft_recipes.data import Dataset, DatasetConfig, Example, load_data
@@ -91,6 +91,8 @@ def load_eval_config(overrides: Iterable[str]) -> EvalConfig:
             settings[key] = text
         else:
             apply_override(settings, override)
+    if isinstance(settings.get("dataset"), dict):
+        settings["dataset"].setdefault("path", NO_DATA)
     try:
         config = EvalConfig.model_validate(settings)
     except ValidationError as error:
@@ -159,6 +161,11 @@ def _read_data(result: Result, config: EvalConfig) -> _Data:
     context = result.architecture.max_position_embeddings
     longest = min(config.max_seq_len or (run or Config.model_construct()).max_seq_len, context)
 
+    # With no path, the dataset's keys change how the run's own held-out rows are read.
+    is_own, changes = not config.dataset, {}
+    if isinstance(config.dataset, DatasetConfig) and config.dataset.path == NO_DATA:
+        is_own, changes = True, config.dataset.model_dump(exclude_unset=True, exclude={"path"})
+
     def load(sets: Sequence[DatasetConfig], fraction: float | None = None) -> _Data:
         def questions() -> Dataset:
             return read(sets, fraction, questions=True)
@@ -166,7 +173,7 @@ def _read_data(result: Result, config: EvalConfig) -> _Data:
         return _Data(read(sets, fraction), questions, any(each.packed for each in sets), config.limit)
 
     def read(sets: Sequence[DatasetConfig], fraction: float | None, *, questions: bool = False) -> Dataset:
-        seed, pairs = run.seed if run else 0, bool(run and run.dpo and not config.dataset)
+        seed, pairs = run.seed if run else 0, bool(run and run.dpo and is_own)
         rows, held_out = load_data(
             sets,
             [],
@@ -187,11 +194,15 @@ def _read_data(result: Result, config: EvalConfig) -> _Data:
             )
         return held_out or rows
 
-    if config.dataset:
+    if config.dataset and not is_own:
         given = config.dataset if isinstance(config.dataset, list) else [config.dataset]
         return load([with_held_out_files(_read_like_the_run(each, run) if run else each) for each in given])
     if run and (run.val_sets or run.val_fraction):
-        data = load(_val_sets(run) or run.train_sets, run.val_fraction)
+        train, val = (
+            [each.model_copy(update=changes) for each in sets] for sets in (run.train_sets, run.val_sets)
+        )
+        run = run.model_copy(update={"dataset": train, "dataset_val": val or None})
+        data = load(_val_sets(run) or train, run.val_fraction)
         if result.checkpoint and data.rows.fingerprint not in result.checkpoint.settings.values():
             logger.warning(
                 "These are not the rows that the run held out: its data, max_seq_len or the way in which ft "

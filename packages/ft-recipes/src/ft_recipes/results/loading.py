@@ -158,11 +158,8 @@ def _check_base(result: Result, weights: ft_models.Weights) -> None:
     if not (result.adapter and (checkpoint := result.checkpoint)):
         return
     recorded = checkpoint.settings.get(MODEL)
-    if isinstance(recorded, dict):  # A longer context, for one, is a reason to edit config.json for serving.
-        is_same = recorded["weights"] == identity(weights)["weights"]
-    else:
-        is_same = recorded == first_format.sampled(weights)
-    other = f"The weights of {result.model} are not those that the adapter was trained on."
+    is_same = recorded == (identity(weights) if isinstance(recorded, dict) else first_format.sampled(weights))
+    other = f"The weights or the config of {result.model} are not those that the adapter was trained on."
     if not (is_same or result.is_base_given):
         raise InputError(f"{other} Name those with --base, or these to use them all the same.")
     if not is_same:

@@ -43,7 +43,7 @@ def upgraded(
     if changed and _may_be_same_data(checkpoint, config, inputs):
         logger.warning(
             "This ft renders the run's rows to other tokens than the one that saved %s, so that each turn "
-            "follows its real prompt. The run goes on with the new tokens. That checkpoint cannot show whether "
+            "follows its real prompt. Any further steps use the new tokens. That checkpoint cannot show whether "
             "the rows were edited too; if they were, or to train on the new tokens throughout, start anew.%s",
             checkpoint.path,
             " The held-out rows are drawn again, so some may have been trained on."
@@ -86,9 +86,11 @@ def _may_be_same_file(then: Path, now: Path) -> bool:
 
 
 def _reading(config: Config) -> list[Any]:
-    datasets = [
+    entries = (
         each.model_dump(exclude={"path", "image_dir", "encoding"})
         for each in config.train_sets + config.val_sets
-    ]
+    )
+    # A stored config spells out as false what a command leaves unset.
+    datasets = [{key: value for key, value in entry.items() if value} for entry in entries]
     template = config.chat_template and Path(config.chat_template).name
     return [datasets, template, config.chat_template_kwargs, config.max_seq_len, config.val_fraction]

@@ -14,7 +14,7 @@ from typing import Any
 
 import filelock
 
-from ft_recipes.config import Config
+from ft_recipes.config import Config, yaml_text
 from ft_recipes.config.loading import as_yaml
 from ft_recipes.data.sources import input_files
 from ft_recipes.errors import InputError
@@ -156,6 +156,8 @@ class RunFolder:
             written = _RECORDS[1:-1] if self._has_reported() else ("metrics.jsonl", "summary.json")
             for result in self._earlier_result():
                 remove_result(result)
+            if self.checkpoints.is_symlink():  # A copy of this folder may link to the same place.
+                self.checkpoints.unlink()
             for checkpoint in newest_first(self.checkpoints):
                 remove_checkpoint(checkpoint)
             traces = self.path.glob("traces/steps-*.pt.trace.json")
@@ -168,10 +170,21 @@ class RunFolder:
             (self.path / "report.html").rename(self._new_folder_for_earlier_files() / "report.html")
         self._set_result_aside()
         if not finished:  # Otherwise no step would follow the new settings.
+            self._set_handwritten_config_aside()
             atomic.write_text(self.path / "config.yaml", as_yaml(self._config))
         records = [record for record in self._read_records() if record.step <= done]
         atomic.write_text(self._metrics, "".join(map(_line, records)))
         return records
+
+    def _set_handwritten_config_aside(self) -> None:
+        file = self.path / "config.yaml"
+        with contextlib.suppress(InputError, UnicodeError, FileNotFoundError):
+            if (text := file.read_text(encoding="utf-8")) == yaml_text.dump(
+                yaml_text.parse(text, "")
+            ) and "format_version" in text:
+                return
+        if file.exists():
+            shutil.copy(file, self._new_folder_for_earlier_files())
 
     def _set_result_aside(self) -> None:
         """A finished run that trains on keeps what it had produced, and the record of how."""
