@@ -1,1 +1,1 @@
-"""Benchmarks, each run as `uv run python -m tools.benchmark.NAME`."""
+"""Benchmarks of speed, memory and learning. `workloads` imports `peers`, and both import `harness`."""

@@ -5,17 +5,17 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from tools.benchmark import alpaca, learning
-from tools.benchmark.candidates import groups, parse_variant, ratios, standard_candidates
-from tools.benchmark.compile_times import steady_seconds
-from tools.benchmark.flops import training_flops
-from tools.benchmark.long_context import SHORT_ROW, growth_cells
-from tools.benchmark.matmul_rate import Sample, average_rate
-from tools.benchmark.options import benchmark_parser
-from tools.benchmark.report import SPEED_AND_MEMORY, publish, require_same_tokens
-from tools.benchmark.runs import Run
-from tools.benchmark.shapes import llama
-from tools.benchmark.torchtune_environment import torchtune_python
+from tools.benchmark.harness.flops import training_flops
+from tools.benchmark.harness.matmul_rate import Sample, average_rate
+from tools.benchmark.harness.options import benchmark_parser
+from tools.benchmark.harness.public_data import read_alpaca, split_e2e
+from tools.benchmark.harness.report import SPEED_AND_MEMORY, publish, require_same_tokens
+from tools.benchmark.harness.runs import Run
+from tools.benchmark.harness.shapes import llama
+from tools.benchmark.peers.candidates import groups, parse_variant, ratios, standard_candidates
+from tools.benchmark.peers.torchtune_environment import torchtune_python
+from tools.benchmark.workloads.compile_times import steady_seconds
+from tools.benchmark.workloads.long_context import SHORT_ROW, growth_cells
 
 CANDIDATES = standard_candidates(step_rows=4, native_bf16=False)
 
@@ -172,11 +172,17 @@ def test_only_refuses_an_unknown_candidate(capsys):
 def test_alpaca_input_follows_the_instruction_after_a_blank_line(tmp_path):
     rows = [{"instruction": "Add.", "input": extra, "output": "3"} for extra in ("", "1 2")]
     (tmp_path / "rows.json").write_text(json.dumps(rows))
-    assert [row["input"] for row in alpaca.read_rows(tmp_path / "rows.json")] == ["Add.", "Add.\n\n1 2"]
+    assert [row["input"] for row in read_alpaca(tmp_path / "rows.json")] == ["Add.", "Add.\n\n1 2"]
+
+
+def test_alpaca_rows_without_an_answer_reach_no_candidate(tmp_path):
+    rows = [{"instruction": "Add.", "input": "", "output": answer} for answer in ("1", "", " \n", "2", "3")]
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    assert [row["output"] for row in read_alpaca(tmp_path / "rows.json", 2)] == ["1", "2"]
 
 
 def test_e2e_split_takes_every_twentieth_row_and_holds_out_the_end(tmp_path):
     (tmp_path / "rows.csv").write_text("mr,ref\n" + "".join(f"{row},text\n" for row in range(3900)))
-    train, val = learning.split(tmp_path / "rows.csv")
+    train, val = split_e2e(tmp_path / "rows.csv")
     assert [int(row["input"]) for row in train] == list(range(0, 3840, 20))
     assert [int(row["input"]) for row in val] == [3840, 3860, 3880]

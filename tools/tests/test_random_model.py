@@ -5,9 +5,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tools.benchmark import random_model
-from tools.benchmark.random_model import INDEX, write_random_model
-from tools.benchmark.rows import write_text_rows
+from tools.benchmark.harness import random_model
+from tools.benchmark.harness.random_model import INDEX, write_random_model
+from tools.benchmark.harness.rows import write_text_rows
 
 CONFIG = {
     "model_type": "llama",

@@ -3,9 +3,9 @@ import time
 import psutil
 import pytest
 
-from tools.benchmark.matmul_rate import average_rate, sampling
-from tools.benchmark.runs import Run, ft_command
-from tools.benchmark.turns import run_in_turns, timed_by_turns
+from tools.benchmark.harness.matmul_rate import average_rate, sampling
+from tools.benchmark.harness.runs import Run, ft_command
+from tools.benchmark.harness.turns import run_in_turns, timed_by_turns
 
 
 def test_time_spent_suspended_or_starting_is_not_counted():
