@@ -8,15 +8,12 @@ import shutil
 
 import pytest
 import torch
-from click.testing import CliRunner
 
 import ft_distributed
 import ft_models
 import ft_recipes
-from ft_cli.main import main
 from ft_memory import compiling
 from ft_recipes import objective
-from ft_recipes.mechanics import SWITCHES
 from ft_recipes.planning import auto, search
 from ft_recipes.planning.answer import answer
 from ft_recipes.planning.plan import ask
@@ -244,19 +241,6 @@ def test_the_longest_row_fits_and_a_longer_one_does_not(eight_billion, recipe, b
         plan(f"max_seq_len={round(found.longest_row_tokens * 1.03)}")
 
 
-def test_a_refusal_names_the_longest_row_that_fits(tiny_model):
-    def plan(*overrides):
-        arguments = [f"model={tiny_model()}", "device=xpu", "batch_size=1", "memory_budget=940MiB"]
-        fixed = [*(f"{key}=false" for key in SWITCHES), "mlp_tile_tokens=null"]
-        return CliRunner().invoke(main, ["plan", "lora-single", *arguments, *fixed, *overrides])
-
-    longest = int(re.search(r"row that fits is max_seq_len=(\d+)", plan("max_seq_len=4096").stderr)[1])
-    lengths = longest, round(longest * 1.02) + 16
-
-    assert [plan(f"max_seq_len={each}", "--no-longest-row").exit_code for each in lengths] == [0, 2]
-    assert "longest row" not in plan("max_seq_len=64", "memory_budget=100MiB").stderr
-
-
 def test_sharding_divides_the_weights_and_the_optimizer(eight_billion):
     one = eight_billion("full-single", "memory_budget=500GiB")
     four = eight_billion("full-distributed", "memory_budget=500GiB", processes=4)
@@ -417,19 +401,6 @@ def test_a_compilation_that_auto_chose_may_fail(train, monkeypatch, caplog, warn
 
     run.assert_same_training(plain)
     assert warning in caplog.text
-
-
-def test_the_command_labels_its_prediction_and_needs_a_budget_for_another_machine(tiny_model):
-    arguments = ["plan", "lora-single", f"model={tiny_model()}", "device=xpu"]
-    runner = CliRunner()
-    shown, refused = runner.invoke(main, [*arguments, "memory_budget=24GiB"]), runner.invoke(main, arguments)
-    plan = json.loads(runner.invoke(main, [*arguments, "memory_budget=24GiB", "--json"]).stdout)
-
-    assert shown.stdout.startswith("Predicted peak on xpu")
-    assert "4,096 tokens, capped by the model's context length" in shown.stdout
-    assert (plan["longest_row_tokens"], plan["longest_row_limit"]) == (4096, "context")
-    assert plan["peak_memory_bytes"] == sum(plan["breakdown"].values())
-    assert (refused.exit_code, "memory_budget=24GiB" in refused.stderr) == (2, True)
 
 
 @pytest.mark.parametrize(

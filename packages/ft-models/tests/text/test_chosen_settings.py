@@ -145,3 +145,15 @@ def test_smolvlm_gets_images_as_parts(asking, smolvlm):
         == " Yes<end_of_utterance> No<end_of_utterance>"
     )
     assert not rendered.notes
+
+
+def test_any_value_survives_as_a_default_of_the_saved_template(template_tokenizer, tmp_path):
+    (tmp_path / "t.jinja").write_text(
+        "\n{{ extra | tojson }}{% for m in messages %}{{ m.content }}{% endfor %}"
+    )
+    extra = {"text": 'a "b" \\n {{ c }} %} é 🙂\n', "more": [None, True, 1.5, {"deep": {}}]}
+    options = {"chat_template": tmp_path / "t.jinja", "chat_template_kwargs": {"extra": extra}}
+    load_tokenizer(template_tokenizer("qwen3"), **options).save(tmp_path / "saved")
+
+    prompt = load_tokenizer(tmp_path / "saved").render_prompt([say("user", "Hi")])
+    assert prompt == "\n" + json.dumps(extra, ensure_ascii=False) + "Hi"

@@ -217,3 +217,8 @@ def test_reasoning_is_trained_alike_wherever_the_row_holds_it(template_name, tem
             assert list(trained_turns(tokenizer, rendered)) == list(trained_turns(tokenizer, expected))
         else:
             assert inline in rendered.text[slice(*rendered.targets[0])]
+
+
+def test_a_separator_is_no_stop_token(template_tokenizer):
+    tokenizer = load_tokenizer(template_tokenizer("gptoss"))
+    assert {tokenizer.decode([stop]) for stop in tokenizer.stop_ids} == {"<|return|>", "<|call|>"}

@@ -1,6 +1,5 @@
 """What conversations are trained as under templates that think, rewrite history or take arguments."""
 
-import json
 import logging
 from itertools import groupby
 
@@ -193,11 +192,6 @@ def test_the_result_is_prompted_as_most_rows_were(template, reasoning_rows, defa
     assert run.prompts.count(run.tokenizer.encode_prompt(rows[0]["messages"][:1])) >= 2
 
 
-def test_a_separator_is_no_stop_token(template_tokenizer):
-    tokenizer = load_tokenizer(template_tokenizer("gptoss"))
-    assert {tokenizer.decode([stop]) for stop in tokenizer.stop_ids} == {"<|return|>", "<|call|>"}
-
-
 def test_a_last_call_ends_with_the_token_of_its_result(trained):
     (target,) = trained(
         "glm4moe", chat("When?", {"content": None, "tool_calls": [CALL]}, tools=[FERRY])
@@ -239,18 +233,6 @@ def test_thinking_that_is_asked_for_gives_a_plain_row_an_empty_thought(trained):
         "qwen3_5_think", chat("Hi", "Ho"), tokenizer={"chat_template_kwargs": {"enable_thinking": True}}
     )
     assert run.targets == ["\n</think>\n\nHo<|im_end|>"]
-
-
-def test_any_value_survives_as_a_default_of_the_saved_template(template_tokenizer, tmp_path):
-    (tmp_path / "t.jinja").write_text(
-        "\n{{ extra | tojson }}{% for m in messages %}{{ m.content }}{% endfor %}"
-    )
-    extra = {"text": 'a "b" \\n {{ c }} %} é 🙂\n', "more": [None, True, 1.5, {"deep": {}}]}
-    options = {"chat_template": tmp_path / "t.jinja", "chat_template_kwargs": {"extra": extra}}
-    load_tokenizer(template_tokenizer("qwen3"), **options).save(tmp_path / "saved")
-
-    prompt = load_tokenizer(tmp_path / "saved").render_prompt(chat("Hi")["messages"])
-    assert prompt == "\n" + json.dumps(extra, ensure_ascii=False) + "Hi"
 
 
 def test_a_kwarg_that_the_template_never_reads_is_refused_or_named(trained, caplog):

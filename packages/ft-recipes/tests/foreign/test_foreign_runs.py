@@ -2,8 +2,6 @@
 
 import json
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import peft
@@ -193,7 +191,7 @@ SHARDED = {
 
 
 @pytest.mark.slow
-def test_two_processes_give_the_result_of_one(train, keys, base_settings, finished, tmp_path):
+def test_two_processes_give_the_result_of_one(train, run_sharded, keys, base_settings, finished, tmp_path):
     """With these rows, a process has images while the other has none, neither has any, or one has no row."""
     runs = [
         (
@@ -202,10 +200,7 @@ def test_two_processes_give_the_result_of_one(train, keys, base_settings, finish
         )
         for name, (kind, recipe, extra) in SHARDED.items()
     ]
-    (tmp_path / "runs.json").write_text(json.dumps(runs))
-    script = Path(__file__).parents[3] / "ft-cli" / "tests" / "sharded_runs.py"
-    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    subprocess.run([*launch, script, tmp_path / "runs.json"], check=True, timeout=600)
+    run_sharded(runs, tmp_path)
 
     for name, (kind, recipe, extra) in SHARDED.items():
         single = train(*keys(kind), *extra, "batch_size=2", recipe=f"{recipe}-single")

@@ -1,10 +1,5 @@
 """Added tokens on two processes give the single-device result."""
 
-import json
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
 # One token leaves the second process no trained row, and seven make the tables grow.
@@ -13,7 +8,7 @@ CASES = [("lora", True, ONE), ("lora", False, SEVEN), ("full", True, SEVEN), ("f
 
 
 @pytest.mark.slow
-def test_two_processes_equal_one(base_settings, tiny_model, train, finished, tmp_path):
+def test_two_processes_equal_one(base_settings, tiny_model, train, run_sharded, finished, tmp_path):
     validation = base_settings[1].replace("dataset.", "dataset_val.")
     keys = [
         [f"model={tiny_model(tie_word_embeddings=tied)}", f"added_tokens={tokens}", validation, "epochs=2"]
@@ -23,10 +18,7 @@ def test_two_processes_equal_one(base_settings, tiny_model, train, finished, tmp
         (f"{method}-distributed", [*base_settings, *keys[index], f"output_dir={tmp_path / str(index)}"])
         for index, (method, _, _) in enumerate(CASES)
     ]
-    (tmp_path / "runs.json").write_text(json.dumps(runs))
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    script = Path(__file__).with_name("sharded_runs.py")
-    subprocess.run([*torchrun, "--nproc-per-node=2", script, tmp_path / "runs.json"], check=True, timeout=280)
+    run_sharded(runs, tmp_path)
 
     for index, (method, _, _) in enumerate(CASES):
         single = train(*keys[index], "batch_size=6", recipe=f"{method}-single")

@@ -4,8 +4,6 @@ import functools
 import json
 import shutil
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -87,7 +85,7 @@ def single(train, keys):
 
 
 @pytest.fixture(scope="module")
-def launch(base_settings, keys):
+def launch(base_settings, keys, run_sharded):
     def run(cases, processes, folder, device="cpu"):
         common = [f"batch_size={6 // processes}", f"device={device}", RESUME]
         runs = [
@@ -97,14 +95,7 @@ def launch(base_settings, keys):
             )
             for name, case in cases.items()
         ]
-        (folder / "runs.json").write_text(json.dumps(runs))
-        torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-        script = Path(__file__).with_name("sharded_runs.py")
-        subprocess.run(
-            [*torchrun, f"--nproc-per-node={processes}", script, folder / "runs.json"],
-            check=True,
-            timeout=900,
-        )
+        run_sharded(runs, folder, processes, timeout=900)
 
     return run
 

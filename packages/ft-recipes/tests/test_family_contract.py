@@ -2,8 +2,6 @@
 
 import functools
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -207,7 +205,9 @@ def test_compiling_changes_nothing(family, run):
 
 
 @pytest.mark.slow
-def test_two_ranks_give_one_process_result(families, keys, run, base_settings, finished, tmp_path):
+def test_two_ranks_give_one_process_result(
+    families, keys, run, run_sharded, base_settings, finished, tmp_path
+):
     cases = {tmp_path / f"{family}-{method}": (family, method) for family in families for method in METHODS}
     runs = [
         (
@@ -216,12 +216,7 @@ def test_two_ranks_give_one_process_result(families, keys, run, base_settings, f
         )
         for folder, (family, method) in cases.items()
     ]
-    (tmp_path / "runs.json").write_text(json.dumps(runs))
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    script = Path(__file__).with_name("sharded_runs.py")
-    subprocess.run(
-        [*torchrun, "--nproc-per-node=2", script, tmp_path / "runs.json"], check=True, timeout=1500
-    )
+    run_sharded(runs, tmp_path, timeout=1500)
 
     for folder, case in cases.items():
         finished(folder).assert_same_training(run(*case))

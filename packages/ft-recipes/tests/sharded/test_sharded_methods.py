@@ -1,9 +1,6 @@
 """Distillation, QAT and DPO on two processes give the single-device result."""
 
 import json
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -53,7 +50,7 @@ def keys(base_settings, tiny_model, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def sharded(base_settings, keys, tmp_path_factory):
+def sharded(base_settings, keys, run_sharded, tmp_path_factory):
     folder = tmp_path_factory.mktemp("sharded")
     runs = [
         (
@@ -62,10 +59,7 @@ def sharded(base_settings, keys, tmp_path_factory):
         )
         for name, (_, alone) in (CASES | IN_FP16).items()
     ]
-    (folder / "runs.json").write_text(json.dumps(runs))
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    script = Path(__file__).with_name("sharded_runs.py")
-    subprocess.run([*torchrun, "--nproc-per-node=2", script, folder / "runs.json"], check=True, timeout=600)
+    run_sharded(runs, folder)
     return folder
 
 

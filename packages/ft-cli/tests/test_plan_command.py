@@ -1,0 +1,35 @@
+"""What `ft plan` prints, and when it refuses."""
+
+import json
+import re
+
+from click.testing import CliRunner
+
+from ft_cli.main import main
+from ft_recipes.mechanics import SWITCHES
+
+
+def test_a_refusal_names_the_longest_row_that_fits(tiny_model):
+    def plan(*overrides):
+        arguments = [f"model={tiny_model()}", "device=xpu", "batch_size=1", "memory_budget=940MiB"]
+        fixed = [*(f"{key}=false" for key in SWITCHES), "mlp_tile_tokens=null"]
+        return CliRunner().invoke(main, ["plan", "lora-single", *arguments, *fixed, *overrides])
+
+    longest = int(re.search(r"row that fits is max_seq_len=(\d+)", plan("max_seq_len=4096").stderr)[1])
+    lengths = longest, round(longest * 1.02) + 16
+
+    assert [plan(f"max_seq_len={each}", "--no-longest-row").exit_code for each in lengths] == [0, 2]
+    assert "longest row" not in plan("max_seq_len=64", "memory_budget=100MiB").stderr
+
+
+def test_the_command_labels_its_prediction_and_needs_a_budget_for_another_machine(tiny_model):
+    arguments = ["plan", "lora-single", f"model={tiny_model()}", "device=xpu"]
+    runner = CliRunner()
+    shown, refused = runner.invoke(main, [*arguments, "memory_budget=24GiB"]), runner.invoke(main, arguments)
+    plan = json.loads(runner.invoke(main, [*arguments, "memory_budget=24GiB", "--json"]).stdout)
+
+    assert shown.stdout.startswith("Predicted peak on xpu")
+    assert "4,096 tokens, capped by the model's context length" in shown.stdout
+    assert (plan["longest_row_tokens"], plan["longest_row_limit"]) == (4096, "context")
+    assert plan["peak_memory_bytes"] == sum(plan["breakdown"].values())
+    assert (refused.exit_code, "memory_budget=24GiB" in refused.stderr) == (2, True)
