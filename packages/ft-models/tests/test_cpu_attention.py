@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 import ft_models
-from ft_models.attention import Documents, attend
+from ft_models.ops.attention import Documents, attend
 
 
 def gradients(output, streams, grad):

@@ -11,9 +11,10 @@ from torch._subclasses import FakeTensorMode
 
 import ft_models
 import ft_models.config
-from ft_models import layers
-from ft_models.attention import Documents, attend
-from ft_models.families import FAMILIES
+from ft_models.decoder.families import FAMILIES
+from ft_models.decoder.norm import RMSNorm
+from ft_models.ops.activation import ACTIVATIONS, gated
+from ft_models.ops.attention import Documents, attend
 
 YARN = {"rope_type": "yarn", "rope_theta": 1000.0, "factor": 4.0, "original_max_position_embeddings": 128}
 VARIANTS = {
@@ -201,11 +202,13 @@ def test_a_step_runs_on_fake_tensors_at_any_depth(family, family_model):
 
 
 def test_fake_cuda_tensors_take_the_flash_kernel_with_its_window(monkeypatch):
-    import ft_models.flash_attention
+    import ft_models.ops.flash_attention
 
     calls = []
     monkeypatch.setattr(
-        ft_models.flash_attention, "varlen_attn", lambda query, *_, **options: calls.append(options) or query
+        ft_models.ops.flash_attention,
+        "varlen_attn",
+        lambda query, *_, **options: calls.append(options) or query,
     )
     documents = Documents.of([30, 10], torch.device("cpu"))
     with FakeTensorMode():
@@ -216,12 +219,12 @@ def test_fake_cuda_tensors_take_the_flash_kernel_with_its_window(monkeypatch):
     assert [(call["window_size"], call["scale"]) for call in calls] == [((7, 0), 0.5), ((-1, 0), 0.5)]
 
 
-@pytest.mark.parametrize("activation", layers.ACTIVATIONS)
+@pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_layers_that_work_in_place_keep_their_gradients_when_compiled(activation):
-    norm, x = layers.RMSNorm(8, 1e-5, torch.float32), torch.randn(5, 8, requires_grad=True)
+    norm, x = RMSNorm(8, 1e-5, torch.float32), torch.randn(5, 8, requires_grad=True)
 
     def loss(x):
-        return layers.gated(norm(x), x, activation).sin().sum()
+        return gated(norm(x), x, activation).sin().sum()
 
     plain, compiled = (
         torch.autograd.grad(each(x), [x, norm.weight])

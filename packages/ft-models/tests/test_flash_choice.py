@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from ft_models import attention, flash_attention
+from ft_models.ops import attention, flash_attention
 
 
 @pytest.fixture

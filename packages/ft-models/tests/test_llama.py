@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import transformers
 
 import ft_models
-from ft_models.attention import Documents, attend, attend_anywhere
+from ft_models.ops.attention import Documents, attend, attend_anywhere
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from ft_models.layers import RMSNorm
-from ft_models.projection import project
-from ft_models.replay import Capacity
+from ft_models.decoder.norm import RMSNorm
+from ft_models.graphs.replay import Capacity
+from ft_models.ops.projection import project
 
 
 @pytest.mark.parametrize("hooked", [False, True])

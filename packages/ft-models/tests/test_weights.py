@@ -89,3 +89,10 @@ def test_a_saved_model_loads_in_transformers_and_describes_itself_truly(
 def test_a_missing_folder_is_not_looked_for_on_the_hub(tmp_path):
     with pytest.raises(ft_models.ModelError, match="does not exist"):
         ft_models.model_folder(tmp_path / "absent")
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_a_named_pipe_in_place_of_a_json_file_is_refused(tmp_path):
+    os.mkfifo(tmp_path / "config.json")
+    with pytest.raises(ft_models.ModelError, match=r"config\.json .*not a regular file"):
+        ft_models.read_config(tmp_path)

@@ -11,7 +11,7 @@ import ft_memory
 import ft_models
 import ft_peft
 import ft_recipes
-from ft_models import llama
+from ft_models.decoder import mlp
 from ft_recipes import mechanics, preparation
 from ft_recipes.planning.workload import Workload
 
@@ -100,8 +100,8 @@ def test_a_tiled_mlp_equals_the_plain_path(run, method, others):
 
 
 def test_a_tiled_mlp_sees_no_more_than_a_tile(train, monkeypatch):
-    tokens, real = [], llama.gated
-    monkeypatch.setattr(llama, "gated", lambda gate, *rest: tokens.append(len(gate)) or real(gate, *rest))
+    tokens, real = [], mlp.gated
+    monkeypatch.setattr(mlp, "gated", lambda gate, *rest: tokens.append(len(gate)) or real(gate, *rest))
     train("mlp_tile_tokens=24")
     assert 12 < max(tokens) <= 24
 

@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import ft_recipes
-from ft_models import banded_attention
-from ft_models.attention import UNLIMITED
+from ft_models.ops import banded_attention
+from ft_models.ops.attention import UNLIMITED
 
 TABLES = Path(torchgen.__file__).parent / "packaged"
 

@@ -12,7 +12,7 @@ import ft_memory
 import ft_models
 import ft_peft
 import ft_recipes
-from ft_models.capture import Passes, Recording
+from ft_models.graphs.capture import Passes, Recording
 from ft_recipes.loop import Loop
 
 pytestmark = pytest.mark.gpu
@@ -126,8 +126,8 @@ def test_compiled_blocks_follow_the_cpu_in_few_graphs(run, recipe, maths, mechan
 def replays(monkeypatch):
     """Keeps the graphs however fast they are, and lists the tokens of each pass that is replayed."""
     tokens, real = [], Recording.__call__
-    monkeypatch.setattr("ft_models.replay._WORTHWHILE_TIME", float("inf"))
-    monkeypatch.setattr("ft_models.replay._TOKEN_STEP", 32)
+    monkeypatch.setattr("ft_models.graphs.replay._WORTHWHILE_TIME", float("inf"))
+    monkeypatch.setattr("ft_models.graphs.replay._TOKEN_STEP", 32)
     monkeypatch.setattr(
         Recording, "__call__", lambda self, hidden: tokens.append(len(hidden)) or real(self, hidden)
     )
@@ -180,7 +180,7 @@ def test_replayed_steps_do_not_wait_and_a_stale_backward_is_refused(tiny_model, 
 
 
 def test_graphs_that_compute_something_else_are_given_up(train, replays, monkeypatch, caplog):
-    monkeypatch.setattr("ft_models.capture._fill", lambda padded, values: padded.fill_(1))
+    monkeypatch.setattr("ft_models.graphs.capture._fill", lambda padded, values: padded.fill_(1))
     run = train(*BF16, CUDA, "cuda_graphs=true")
     assert_close_in_bf16(run, train(*BF16, CUDA), loss=0.005)
     assert not run.summary["settings"]["cuda_graphs"]
@@ -214,7 +214,7 @@ def test_each_family_follows_the_cpu(train, base_settings, family_model, family)
 
 def test_a_card_without_the_flash_kernel_gives_the_same(train, without_waiting, monkeypatch):
     flash = train(*BF16, CUDA)
-    monkeypatch.setattr("ft_models.attention.has_flash_kernel", lambda *_: False)
+    monkeypatch.setattr("ft_models.ops.attention.has_flash_kernel", lambda *_: False)
     assert_close_in_bf16(train(*BF16, CUDA), flash)
 
 

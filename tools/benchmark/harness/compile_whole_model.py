@@ -6,7 +6,7 @@ import torch
 
 import ft_memory
 from ft_cli.main import main as run_command_line
-from ft_models.llama import Decoder
+from ft_models.decoder import Decoder
 
 
 def main() -> None:

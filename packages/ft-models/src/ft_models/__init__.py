@@ -1,24 +1,31 @@
 """Language models built from config.json, with their weights, tokenizers and chat templates."""
 
+from ft_models.api import Caching, Capabilities, Head, HeadLoss, LanguageModel, ModelDescription
 from ft_models.build import Architecture, Model, build_model, load_model
+from ft_models.checkpoint.hub import model_folder
+from ft_models.checkpoint.weights import Weights, allocate, fill
 from ft_models.config import ModelConfig, read_config
+from ft_models.decoder.model import CausalLM
 from ft_models.errors import ModelError
 from ft_models.foreign import ForeignConfig, ForeignLM, VisionLM
 from ft_models.generation import generate
-from ft_models.hub import model_folder
-from ft_models.llama import CausalLM
-from ft_models.replay import is_replaying, replay_blocks, replay_obstacle
+from ft_models.graphs.replay import is_replaying, replay_blocks, replay_obstacle
 from ft_models.save import save_model, save_settings
 from ft_models.text import Tokenizer, load_tokenizer
-from ft_models.weights import Weights, allocate, fill
 
 __all__ = [
     "Architecture",
+    "Caching",
+    "Capabilities",
     "CausalLM",
     "ForeignConfig",
     "ForeignLM",
+    "Head",
+    "HeadLoss",
+    "LanguageModel",
     "Model",
     "ModelConfig",
+    "ModelDescription",
     "ModelError",
     "Tokenizer",
     "VisionLM",

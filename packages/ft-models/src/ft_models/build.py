@@ -1,22 +1,29 @@
 """Making a model: empty on the meta device, or loaded."""
 
 from pathlib import Path
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import torch
 
+from ft_models.api import LanguageModel, ModelDescription
+from ft_models.checkpoint.hub import model_folder
+from ft_models.checkpoint.weights import Weights, allocate, fill
 from ft_models.config import ModelConfig, read_config
+from ft_models.decoder.model import CausalLM
 from ft_models.foreign import ForeignConfig, ForeignLM, build_foreign
-from ft_models.hub import model_folder
-from ft_models.llama import CausalLM
-from ft_models.weights import Weights, allocate, fill
 
 Architecture = ModelConfig | ForeignConfig
 Model = CausalLM | ForeignLM
 
+if TYPE_CHECKING:
+
+    def _conforming(model: Model, config: Architecture) -> tuple[LanguageModel, ModelDescription]:
+        """Has mypy check that every model and architecture follows its protocol."""
+        return model, config
+
 
 class _SkipInitialisation(torch.overrides.TorchFunctionMode):
-    """Drawing values on the meta device gives none, yet imports much of the compiler."""
+    """Skips random initialisation, which on the meta device does nothing but import much of torch's compiler."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(function, "__module__", None) == "torch.nn.init":
@@ -45,6 +52,5 @@ def load_model(
     weights = Weights(folder, network)
     allocate(network, device)
     fill(network, weights)
-    if isinstance(network, ForeignLM):
-        network.check_paths()
+    network.check_paths()
     return network.eval()

@@ -1,23 +1,17 @@
 """Writing a model folder that transformers and vLLM load, one tensor at a time."""
 
 import dataclasses
-import json
-import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ft_models.build import build_model
+from ft_models.checkpoint.hub import read_json
+from ft_models.checkpoint.layouts import layout_of, shapes_of
+from ft_models.checkpoint.writer import DTYPE_CODES, write_json, write_weights
 from ft_models.config import read_config
 from ft_models.foreign import ForeignConfig
-from ft_models.hub import INDEX_FILE, SINGLE_FILE, read_json
-from ft_models.layouts import Conversion, layout_of, shapes_of
-from ft_models.weights import DTYPES
-
-_DTYPE_CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
 def save_model(
@@ -41,7 +35,7 @@ def save_model(
     original = read_config(source)
     if not getattr(model, "config", original).tie_word_embeddings:  # An adapter may have untied it.
         original = dataclasses.replace(original, tie_word_embeddings=False)
-    architecture = build_model(original, dtype if dtype in _DTYPE_CODES else None)
+    architecture = build_model(original, dtype if dtype in DTYPE_CODES else None)
     expected = dict(architecture.named_parameters())
     if extra := sorted(parameters.keys() - expected.keys()):
         raise ValueError(
@@ -49,12 +43,12 @@ def save_model(
         )
     # Some architectures keep a few tables in a dtype of their own.
     dtypes = {dtype, *(p.dtype for name, p in parameters.items() if p.dtype != expected[name].dtype)}
-    if len(dtypes) != 1 or dtype not in _DTYPE_CODES:
+    if len(dtypes) != 1 or dtype not in DTYPE_CODES:
         raise ValueError(f"A saved model has one floating dtype, not {dtypes}. Convert it first.")
     folder.mkdir(parents=True, exist_ok=True)
     conversions = layout_of(architecture).writing(shapes_of(model))
     stream = parameters.items() if weights is None else weights
-    _write_weights(folder, parameters, conversions, stream, shard_bytes)
+    write_weights(folder, parameters, conversions, stream, shard_bytes)
     save_settings(model, folder, source=source, stop_ids=stop_ids)
 
 
@@ -78,7 +72,7 @@ def save_settings(
     elif original.tie_word_embeddings and not own.tie_word_embeddings:
         config["tie_word_embeddings"] = decoder["tie_word_embeddings"] = False
     config.pop("auto_map", None)  # It names code that is not copied.
-    _write_json(folder / "config.json", config)
+    write_json(folder / "config.json", config)
     if image_tokens := getattr(own, "image_tokens", None):
         image_tokens.save(folder)
 
@@ -89,74 +83,4 @@ def save_settings(
     known = generation.get("eos_token_id")
     stops = [*(known if isinstance(known, list) else [known]), *stop_ids]
     generation["eos_token_id"] = [token for token in dict.fromkeys(stops) if token is not None] or None
-    _write_json(folder / "generation_config.json", generation)
-
-
-def _write_weights(
-    folder: Path,
-    parameters: dict[str, nn.Parameter],
-    conversions: list[Conversion],
-    weights: Iterable[tuple[str, Tensor]],
-    shard_bytes: int,
-) -> None:
-    # safetensors' own writer needs a whole file's tensors at once, and ignores the umask.
-    turns = {name: turn for turn, name in enumerate(parameters)}
-    conversions = sorted(conversions, key=lambda conversion: max(turns[name] for name in conversion.inputs))
-    tensors = {
-        key: (shape, parameters[conversion.inputs[0]].dtype)
-        for conversion in conversions
-        for key, shape in conversion.outputs.items()
-    }
-    headers = _plan_files(tensors, shard_bytes)
-    files = [f"model-{index + 1:05}-of-{len(headers):05}.safetensors" for index in range(len(headers))]
-    if len(headers) == 1:
-        files = [SINGLE_FILE]
-    stream = _converted(parameters, conversions, weights)
-    for file, header in zip(files, headers, strict=True):
-        text = json.dumps({"__metadata__": {"format": "pt"}, **header}).encode()
-        text += b" " * (-len(text) % 8)
-        with (folder / file).open("wb") as output:
-            output.write(len(text).to_bytes(8, "little") + text)
-            for key in header:
-                tensor = next(stream).to("cpu", tensors[key][1])
-                output.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
-    if len(files) > 1:
-        weight_map = {name: file for file, header in zip(files, headers, strict=True) for name in header}
-        total = sum(math.prod(shape) * dtype.itemsize for shape, dtype in tensors.values())
-        _write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": weight_map})
-
-
-def _converted(
-    parameters: dict[str, nn.Parameter], conversions: list[Conversion], weights: Iterable[tuple[str, Tensor]]
-) -> Iterator[Tensor]:
-    """The conversions' outputs in order, taking from `weights` no more than the next one needs."""
-    stream = zip(parameters.items(), weights, strict=True)
-    at_hand: dict[str, Tensor] = {}
-    for inputs, _, apply in conversions:
-        while any(name not in at_hand for name in inputs):
-            (expected, like), (name, tensor) = next(stream)
-            if (name, tensor.shape, tensor.dtype) != (expected, like.shape, like.dtype):
-                raise ValueError(f"Expected the values of {expected}, got {name} {tuple(tensor.shape)}.")
-            at_hand[name] = tensor.detach()
-        tensors = [at_hand.pop(name) for name in inputs]
-        yield from apply(tensors) if apply else tensors
-
-
-def _plan_files(
-    tensors: dict[str, tuple[tuple[int, ...], torch.dtype]], shard_bytes: int
-) -> list[dict[str, Any]]:
-    headers: list[dict[str, Any]] = [{}]
-    used = 0
-    for key, (shape, dtype) in tensors.items():
-        size = math.prod(shape) * dtype.itemsize
-        if used and used + size > shard_bytes:
-            headers.append({})
-            used = 0
-        code = _DTYPE_CODES[dtype]
-        headers[-1][key] = {"dtype": code, "shape": list(shape), "data_offsets": [used, used + size]}
-        used += size
-    return headers
-
-
-def _write_json(path: Path, value: dict[str, Any]) -> None:
-    path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+    write_json(folder / "generation_config.json", generation)

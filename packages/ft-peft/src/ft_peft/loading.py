@@ -1,7 +1,6 @@
 """Putting a saved adapter on a model."""
 
 import dataclasses
-import inspect
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ from ft_peft.lora import adapt, check_no_adapters
 from ft_peft.narrowing import round_stochastically
 from ft_peft.reading import Adapter
 from ft_peft.rows import ROWS, train_rows, trained_rows
-from ft_peft.tables import resize_tables, untie_head
+from ft_peft.tables import resize_tables, skips_head, untie_head
 
 
 @torch.no_grad()
@@ -106,12 +105,9 @@ def _check_fit(adapter: Adapter, model: Any) -> None:
 
 
 def _kept_factors(adapter: Adapter, model: nn.Module) -> dict[str, LowRank]:
-    """Those that stay adapters, by their layer's path."""
+    """The factors that stay adapters instead of being merged at once, by their layer's path."""
     found = {name.removesuffix(".weight"): c.factors for name, c in adapter.changes.items() if c.factors}
-    # A model that takes a `loss_fn` hands it the head's weight, and would pass an adapter there by.
-    if (tables := adapter.tables) and (
-        tables.tied or "loss_fn" in inspect.signature(model.forward).parameters
-    ):
+    if (tables := adapter.tables) and (tables.tied or skips_head(model)):
         found.pop(tables.head, None)
     return {path: factors for path, factors in found.items() if not factors.transposed}
 

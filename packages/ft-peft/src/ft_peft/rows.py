@@ -1,7 +1,5 @@
 """Training a few tokens' rows of the embedding and the head, while the rest of both tables stays frozen."""
 
-import functools
-import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -17,7 +15,11 @@ ROWS = "token_adapter.trainable_tokens_delta"
 
 
 class TrainedRows(nn.Module):
-    """Stands in for some rows of the table that it is a child of."""
+    """Trainable replacements for some rows of an embedding or a head, whose child `token_adapter` it is.
+
+    Hooks apply them whenever that module is called. A model that reads its head's weight without calling the
+    head must ask for `replacements` itself, as those of ft-models do.
+    """
 
     def __init__(self, ids: Sequence[int], table: Tensor) -> None:
         super().__init__()
@@ -30,7 +32,10 @@ class TrainedRows(nn.Module):
             values.copy_(table.detach()[self.ids])
         self.trainable_tokens_delta = nn.Parameter(values)
 
-    def _placed(self, like: Tensor) -> tuple[Tensor, Tensor]:
+    def replacements(self, like: Tensor) -> tuple[Tensor, Tensor] | None:
+        """The token ids and their rows, on the device and in the dtype of `like`. None while bypassed."""
+        if self.bypassed:
+            return None
         return self._ids_on(like.device), self.trainable_tokens_delta.to(like.dtype)
 
     def _ids_on(self, device: torch.device) -> Tensor:
@@ -48,33 +53,12 @@ class TrainedRows(nn.Module):
         return torch.where((ids[slots] == args[0])[..., None], own, output)
 
     def after_head(self, head: nn.Module, args: tuple[Tensor, ...], logits: Tensor) -> Tensor:
-        return logits if self.bypassed else self._in_logits(logits, args[0], getattr(head, "bias", None))
-
-    def _in_logits(self, logits: Tensor, hidden: Tensor, bias: Tensor | None = None) -> Tensor:
-        ids, rows = self._placed(hidden)
+        hidden, bias = args[0], getattr(head, "bias", None)
+        if (replacements := self.replacements(hidden)) is None:
+            return logits
+        ids, rows = replacements
         own = F.linear(hidden, rows, None if bias is None else bias[ids].to(hidden.dtype))
         return logits.index_copy(-1, ids, own.to(logits.dtype))
-
-    def before_model(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """For a model that hands its head's weight to a `loss_fn`, without calling the head."""
-        if self.bypassed:
-            return None
-        if len(args) > 2:
-            return (*args[:2], functools.partial(self._loss, args[2]), *args[3:]), kwargs
-        return args, {**kwargs, "loss_fn": functools.partial(self._loss, kwargs.get("loss_fn"))}
-
-    def _loss(
-        self, loss_fn: Callable[..., Any] | None, hidden: Tensor, weight: Tensor | None, **head: Any
-    ) -> Any:
-        if weight is None:  # These are logits, so the head was called.
-            return hidden if loss_fn is None else loss_fn(hidden, None, **head)
-        if loss_fn is None:
-            logits = self._in_logits(hidden @ weight.to(hidden.dtype).T, hidden)
-            return (logits / cap).tanh() * cap if (cap := head.get("softcap")) else logits
-        if "head_rows" in inspect.signature(loss_fn).parameters:
-            return loss_fn(hidden, weight, head_rows=self._placed(hidden), **head)
-        # Right for any function, at the price of a copy of the table and of its gradient.
-        return loss_fn(hidden, weight.to(hidden.dtype).index_copy(0, *self._placed(hidden)), **head)
 
 
 def train_rows(model: Any, ids: Sequence[int]) -> None:
@@ -104,8 +88,6 @@ def train_rows(model: Any, ids: Sequence[int]) -> None:
         head.token_adapter = rows = TrainedRows(ids, head.weight)
     if (called := called_head(model)) is not None:
         rows.hooks.append(called.register_forward_hook(rows.after_head))
-    if "loss_fn" in inspect.signature(model.forward).parameters:
-        rows.hooks.append(model.register_forward_pre_hook(rows.before_model, with_kwargs=True))
 
 
 def trained_rows(model: nn.Module) -> dict[str, TrainedRows]:

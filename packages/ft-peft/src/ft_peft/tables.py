@@ -32,6 +32,14 @@ def called_head(model: Any) -> nn.Module | None:
     return getattr(model, "head", None) if head is model.get_input_embeddings() else head
 
 
+def skips_head(model: nn.Module) -> bool:
+    """Whether the model may read its head's weight without calling the head, which would skip an adapter there.
+
+    A model says so by having the method `output_head` of ft-models' protocol.
+    """
+    return hasattr(model, "output_head")
+
+
 def resized(table: Tensor, size: int) -> Tensor:
     """With `size` rows, of which any new ones are zero."""
     if size == len(table):

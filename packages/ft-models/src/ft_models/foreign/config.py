@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
+from ft_models.api import Capabilities
+from ft_models.checkpoint.hub import read_json
 from ft_models.errors import ModelError
 from ft_models.foreign.images import VISION_TYPES, ImageTokens, read_image_tokens
 from ft_models.foreign.network import empty_network, is_multimodal
-from ft_models.hub import read_json
 
 _GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 # For recurrent and ALiBi models, which state no limit.
@@ -42,6 +43,11 @@ class ForeignConfig:
     # transformers' own config, and how many more rows the embedding has than its vocab_size says.
     settings: Any = field(repr=False, hash=False)
     spare_rows: int = field(repr=False)
+
+    capabilities = Capabilities()
+
+    def attention_scratch_bytes(self, tokens: int) -> int:
+        return 0
 
     def transformers_config(self) -> Any:
         settings = copy.deepcopy(self.settings)

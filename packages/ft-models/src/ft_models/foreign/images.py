@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ft_models.checkpoint.hub import read_json
 from ft_models.errors import ModelError
-from ft_models.hub import read_json
 
 # The processors that use Pillow: transformers' others need torchvision.
 _PROCESSORS = {

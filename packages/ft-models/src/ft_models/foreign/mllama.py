@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ft_models.foreign.batching import Rows
 from ft_models.foreign.config import ForeignConfig
 from ft_models.foreign.model import Images
-from ft_models.foreign.paths import Paths
-from ft_models.foreign.rows import Rows
+from ft_models.foreign.shortcuts import Paths
 from ft_models.foreign.vision import VisionLM
 
 _ENCODER_INPUTS = ("pixel_values", "aspect_ratio_ids", "aspect_ratio_mask")

@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,14 +10,15 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 
-from ft_models.attention import check_lengths
+from ft_models.api import Head, LossFn, Part
 from ft_models.errors import ModelError
+from ft_models.foreign.batching import Rows, packed_rows, padded_rows, similar_lengths
 from ft_models.foreign.config import ForeignConfig
-from ft_models.foreign.files import ForeignLayout
-from ft_models.foreign.network import TiedHead, empty_network, regularise
-from ft_models.foreign.paths import Paths, find_paths
-from ft_models.foreign.rows import Rows, packed_rows, padded_rows, similar_lengths
-from ft_models.layers import head_from
+from ft_models.foreign.layout import ForeignLayout
+from ft_models.foreign.network import TiedHead, empty_network, standardise
+from ft_models.foreign.shortcuts import Paths, find_paths
+from ft_models.ops.attention import check_lengths
+from ft_models.ops.tying import head_from
 
 Images = Sequence[Sequence[str | Path]]
 # A state-space mixer hands these layers' weights to its kernels, and does not call the layers.
@@ -31,7 +32,7 @@ class _ReachedHead(Exception):
 
 
 class ForeignLM(nn.Module):
-    """Its modules and parameters are those of the transformers model `network`, under the same names."""
+    """A `LanguageModel` with the modules and parameters of the transformers model `network`, under their names."""
 
     network: Any
 
@@ -39,12 +40,12 @@ class ForeignLM(nn.Module):
         super().__init__()
         self.config, self.paths = config, Paths()
         network = self._empty_network(dtype)
-        regularise(network)
+        standardise(network)
         if config.image_tokens is None:
             for name, parameter in network.named_parameters():
                 if not _TOWERS.isdisjoint(name.split(".")):
                     parameter.requires_grad_(False)
-        # Not a child, which would put its name before every other; the two share their contents instead.
+        # As a child module, `network` would prefix every parameter's name. The two share their contents instead.
         vars(self).update(network=network, _modules=network._modules, _parameters=network._parameters)
         vars(self).update(_buffers=network._buffers, _non_persistent_buffers_set=set(network._buffers))
         self._buffers_on = torch.device("cpu")
@@ -71,6 +72,10 @@ class ForeignLM(nn.Module):
             if isinstance(self.head, TiedHead)
             else self.network.get_output_embeddings()
         )
+
+    def output_head(self, like: Tensor) -> Head:
+        """It gives the model's logits only if `check_paths` has turned the fused loss on."""
+        return Head.of(self.get_output_embeddings(), self._paths_in_use().softcap, like)
 
     def untie_head(self) -> None:
         """Give a tied model a head of its own, which starts as a copy of the embedding."""
@@ -117,6 +122,9 @@ class ForeignLM(nn.Module):
             and module is not self.head
             and not never_called(path)
         }
+
+    def part_of(self, name: str) -> Part:
+        return "decoder"
 
     def always_runs(self, path: str) -> bool:
         """Whether any text passes through the module at `path`."""
@@ -166,7 +174,7 @@ class ForeignLM(nn.Module):
         self,
         input_ids: Tensor,
         lengths: Sequence[int] | None = None,
-        loss_fn: Callable[..., Tensor] | None = None,
+        loss_fn: LossFn | None = None,
         images: Images | None = None,
     ) -> Tensor:
         """Run documents of the given `lengths`, laid end to end in the 1-D `input_ids`.
@@ -178,16 +186,14 @@ class ForeignLM(nn.Module):
         images = images or [()] * len(lengths)
         self._check_input(input_ids, lengths, images)
         self._move_buffers(input_ids.device)
-        # Fake weights have no values to check, and a prediction wants the likely path.
-        paths = self._candidate_paths() if isinstance(self.head.weight, FakeTensor) else self.paths
+        paths = self._paths_in_use()
         fused = paths.fused and loss_fn is not None
         output = self._outputs(input_ids.split(lengths), images, paths.packed, fused)
-        if loss_fn is None:
-            return output
-        if not fused:
-            return loss_fn(output, None)
-        options = {} if paths.softcap is None else {"softcap": paths.softcap}
-        return loss_fn(output, self.get_output_embeddings().weight, **options)
+        return (self.output_head(output) if fused else Head(None)).apply(output, loss_fn)
+
+    def _paths_in_use(self) -> Paths:
+        # A memory trace has fake weights, on which nothing can be checked, so it assumes the likely shortcuts.
+        return self._candidate_paths() if isinstance(self.head.weight, FakeTensor) else self.paths
 
     def _check_input(self, input_ids: Tensor, lengths: list[int], images: Images) -> None:
         check_lengths(input_ids, lengths, self.config.max_position_embeddings)
@@ -205,7 +211,7 @@ class ForeignLM(nn.Module):
 
     @property
     def _sharded(self) -> bool:
-        """Then all processes must run the same modules in the same order, whatever their data."""
+        """If the model is sharded, all processes must run the same modules in the same order, whatever their data."""
         return hasattr(self, "unshard")
 
     def _outputs(self, documents: Sequence[Tensor], images: Images, packed: bool, fused: bool) -> Tensor:

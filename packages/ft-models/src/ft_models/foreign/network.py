@@ -33,7 +33,7 @@ class TiedHead(nn.Module):
 
 
 def empty_network(settings: Any, dtype: torch.dtype, vision: bool) -> Any:
-    """As transformers builds it, with everything on the meta device."""
+    """The model as transformers builds it, with everything on the meta device."""
     import transformers
 
     # The causal class of a multimodal model may be its decoder alone, under other names. A result with
@@ -64,8 +64,8 @@ def _no_hub_kernels() -> Iterator[None]:
             os.environ["USE_HUB_KERNELS"] = before
 
 
-def regularise(network: Any) -> None:
-    """In place. Afterwards everything that files hold is a parameter with rows, and no buffer is empty."""
+def standardise(network: Any) -> None:
+    """Change `network` in place, so that every stored tensor is a parameter with rows and every buffer has values."""
     _compute_buffers(network)
     _stored_buffers_to_parameters(network)
     head, embedding = network.get_output_embeddings(), network.get_input_embeddings()
@@ -109,7 +109,7 @@ def _compute_buffers(network: Any) -> None:
 
 
 def _stored_buffers_to_parameters(network: Any) -> None:
-    """Such as a router's bias: frozen parameters are loaded, sharded and saved with all the others."""
+    """Make stored buffers, such as a router's bias, frozen parameters, so that they load, shard and save alike."""
     in_fp32 = network._keep_in_fp32_modules_strict or ()
     for path, module in network.named_modules():
         for name, buffer in list(module.named_buffers(recurse=False)):

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from ft_models.foreign.batching import Rows
 from ft_models.foreign.model import Images
-from ft_models.foreign.rows import Rows
 from ft_models.foreign.vision import VisionLM
 
 

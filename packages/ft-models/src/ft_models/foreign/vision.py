@@ -1,14 +1,13 @@
 """What vision-language models have in common: three parts, of which text alone uses one."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ft_models.api import Part
 from ft_models.foreign.model import ForeignLM, Images
-
-Part = Literal["encoder", "connector", "decoder"]
 
 
 class VisionLM(ForeignLM):

@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ft_models.checkpoint.hub import read_json
 from ft_models.errors import ModelError
-from ft_models.hub import read_json
 
 _TOOL_TEMPLATE = Path("additional_chat_templates", "tool_use.jinja")
 

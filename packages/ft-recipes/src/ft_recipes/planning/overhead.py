@@ -2,8 +2,6 @@
 
 import torch
 
-import ft_models
-from ft_models import banded_attention
 from ft_recipes.mechanics import Mechanics
 from ft_recipes.planning.question import Question
 
@@ -31,10 +29,10 @@ _GPU_ALLOCATOR_WASTE = 0.1
 def _bands(question: Question) -> int:
     """Banded attention is one operator, so a trace sees its results but not its scores."""
     model, workload = question.architecture, question.workload
-    if question.device_type == "cuda" or not isinstance(model, ft_models.ModelConfig):
+    if question.device_type == "cuda":
         return 0
     longest = workload.longest_of_all // workload.documents_per_row
-    return banded_attention.working_bytes(model.num_attention_heads, longest)
+    return model.attention_scratch_bytes(longest)
 
 
 def overhead(question: Question, mechanics: Mechanics, tokens: int, activations: float) -> float:

@@ -14,7 +14,6 @@ from torch._subclasses import FakeTensorMode
 
 import ft_memory
 import ft_models
-from ft_models.cache import Cache
 from ft_recipes.assembly import Assembly
 from ft_recipes.batches import MicroBatch, micro_batches
 from ft_recipes.data import Example
@@ -110,7 +109,7 @@ def _work(question: Question, variant: Variant, loop: Loop) -> None:
             loop.measure(_batch(question, tokens, workload.longest_held_out, workload.documents_per_row))
             return
         batch = _batch(question, tokens, tokens, 1)
-        cache = {"cache": Cache(model.config, tokens)} if isinstance(model, ft_models.CausalLM) else {}
+        cache = {"cache": model.new_cache(tokens)} if isinstance(model, ft_models.Caching) else {}
         # Only the last token gets logits, which are too few to count.
         model(batch.ids, batch.lengths, lambda hidden, *_, **__: hidden, **cache)
 

@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ft_models.architecture import Mixture, ModelConfig
+from ft_models.decoder.config import ModelConfig
+from ft_models.decoder.rope import read_rope
+from ft_models.decoder.settings import NotNative, Settings
+from ft_models.decoder.spec import Mixture
 from ft_models.errors import ModelError
-from ft_models.rope import read_rope
-from ft_models.settings import NotNative, Settings
 
 _SLIDING, _FULL = "sliding_attention", "full_attention"
 

@@ -11,9 +11,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
+from ft_models.checkpoint.hub import INDEX_FILE, SINGLE_FILE, shard_names
+from ft_models.checkpoint.layouts import Conversion, layout_of
 from ft_models.errors import ModelError
-from ft_models.hub import INDEX_FILE, SINGLE_FILE, shard_names
-from ft_models.layouts import Conversion, layout_of
 
 _FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 DTYPES = _FLOATS | {"I64": torch.int64, "I32": torch.int32, "U8": torch.uint8, "BOOL": torch.bool}

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ft_models import banded_attention, cpu_attention
+from ft_models.ops import banded_attention, cpu_attention
 from ft_models.transfer import send
 
 # The window of a layer that has none. A number, so that both kinds of layer share a compiled graph.
@@ -64,7 +64,7 @@ def attend(
     # None of torch's fused kernels soft-caps. On other GPUs, such as Apple's, SDPA may keep all scores.
     if query.is_cuda and softcap is None:
         if has_flash_kernel(query, query.shape[-1]):
-            from ft_models.flash_attention import attend_flash  # Imports torch's compiler.
+            from ft_models.ops.flash_attention import attend_flash  # Imports torch's compiler.
 
             return attend_flash(query, key, value, device_offsets, longest, window, scale)
         if window >= longest:
@@ -76,7 +76,7 @@ def has_flash_kernel(query: Tensor, head_dim: int) -> bool:
     """A CUDA tensor on a machine with no GPU is a fake one, whose memory is planned for a recent card."""
     if not query.is_cuda or query.dtype == torch.float32 or head_dim % 8 or head_dim > 256:
         return False
-    from ft_models.flash_attention import runs_on  # Imports torch's compiler.
+    from ft_models.ops.flash_attention import runs_on  # Imports torch's compiler.
 
     return not torch.cuda.is_available() or runs_on(query.device, query.dtype, operator.index(head_dim))
 

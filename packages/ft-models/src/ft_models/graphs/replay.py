@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ft_models.architecture import ModelConfig
-from ft_models.attention import has_flash_kernel
-from ft_models.capture import Passes, Recording, Trial
-from ft_models.llama import CausalLM, Context
+from ft_models.decoder.config import ModelConfig
+from ft_models.decoder.mixers import Context
+from ft_models.decoder.model import CausalLM
+from ft_models.graphs.capture import Passes, Recording, Trial
+from ft_models.ops.attention import has_flash_kernel
 from ft_models.transfer import send
 
 logger = logging.getLogger(__name__)

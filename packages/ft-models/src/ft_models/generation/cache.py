@@ -1,18 +1,18 @@
 """The keys and values of a text's tokens so far, so that generating one more costs one token's work."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-
-from ft_models.architecture import ModelConfig
 
 
 class Cache:
     """Room for `capacity` tokens of one text. It takes the whole prompt first, and then a token at a time."""
 
-    def __init__(self, config: ModelConfig, capacity: int) -> None:
+    def __init__(self, capacity: int, windows: Sequence[int | None]) -> None:
+        """`windows` has each layer's sliding window, or None for a layer that sees the whole text."""
         self.capacity, self.length = capacity, 0
-        windows = map(config.window, range(config.num_hidden_layers))
         self.layers = [LayerCache(min(capacity, window or capacity)) for window in windows]
 
     def advance(self, tokens: int) -> int:
@@ -26,13 +26,13 @@ class Cache:
 
 
 class LayerCache:
-    """A ring, in which a token overwrites the one that has left the window. Attention ignores their order."""
+    """A ring buffer: a new token overwrites the one that has left the window. Attention ignores their order."""
 
     def __init__(self, slots: int) -> None:
         self.slots, self.length = slots, 0
 
     def start(self, key: Tensor, value: Tensor) -> None:
-        """Allocate for the device and dtype of the prompt's (tokens, heads, head_dim), and keep its end."""
+        """Allocate the buffers, and keep the last of the prompt's keys and values, (tokens, heads, head_dim) each."""
         self.length, heads, head_dim = key.shape
         self.keys, self.values = key.new_empty(2, 1, heads, self.slots, head_dim)
         kept = min(self.length, self.slots)
@@ -43,14 +43,14 @@ class LayerCache:
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, softcap: float | None
     ) -> Tensor:
-        """Add one token, and give its attention to all that are held."""
+        """Add one token, and return its attention over all cached tokens."""
         place = self.length % self.slots
         self.keys.select(2, place).copy_(key)
         self.values.select(2, place).copy_(value)
         self.length += 1
         held = min(self.length, self.slots)
         keys, values = self.keys.narrow(2, 0, held), self.values.narrow(2, 0, held)
-        # The heads that share a key head pass for its several queries, which spares repeating the keys.
+        # Query heads that share a key head are treated as that head's queries, so the keys need no repeating.
         queries = query.view(1, key.shape[1], -1, key.shape[2])
         if softcap is None:
             return F.scaled_dot_product_attention(queries, keys, values, scale=scale).reshape(query.shape)

@@ -4,6 +4,7 @@ import glob
 import json
 import os
 import re
+import stat
 import sys
 from pathlib import Path
 from typing import Any
@@ -86,6 +87,8 @@ def _download(repository: str, patterns: list[str]) -> Path:
 def read_json(path: Path) -> dict[str, Any]:
     """Read one of a model folder's JSON objects."""
     try:
+        if not stat.S_ISREG(path.stat().st_mode):  # Reading a FIFO would wait for ever.
+            raise OSError("it is not a regular file")
         value = json.loads(path.read_bytes())
     except FileNotFoundError:
         raise ModelError(

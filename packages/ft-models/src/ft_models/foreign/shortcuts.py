@@ -3,15 +3,13 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
+from ft_models.api import LanguageModel
 from ft_models.errors import ModelError
-
-if TYPE_CHECKING:
-    from ft_models.foreign.model import ForeignLM
 
 _TOKENS = 12
 # Changes of a token's logits relative to their spread: between runs of the same shape, and of different ones.
@@ -27,8 +25,26 @@ class Paths:
     packed: bool = False
 
 
-def find_paths(model: "ForeignLM", candidate: Paths) -> Paths:
-    """Those of `candidate`'s shortcuts that hold. How often the model runs does not depend on its outputs."""
+class _Probed(LanguageModel, Protocol):
+    """What the checks need of a `ForeignLM`."""
+
+    paths: Paths
+    training: bool
+
+    @property
+    def head(self) -> nn.Module: ...
+    def __call__(self, *inputs: Any) -> Tensor: ...
+    def train(self, mode: bool = True) -> nn.Module: ...
+    def named_modules(self) -> Iterator[tuple[str, nn.Module]]: ...
+    def compute_device(self) -> torch.device: ...
+    def always_runs(self, path: str) -> bool: ...
+
+
+def find_paths(model: _Probed, candidate: Paths) -> Paths:
+    """Those of `candidate`'s shortcuts that reproduce the model's output.
+
+    The number of passes does not depend on their results, so sharded processes stay in step.
+    """
     generator = torch.Generator().manual_seed(0)
     # The lower half of a vocabulary holds ordinary, well-trained tokens.
     draws = torch.randint(
@@ -39,7 +55,7 @@ def find_paths(model: "ForeignLM", candidate: Paths) -> Paths:
     with _undisturbed(model):
         model.paths = Paths()
         fused, compute_dtype = _head_is_last(model, text, candidate.softcap)
-        model.eval()
+        model.train(False)
         narrow = compute_dtype != torch.float32 or model.get_input_embeddings().weight.dtype != torch.float32
         same_shape, any_shape = _HALF_NOISE if narrow else _FP32_NOISE
 
@@ -64,7 +80,7 @@ def find_paths(model: "ForeignLM", candidate: Paths) -> Paths:
     return Paths(fused, candidate.softcap if fused else None, packed)
 
 
-def _head_is_last(model: "ForeignLM", text: Tensor, softcap: float | None) -> tuple[bool, torch.dtype]:
+def _head_is_last(model: _Probed, text: Tensor, softcap: float | None) -> tuple[bool, torch.dtype]:
     """Whether the logits are the head's output, and the dtype of its input.
 
     That output is replaced by a wide range of values: real logits may be too small to show a cap.
@@ -87,7 +103,7 @@ def _head_is_last(model: "ForeignLM", text: Tensor, softcap: float | None) -> tu
 
 
 @contextlib.contextmanager
-def _adapters_must_run(model: "ForeignLM") -> Iterator[None]:
+def _adapters_must_run(model: _Probed) -> Iterator[None]:
     """A layer whose weight is read by its parent would train without its adapter, and nothing would show."""
     idle = {
         module: path
@@ -110,7 +126,7 @@ def _adapters_must_run(model: "ForeignLM") -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _undisturbed(model: "ForeignLM") -> Iterator[None]:
+def _undisturbed(model: _Probed) -> Iterator[None]:
     """No gradients, no graphs compiled for these odd shapes, and the mode and random state as they were."""
     training, paths, device = model.training, model.paths, model.compute_device()
     random_state = torch.random.fork_rng(

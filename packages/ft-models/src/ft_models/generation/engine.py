@@ -1,17 +1,15 @@
 """Continuing a prompt, a token at a time."""
 
 import contextlib
-import math
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ft_models.cache import Cache
-from ft_models.llama import CausalLM
+from ft_models.api import Caching, Head, HeadLoss
+from ft_models.generation.sampler import make_sampler
 
 # A head that is stored in another dtype is converted this many elements at a time.
 _TILE_ELEMENTS = 2**21
@@ -44,12 +42,12 @@ def generate(
         raise ValueError(f"The prompt has token ids outside the model's vocabulary of {config.vocab_size}.")
     if max_new_tokens < 0:
         raise ValueError(f"max_new_tokens must be at least 0, not {max_new_tokens}.")
-    if images and isinstance(model, CausalLM):
+    if images and config.image_tokens is None:
         raise ValueError("This model takes no images.")
-    choose = _sampler(temperature, top_k, top_p, seed)
+    choose = make_sampler(temperature, top_k, top_p, seed)
     count = min(max_new_tokens, context + 1 - len(prompt))
     place = torch.device(device or next(model.parameters()).device)
-    if isinstance(model, CausalLM):
+    if isinstance(model, Caching):
         predict = _cached(model, len(prompt) + count - 1, place)
     else:
         predict = _uncached(model, images, place)
@@ -60,9 +58,9 @@ def _tokens(
     model: nn.Module, ids: list[int], count: int, stop_ids: frozenset[int], step: Callable[[list[int]], int]
 ) -> Iterator[int]:
     training = [module for module in model.modules() if module.training]
-    # Inference mode is faster, but what is made in it cannot be trained with. The native decoder keeps nothing;
-    # other code may, and so may the hooks that shard and stream.
-    keeps_nothing = isinstance(model, CausalLM) and not any(m._forward_pre_hooks for m in model.modules())
+    # Inference mode is faster, but tensors made in it cannot be used in training. A caching model keeps none
+    # outside its cache. Other models may, and so may the hooks that shard and stream weights.
+    keeps_nothing = isinstance(model, Caching) and not any(m._forward_pre_hooks for m in model.modules())
     for _ in range(count):
         # Entered for each token, so that nothing stays changed while the caller has control.
         with torch.inference_mode() if keeps_nothing else torch.no_grad(), _evaluating(training):
@@ -79,7 +77,7 @@ def _evaluating(training: list[nn.Module]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        for module in training:  # Past nn.Module's __setattr__, which would take milliseconds a token.
+        for module in training:  # Bypasses nn.Module's __setattr__, which would take milliseconds a token.
             vars(module)["training"] = False
         try:
             yield
@@ -88,13 +86,13 @@ def _evaluating(training: list[nn.Module]) -> Iterator[None]:
                 vars(module)["training"] = True
 
 
-def _cached(model: CausalLM, capacity: int, device: torch.device) -> Callable[[list[int]], Tensor]:
-    cache = Cache(model.config, capacity)
+def _cached(model: Any, capacity: int, device: torch.device) -> Callable[[list[int]], Tensor]:
+    cache = model.new_cache(capacity)
 
     def predict(ids: list[int]) -> Tensor:
         nonlocal cache
         if not model.angles_agree(cache.length, len(ids)):
-            cache = Cache(model.config, capacity)
+            cache = model.new_cache(capacity)
         return model(torch.tensor(ids[cache.length :], device=device), loss_fn=_last_logits, cache=cache)
 
     return predict
@@ -105,48 +103,10 @@ def _uncached(model: nn.Module, images: Sequence[Any], device: torch.device) -> 
     return lambda ids: model(torch.tensor(ids, device=device), [len(ids)], _last_logits, **extra)
 
 
-def _last_logits(
-    hidden: Tensor,
-    weight: Tensor | None,
-    softcap: float | None = None,
-    head_rows: tuple[Tensor, Tensor] | None = None,
-) -> Tensor:
-    """Takes a loss function's place. With no `weight`, `hidden` holds logits already."""
-    logits = last = hidden[-1:]
-    if weight is not None:
-        rows = len(weight) if weight.dtype == last.dtype else max(1, _TILE_ELEMENTS // weight.shape[1])
-        logits = torch.cat([F.linear(last, tile.to(last.dtype)) for tile in weight.split(rows)], 1)
-    if head_rows is not None:
-        logits = logits.index_copy(1, head_rows[0], F.linear(last, head_rows[1]))
-    logits = logits[0].float()
-    return logits if softcap is None else (logits / softcap).tanh() * softcap
-
-
-def _sampler(
-    temperature: float, top_k: int | None, top_p: float | None, seed: int | None
-) -> Callable[[Tensor], int]:
-    if not 0 <= temperature < math.inf:
-        raise ValueError(f"temperature must be at least 0, not {temperature}.")
-    if top_k is not None and top_k < 1:
-        raise ValueError(f"top_k must be at least 1, not {top_k}.")
-    if top_p is not None and not 0 < top_p <= 1:
-        raise ValueError(f"top_p must be above 0 and at most 1, not {top_p}.")
-    generator = torch.Generator()
-    generator.manual_seed(generator.seed() if seed is None else seed)
-
-    def choose(logits: Tensor) -> int:
-        largest, likeliest = logits.max(0)
-        if not math.isfinite(largest):
-            raise FloatingPointError("The model's logits are not finite. Its weights may have diverged.")
-        if temperature == 0:
-            return int(likeliest)
-        # Double precision, and the largest at zero, so that no small temperature overflows.
-        scaled, tokens = (logits - largest).cpu().double() / temperature, torch.arange(len(logits))
-        if top_k is not None or top_p is not None:
-            scaled, tokens = scaled.topk(min(top_k or len(scaled), len(scaled)))
-        chances = scaled.softmax(0)
-        if top_p is not None:
-            chances = chances[: int((chances.cumsum(0) < top_p).sum()) + 1]
-        return int(tokens[torch.multinomial(chances, 1, generator=generator)])
-
-    return choose
+@HeadLoss
+def _last_logits(hidden: Tensor, head: Head) -> Tensor:
+    """Passed to the model as its `loss_fn`, so that only the last token gets logits."""
+    weight, tile_rows = head.weight, None
+    if weight is not None and weight.dtype != hidden.dtype:
+        tile_rows = max(1, _TILE_ELEMENTS // weight.shape[1])
+    return head.logits(hidden[-1:], torch.float32, tile_rows)[0]

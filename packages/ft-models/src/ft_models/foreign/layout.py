@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ft_models.checkpoint.layouts import Conversion, Shapes, shapes_of
 from ft_models.errors import ModelError
-from ft_models.layouts import Conversion, Shapes, shapes_of
 
 _Step = Callable[[dict[str, Tensor]], dict[str, Tensor]]
 # Older versions of transformers saved these, and they follow from the config.

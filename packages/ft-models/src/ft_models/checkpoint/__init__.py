@@ -1,0 +1,1 @@
+"""A model's files: finding and downloading them, and reading and writing weights as a stream."""

@@ -1,0 +1,37 @@
+"""One layer of the decoder: a mixer and an MLP, each with its norms and its residual connection."""
+
+import torch
+from torch import Tensor, nn
+
+from ft_models.decoder.experts import SparseMLP
+from ft_models.decoder.mixers import Attention, Context
+from ft_models.decoder.mlp import MLP
+from ft_models.decoder.norm import RMSNorm
+from ft_models.decoder.spec import LayerSpec, Mixture
+
+
+class Block(nn.Module):
+    def __init__(self, spec: LayerSpec, dtype: torch.dtype) -> None:
+        super().__init__()
+        hidden, mlp = spec.hidden_size, spec.mlp
+
+        def norm() -> RMSNorm:
+            return RMSNorm(hidden, spec.norm.eps, dtype, spec.norm.offset)
+
+        self.self_attn = Attention(hidden, spec.mixer, dtype)
+        self.mlp = SparseMLP(hidden, mlp, dtype) if isinstance(mlp, Mixture) else MLP(hidden, mlp, dtype)
+        self.input_layernorm = norm()
+        self.post_attention_layernorm = norm()
+        self.sandwich_norms = spec.sandwich_norms
+        if self.sandwich_norms:
+            self.pre_feedforward_layernorm = norm()
+            self.post_feedforward_layernorm = norm()
+
+    def forward(self, hidden: Tensor, context: Context) -> Tensor:
+        if self.sandwich_norms:
+            hidden = hidden + self.post_attention_layernorm(
+                self.self_attn(hidden, context, self.input_layernorm)
+            )
+            return hidden + self.post_feedforward_layernorm(self.mlp(hidden, self.pre_feedforward_layernorm))
+        hidden = hidden + self.self_attn(hidden, context, self.input_layernorm)
+        return hidden + self.mlp(hidden, self.post_attention_layernorm)

@@ -1,0 +1,97 @@
+"""What the native decoder computes, as data."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+
+from ft_models.api import Capabilities
+from ft_models.decoder.rope import Rope
+from ft_models.decoder.spec import AttentionSpec, LayerSpec, Mixture, MLPSpec, NormSpec
+from ft_models.ops import banded_attention
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """Fields carry their names in config.json, where they have one. The defaults are Llama's."""
+
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    max_position_embeddings: int
+    rms_norm_eps: float
+    attention_bias: bool
+    mlp_bias: bool
+    tie_word_embeddings: bool
+    rope: Rope
+    dtype: torch.dtype
+
+    model_type: str = "llama"
+    hidden_act: str = "silu"
+    # Of o_proj. None follows attention_bias.
+    output_bias: bool | None = None
+    # qkv_proj and gate_up_proj, in place of five projections.
+    fused_projections: bool = False
+    # An RMSNorm of each query and key head.
+    qk_norm: bool = False
+    # Norms after attention and the MLP, as well as before them.
+    sandwich_norms: bool = False
+    # Added to the weight of every norm.
+    norm_offset: float = 0.0
+    embedding_scale: float | None = None
+    # None is head_dim ** -0.5.
+    attention_scale: float | None = None
+    attn_logit_softcapping: float | None = None
+    final_logit_softcapping: float | None = None
+    # A pattern that repeats over the layers; see `window`.
+    windows: tuple[int | None, ...] = (None,)
+    # Replaces `rope` in the layers that have a window.
+    local_rope: Rope | None = None
+    experts: Mixture | None = None
+
+    image_tokens = None
+    capabilities = Capabilities(compiles=True, tiles_mlps=True, norms_keep_dtype=True, linear_memory=True)
+
+    @property
+    def norm(self) -> NormSpec:
+        return NormSpec(self.rms_norm_eps, self.norm_offset)
+
+    @functools.cached_property
+    def layers(self) -> tuple[LayerSpec, ...]:
+        """Derived from the fields, so that it follows `dataclasses.replace`."""
+        return tuple(
+            LayerSpec(self.hidden_size, self._mixer(index), self._mlp(index), self.norm, self.sandwich_norms)
+            for index in range(self.num_hidden_layers)
+        )
+
+    def _mixer(self, layer: int) -> AttentionSpec:
+        window = self.window(layer)
+        return AttentionSpec(
+            heads=self.num_attention_heads,
+            key_value_heads=self.num_key_value_heads,
+            head_dim=self.head_dim,
+            rope=self.local_rope if window and self.local_rope else self.rope,
+            window=window,
+            bias=self.attention_bias,
+            output_bias=self.attention_bias if self.output_bias is None else self.output_bias,
+            fused=self.fused_projections,
+            qk_norm=self.norm if self.qk_norm else None,
+            scale=self.attention_scale,
+            softcap=self.attn_logit_softcapping,
+        )
+
+    def _mlp(self, layer: int) -> MLPSpec | Mixture:
+        if self.experts is not None and layer not in self.experts.dense_layers:
+            return self.experts
+        return MLPSpec(self.intermediate_size, self.hidden_act, self.mlp_bias, self.fused_projections)
+
+    def attention_scratch_bytes(self, tokens: int) -> int:
+        return banded_attention.working_bytes(self.num_attention_heads, tokens)
+
+    def window(self, layer: int) -> int | None:
+        """How many tokens a token sees in this layer, itself included. None is all before it."""
+        return self.windows[layer % len(self.windows)]

@@ -1,0 +1,66 @@
+"""Mixers: the part of a block through which tokens see each other."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ft_models.decoder.norm import Norm, RMSNorm, unchanged
+from ft_models.decoder.spec import AttentionSpec
+from ft_models.generation.cache import LayerCache
+from ft_models.ops.attention import Documents, attend
+from ft_models.ops.projection import project
+from ft_models.ops.rope import rotate
+
+
+class Context(NamedTuple):
+    """What a block needs besides the hidden states. Blocks that differ only in this share a compiled graph."""
+
+    documents: Documents
+    cos: Tensor
+    sin: Tensor
+    # The same rotation as one matrix. It is set, and used instead, when a single token continues a cache.
+    rotation: Tensor | None
+    window: int
+    cache: LayerCache | None
+
+
+class Attention(nn.Module):
+    def __init__(self, hidden: int, spec: AttentionSpec, dtype: torch.dtype) -> None:
+        super().__init__()
+        queries, keys, bias = spec.heads * spec.head_dim, spec.key_value_heads * spec.head_dim, spec.bias
+        self.head_dim, self.widths = spec.head_dim, (queries, keys, keys)
+        self.fused, self.qk_norm = spec.fused, spec.qk_norm is not None
+        self.scale, self.softcap = spec.scale, spec.softcap
+        if self.fused:
+            self.qkv_proj = nn.Linear(hidden, sum(self.widths), bias, dtype=dtype)
+        else:
+            self.q_proj = nn.Linear(hidden, queries, bias, dtype=dtype)
+            self.k_proj = nn.Linear(hidden, keys, bias, dtype=dtype)
+            self.v_proj = nn.Linear(hidden, keys, bias, dtype=dtype)
+        self.o_proj = nn.Linear(queries, hidden, spec.output_bias, dtype=dtype)
+        if norm := spec.qk_norm:
+            self.q_norm = RMSNorm(spec.head_dim, norm.eps, dtype, norm.offset)
+            self.k_norm = RMSNorm(spec.head_dim, norm.eps, dtype, norm.offset)
+
+    def forward(self, hidden: Tensor, context: Context, norm: Norm = unchanged) -> Tensor:
+        documents, cos, sin, rotation, window, cache = context
+        query, key, value = self._heads(hidden, norm)
+        if self.qk_norm:
+            query, key = self.q_norm(query), self.k_norm(key)
+        if cache is not None and rotation is not None:
+            heads = cache.attend(query @ rotation, key @ rotation, value, self.scale, self.softcap)
+            return self.o_proj(heads.flatten(1))
+        query = rotate(query, cos, sin)
+        key = rotate(key, cos, sin)
+        if cache is not None:
+            cache.start(key, value)
+        return self.o_proj(attend(query, key, value, documents, window, self.scale, self.softcap).flatten(1))
+
+    def _heads(self, hidden: Tensor, norm: Norm) -> list[Tensor]:
+        if self.fused:
+            query, key, value = project([self.qkv_proj], norm, hidden)[0].split(self.widths, -1)
+            value = value.contiguous()  # Saved as a view, it would keep all three alive until backward.
+        else:
+            query, key, value = project([self.q_proj, self.k_proj, self.v_proj], norm, hidden)
+        return [stream.view(hidden.shape[0], -1, self.head_dim) for stream in (query, key, value)]

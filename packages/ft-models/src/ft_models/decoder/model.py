@@ -1,0 +1,146 @@
+"""The decoder over a flat token stream, and the language model around it. Parameters have Hugging Face's names."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from ft_models.api import Head, LossFn, Part
+from ft_models.decoder.block import Block
+from ft_models.decoder.config import ModelConfig
+from ft_models.decoder.mixers import Context
+from ft_models.decoder.norm import RMSNorm
+from ft_models.decoder.rope import Rope
+from ft_models.generation.cache import Cache
+from ft_models.ops.attention import UNLIMITED, Documents, check_lengths
+from ft_models.ops.rope import rotation_matrix
+from ft_models.ops.tying import head_from
+
+
+class Decoder(nn.Module):
+    replay: Callable[[Tensor, list[Context]], Tensor] | None = None
+    """Set by `replay_blocks`. It then runs all the blocks of a training pass, as CUDA graphs."""
+
+    def __init__(self, config: ModelConfig, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.config = config
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size, dtype=dtype)
+        self.layers = nn.ModuleList(Block(spec, dtype) for spec in config.layers)
+        self.norm = RMSNorm(config.hidden_size, config.norm.eps, dtype, config.norm.offset)
+        mixers = [spec.mixer for spec in config.layers]
+        # Layers with the same RoPE share one table of angles.
+        self._ropes = list(dict.fromkeys(mixer.rope for mixer in mixers))
+        self._rope_and_window = [
+            (self._ropes.index(mixer.rope), mixer.window or UNLIMITED) for mixer in mixers
+        ]
+
+    def forward(self, input_ids: Tensor, documents: Documents, cache: Cache | None = None) -> Tensor:
+        config, hidden = self.config, self.embed_tokens(input_ids)
+        if config.embedding_scale is not None:
+            # Rounded to the activations' dtype first, as it was when Gemma was trained.
+            hidden = hidden * hidden.new_full((), config.embedding_scale)
+        stepping = cache is not None and cache.length > len(input_ids)
+
+        def angles(rope: Rope) -> tuple[Tensor, Tensor, Tensor | None]:
+            in_fp32 = rope.tables(documents.positions, config.head_dim, documents.device_offsets)
+            cos, sin = (table.to(hidden.dtype) for table in in_fp32)
+            return cos, sin, rotation_matrix(cos, sin, config.head_dim) if stepping else None
+
+        tables = [angles(rope) for rope in self._ropes]
+        contexts = [
+            Context(documents, *tables[rope], window, None if cache is None else cache.layers[index])
+            for index, (rope, window) in enumerate(self._rope_and_window)
+        ]
+        if self.replay is not None and self.training and torch.is_grad_enabled() and cache is None:
+            return self.norm(self.replay(hidden, contexts))
+        for block, context in zip(self.layers, contexts, strict=True):
+            hidden = block(hidden, context)
+        return self.norm(hidden)
+
+
+class CausalLM(nn.Module):
+    """The native `LanguageModel`.
+
+    A tied model has no `lm_head`. With only one parameter, allocating, sharding and saving cannot break the tie.
+    """
+
+    def __init__(self, config: ModelConfig, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.config = config
+        self.model = Decoder(config, dtype)
+        if not config.tie_word_embeddings:
+            self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False, dtype=dtype)
+
+    def get_input_embeddings(self) -> nn.Embedding:
+        return self.model.embed_tokens
+
+    def get_output_embeddings(self) -> nn.Linear | nn.Embedding:
+        return self.model.embed_tokens if self.config.tie_word_embeddings else self.lm_head
+
+    def output_head(self, like: Tensor) -> Head:
+        return Head.of(self.get_output_embeddings(), self.config.final_logit_softcapping, like)
+
+    def blocks(self) -> list[nn.Module]:
+        return list(self.model.layers)
+
+    def adaptable_layers(self) -> Literal["all"]:
+        return "all"
+
+    def part_of(self, name: str) -> Part:
+        return "decoder"
+
+    def check_paths(self) -> None:
+        """The native decoder has only one path, so there is nothing to check."""
+
+    def new_cache(self, capacity: int) -> Cache:
+        return Cache(capacity, [spec.mixer.window for spec in self.config.layers])
+
+    def untie_head(self) -> None:
+        """Give a tied model a head of its own, which starts as a copy of the embedding."""
+        self.lm_head = head_from(self.model.embed_tokens.weight)
+        self.config = dataclasses.replace(self.config, tie_word_embeddings=False)
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        lengths: Sequence[int] | None = None,
+        loss_fn: LossFn | None = None,
+        *,
+        cache: Cache | None = None,
+    ) -> Tensor:
+        """Run documents of the given `lengths`, laid end to end in the 1-D `input_ids`.
+
+        Returns the logits, or `loss_fn(hidden_states, head_weight)`, to which a model that soft-caps its
+        logits adds `softcap=`. With a `cache`, the ids continue the one document that it holds.
+        """
+        lengths = [len(input_ids)] if lengths is None else lengths
+        check_lengths(input_ids, lengths, self.config.max_position_embeddings)
+        if cache is None:
+            hidden = self._hidden_states(input_ids, lengths)
+        else:
+            (length,) = lengths
+            documents = Documents.of(lengths, input_ids.device)
+            documents = documents._replace(positions=documents.positions + cache.advance(length))
+            hidden = self.model(input_ids, documents, cache)
+        return self.output_head(hidden).apply(hidden, loss_fn)
+
+    def angles_agree(self, shorter: int, longer: int) -> bool:
+        """Whether RoPE is the same for texts of both lengths, so that they can share their first tokens' work."""
+        ropes = self.config.rope, self.config.local_rope
+        return all(rope is None or rope.agrees(shorter, longer) for rope in ropes)
+
+    def _hidden_states(self, input_ids: Tensor, lengths: Sequence[int]) -> Tensor:
+        """On a CPU, a prefix that all documents share, such as a system prompt, is computed once."""
+        first, *others = documents = input_ids.split(list(lengths))
+        shared = 0
+        if input_ids.is_cpu and others and self.angles_agree(min(lengths), max(lengths)):
+            openings = torch.stack([document[: min(lengths) - 1] for document in documents])
+            shared = int((openings == openings[0]).all(0).cumprod(0).sum())
+        if not shared:
+            return self.model(input_ids, Documents.of(lengths, input_ids.device))
+        tails = [document[shared:] for document in others]
+        hidden = self.model(torch.cat([first, *tails]), Documents.of(lengths, input_ids.device, shared))
+        head, *rest = hidden.split([len(first), *map(len, tails)])
+        return torch.cat([head, *(part for tail in rest for part in (head[:shared], tail))])

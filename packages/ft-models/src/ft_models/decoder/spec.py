@@ -1,0 +1,63 @@
+"""What one layer computes, as data. A block is built from its `LayerSpec` alone."""
+
+from dataclasses import dataclass
+
+from ft_models.decoder.rope import Rope
+
+
+@dataclass(frozen=True)
+class NormSpec:
+    eps: float
+    # Added to the weight.
+    offset: float
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    heads: int
+    key_value_heads: int
+    head_dim: int
+    rope: Rope
+    # How many tokens a token sees, itself included. None is all before it.
+    window: int | None
+    bias: bool
+    output_bias: bool
+    # One qkv_proj in place of three projections.
+    fused: bool
+    # The norm of each query and key head, if they have one.
+    qk_norm: NormSpec | None
+    # None is head_dim ** -0.5.
+    scale: float | None
+    softcap: float | None
+
+
+@dataclass(frozen=True)
+class MLPSpec:
+    intermediate_size: int
+    activation: str
+    bias: bool
+    # One gate_up_proj in place of two projections.
+    fused: bool
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """A mixture of experts, which takes the MLP's place in all but the `dense_layers`."""
+
+    count: int
+    per_token: int
+    intermediate_size: int
+    # Whether the shares of a token's experts are scaled to add up to one.
+    normalised: bool
+    dense_layers: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    hidden_size: int
+    # The part of a layer through which tokens see each other.
+    mixer: AttentionSpec
+    mlp: MLPSpec | Mixture
+    norm: NormSpec
+    # Norms after the mixer and the MLP, as well as before them.
+    sandwich_norms: bool

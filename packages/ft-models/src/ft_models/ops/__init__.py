@@ -1,0 +1,1 @@
+"""The arithmetic of the layers, as functions of tensors: attention, norm, activation, RoPE and experts."""
