@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ft_memory import linear_cross_entropy, linear_log_probs, running_softmax, tiled
+from ft_memory import linear_cross_entropy, linear_log_probs, online_softmax, tiled_matmul
 
 
 def case(targets=5, tokens=40, dtype=torch.float32, device="cpu"):
@@ -38,8 +38,8 @@ def test_it_equals_plain_cross_entropy(chunk_tokens, targets, device):
 @pytest.mark.parametrize(("head_rows", "chunk_tokens"), [(1, None), (100, 7), (301, None), (1024, 1)])
 @pytest.mark.parametrize("scale", [0.1, 10])
 def test_a_frozen_head_is_walked_in_runs_of_rows(monkeypatch, head_rows, chunk_tokens, dtype, scale):
-    monkeypatch.setattr(running_softmax, "_HEAD_ROWS", head_rows)
-    monkeypatch.setattr(tiled, "project", None)
+    monkeypatch.setattr(online_softmax, "_HEAD_ROWS", head_rows)
+    monkeypatch.setattr(tiled_matmul, "project", None)
     hidden, weight, labels = case(30, dtype=dtype)
     weight, factors = scale * weight.detach(), torch.rand(40)
     labels[-4:] = torch.tensor([0, 99, 100, 300])
@@ -56,7 +56,7 @@ def test_a_frozen_head_is_walked_in_runs_of_rows(monkeypatch, head_rows, chunk_t
 
 
 def test_a_first_run_of_impossible_tokens_changes_no_loss(monkeypatch):
-    monkeypatch.setattr(running_softmax, "_HEAD_ROWS", 100)
+    monkeypatch.setattr(online_softmax, "_HEAD_ROWS", 100)
     hidden, weight, labels = torch.ones(2, 4), torch.randn(301, 4), torch.tensor([100, 300])
     weight[:100] = -torch.inf
 
@@ -72,7 +72,7 @@ def test_a_target_outside_a_frozen_head_is_an_error(target):
 
 
 def test_a_bf16_head_is_widened_tile_by_tile(monkeypatch):
-    monkeypatch.setattr(tiled, "_CPU_TILE_ELEMENTS", 16 * 70)
+    monkeypatch.setattr(tiled_matmul, "_CPU_TILE_ELEMENTS", 16 * 70)
     hidden, weight, labels = case(30, dtype=torch.bfloat16)
     fused = with_gradients(linear_cross_entropy(hidden, weight, labels, chunk_tokens=16), hidden, weight)
     expected = with_gradients(plain(hidden, weight, labels), hidden, weight)
@@ -114,7 +114,7 @@ def test_a_second_backward_is_an_error_and_not_a_wrong_gradient():
 @pytest.mark.parametrize("threads", [2, 3, 7])
 def test_the_heads_rows_are_split_among_any_number_of_threads(monkeypatch, threads):
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    monkeypatch.setattr(tiled, "_CPU_TILE_ELEMENTS", 32 * 800)
+    monkeypatch.setattr(tiled_matmul, "_CPU_TILE_ELEMENTS", 32 * 800)
     x, weight = torch.randn(20, 32), torch.randn(2000, 32).bfloat16()
 
-    torch.testing.assert_close(tiled.project(x, weight), x @ weight.float().T)
+    torch.testing.assert_close(tiled_matmul.project(x, weight), x @ weight.float().T)

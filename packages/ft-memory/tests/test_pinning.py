@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from ft_memory import stores
+from ft_memory import activation_storage
 from ft_memory.pinning import host_tensors
 
 # A block of Qwen2.5-7B, a sixteenth as wide.
@@ -58,9 +58,9 @@ def test_streamed_weights_share_one_slab_of_their_own_size_until_the_last_is_gon
 
 
 def test_offloaded_bytes_fill_slabs_that_torch_does_not_round_and_later_steps_reuse(monkeypatch):
-    assert as_torch_pins(stores._SLAB_BYTES) == stores._SLAB_BYTES
-    monkeypatch.setattr(stores, "_SLAB_BYTES", 2**14)
-    store = stores.HostStore(torch.device("cpu"), 2, use_stream=False)
+    assert as_torch_pins(activation_storage._SLAB_BYTES) == activation_storage._SLAB_BYTES
+    monkeypatch.setattr(activation_storage, "_SLAB_BYTES", 2**14)
+    store = activation_storage.HostStore(torch.device("cpu"), 2, use_stream=False)
     for size in (8448, 40001, 300, 33000):
         sent = [torch.randint(256, (size + index,), dtype=torch.uint8) for index in range(20)]
         tickets = [store.put(raw) for raw in sent]

@@ -16,8 +16,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import ft_memory
-from ft_memory import offloading, stores, streaming
-from ft_memory.homes import host_homes
+from ft_memory import activation_storage, offloading, streaming
+from ft_memory.weight_storage import host_storages
 
 IDS = torch.randint(256, (2, 40), generator=torch.Generator().manual_seed(0))
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -166,16 +166,16 @@ def views_model():
 def traffic(monkeypatch):
     """The extents that go to the scratch file and that come back from it."""
     put, got = [], []
-    real_put, real_get = stores.ScratchStore.put, stores.ScratchStore.get
+    real_put, real_get = activation_storage.ScratchStore.put, activation_storage.ScratchStore.get
 
     def record_put(store, raw):
         extent = real_put(store, raw)
         put.append((extent.start, extent.size, raw.data_ptr()))
         return extent
 
-    monkeypatch.setattr(stores.ScratchStore, "put", record_put)
+    monkeypatch.setattr(activation_storage.ScratchStore, "put", record_put)
     monkeypatch.setattr(
-        stores.ScratchStore, "get", lambda store, ticket: got.append(1) or real_get(store, ticket)
+        activation_storage.ScratchStore, "get", lambda store, ticket: got.append(1) or real_get(store, ticket)
     )
     return put, got
 
@@ -184,7 +184,7 @@ def traffic(monkeypatch):
 def test_offloaded_views_return_with_their_own_strides(store, monkeypatch):
     if store == "host":
         monkeypatch.setattr(
-            offloading, "ScratchStore", lambda _: stores.HostStore(torch.device("cpu"), 2, False)
+            offloading, "ScratchStore", lambda _: activation_storage.HostStore(torch.device("cpu"), 2, False)
         )
     plain, model, x = views_model(), views_model(), torch.randn(32, 32, requires_grad=True)
     ft_memory.offload_activations(model, min_bytes=1)
@@ -298,17 +298,20 @@ def test_streaming_keeps_few_blocks_resident(tmp_path, source):
 
 def test_weights_that_stream_from_the_host_return_for_backward(hf_llama, monkeypatch):
     """The GPU's mechanism, with the CPU standing in for the device."""
-    homes = []
+    storages = []
 
     def host_home(weights, *_):
-        homes.append(*host_homes([weights.values() if len(homes) < 4 else []], torch.device("cpu")))
-        homes[-1].mapped = ()
-        return homes[-1]
+        storages.append(*host_storages([weights.values() if len(storages) < 4 else []], torch.device("cpu")))
+        storages[-1].mapped = ()
+        return storages[-1]
 
     def on_device():
-        return sum(any(tensor.untyped_storage().nbytes() for _, _, tensor in home._entries) for home in homes)
+        return sum(
+            any(tensor.untyped_storage().nbytes() for _, _, tensor in storage._entries)
+            for storage in storages
+        )
 
-    monkeypatch.setattr(streaming, "FileHome", host_home)
+    monkeypatch.setattr(streaming, "FileStorage", host_home)
     plain, model = (train_norms_only(hf_llama(num_hidden_layers=4)) for _ in range(2))
     ft_memory.stream_weights(model)
     counts = []

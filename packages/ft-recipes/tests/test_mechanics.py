@@ -301,7 +301,7 @@ def test_optimizer_in_backward_and_unbiased_accumulation_combine(run, write_rows
 @pytest.mark.parametrize("compile", ["false", pytest.param("true", marks=pytest.mark.slow)])
 def test_under_lora_each_kind_of_checkpointing_keeps_less(train, monkeypatch, graphs, compile):
     """Offloading sees all that blocks keep for backward, compiled or not."""
-    from ft_memory.stores import ScratchStore
+    from ft_memory.activation_storage import ScratchStore
 
     sizes, real = [], ScratchStore.put
     monkeypatch.setattr(ScratchStore, "put", lambda store, raw: sizes.append(len(raw)) or real(store, raw))

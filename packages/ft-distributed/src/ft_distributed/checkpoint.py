@@ -34,7 +34,7 @@ def load_sharded(tensors: dict[str, Tensor], folder: str | Path) -> None:
 
 
 def write(tensors: Mapping[str, Tensor], folder: Path, group: dist.ProcessGroup) -> list[str]:
-    """Return the files' names. A plain tensor that several processes hold under one name is written once."""
+    """Write `tensors` and return the files' names. An unsharded tensor that several processes hold is written once."""
     import torch.distributed.checkpoint as dcp
 
     sizes: list[dict[str, int]] = [{}] * group.size()

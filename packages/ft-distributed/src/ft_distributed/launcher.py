@@ -13,8 +13,8 @@ from pathlib import Path
 import torch
 from torch.distributed import DistError
 
-from ft_distributed.lifeline import CAUSE_FOLDER, LAUNCHER_PID, Cause
-from ft_distributed.processes import PATIENCE, threads_each
+from ft_distributed.processes import TIMEOUT, threads_each
+from ft_distributed.watchdog import CAUSE_FOLDER, LAUNCHER_PID, Cause
 
 _RENDEZVOUS = ("master_addr", "master_port", "rdzv_backend", "rdzv_endpoint", "rdzv_id", "rdzv_conf")
 
@@ -106,7 +106,7 @@ def _launcher_environment(folder: str, processes: int) -> Iterator[None]:
     os.environ.update({LAUNCHER_PID: str(os.getpid()), CAUSE_FOLDER: folder})
     os.environ.setdefault("OMP_NUM_THREADS", str(threads_each(processes)))
     # After Ctrl-C, torchrun would kill the processes in 30 s, perhaps halfway through their checkpoint.
-    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(int(PATIENCE.total_seconds())))
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(int(TIMEOUT.total_seconds())))
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     logging.disable(logging.ERROR)

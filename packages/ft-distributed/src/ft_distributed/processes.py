@@ -8,8 +8,8 @@ import re
 import torch
 import torch.distributed as dist
 
-# A dead process is noticed at once by other means, so this only has to outlast the slowest save.
-PATIENCE = datetime.timedelta(hours=6)
+# The watchdog notices a dead process at once, so this only has to outlast the slowest save.
+TIMEOUT = datetime.timedelta(hours=6)
 
 
 def launched_rank() -> int | None:
@@ -57,13 +57,13 @@ def join() -> None:
         backends.append("cuda:nccl")
     if torch.xpu.is_available():
         backends.append("xpu:xccl")
-    dist.init_process_group(",".join(backends), timeout=PATIENCE)
+    dist.init_process_group(",".join(backends), timeout=TIMEOUT)
 
 
 @functools.cache
 def side_group(purpose: str) -> dist.ProcessGroup:
     """A gloo group for one background thread, whose collectives must not interleave with training's."""
-    timeout = datetime.timedelta(days=365) if purpose == "lifeline" else PATIENCE
+    timeout = datetime.timedelta(days=365) if purpose == "watchdog" else TIMEOUT
     group = dist.new_group(backend="gloo", timeout=timeout)
     assert isinstance(group, dist.ProcessGroup)
     return group

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ft_distributed import checkpoint, gloo, processes
+from ft_distributed import checkpoint, gloo, processes, simulated
 from ft_distributed.launcher import too_few_gpus
 
 if TYPE_CHECKING:
@@ -47,13 +47,11 @@ class Sharded:
             logger.warning("cpu_offload saves nothing when the device is the CPU.")
 
     @staticmethod
-    def imagined(
-        processes: int, shards: int, sharding: Sharding, accelerator: bool
-    ) -> contextlib.AbstractContextManager["Sharded"]:
-        """The first of `processes` that do not exist, with parameters cut into `shards`, for fake tensors."""
-        from ft_distributed.imagined import imagined
-
-        return imagined(processes, shards, sharding, accelerator)
+    @contextlib.contextmanager
+    def imagined(processes: int, shards: int, sharding: Sharding, accelerator: bool) -> Iterator["Sharded"]:
+        """Rank 0 of a simulated process group, for planning on fake tensors. Parameters are cut into `shards`."""
+        with simulated.process_group(processes):
+            yield _Simulated(processes, shards, sharding, accelerator)
 
     def _count_shards(self) -> int:
         if self._sharding not in ("full", "grad_op", "none", "hybrid"):
@@ -121,14 +119,17 @@ class Sharded:
         model.register_forward_hook(reshard_unless_training)
 
     def _gathers_ahead(self) -> bool:
-        """On a CPU a gather does not run beside the computation, so an early one would only take memory."""
+        """Whether to prefetch the next block. A CPU cannot overlap that with computing, so it only costs memory."""
         return self.device.type != "cpu"
 
     def _own_collectives(self) -> tuple[Any, Any] | None:
         return (gloo.GatherInPlace(), gloo.SumInChunks()) if self.device.type == "cpu" else None
 
     def _sums_in_fp32_by_itself(self) -> bool:
-        """Our own sum widens as it goes. Any sum of two numbers is rounded once, so it needs no widening."""
+        """Whether gradients may be reduced in their own dtype with no loss.
+
+        `gloo.SumInChunks` adds in fp32 anyway, and a sum of two numbers is rounded only once.
+        """
         return self.world_size <= 2 or (self.device.type == "cpu" and self.replicas == 1)
 
     def own_range(self, rows: int) -> range:
@@ -138,7 +139,7 @@ class Sharded:
         return range(min(start, rows), min(start + each, rows))
 
     def local(self, parameter: Tensor) -> Tensor:
-        """Those rows, sharing the parameter's memory."""
+        """This process's rows of `parameter`, sharing its memory."""
         with torch.no_grad():
             return parameter.to_local().detach()  # type: ignore[attr-defined]
 
@@ -161,7 +162,7 @@ class Sharded:
             raise ValueError(f"No weights were given for {', '.join(waiting.values())}.")
 
     def gather(self, parameters: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-        """Each parameter whole, one at a time. Every process must run through it."""
+        """Yield each parameter whole, one at a time. Every process must iterate to the end."""
         for name, parameter in parameters:
             yield name, parameter.detach().to(self.device).full_tensor()  # type: ignore[attr-defined]
 
@@ -189,6 +190,36 @@ class Sharded:
         dist.broadcast_object_list(failure, 0, self._saves)
         if failure[0] is not None:
             raise failure[0]
+
+
+class _Simulated(Sharded):
+    """Shards as rank 0 would, inside `simulated.process_group`, and communicates nothing."""
+
+    def __init__(self, processes: int, shards: int, sharding: Sharding, accelerator: bool) -> None:
+        self.device = self.storage = torch.device("cpu")
+        self.rank, self.world_size, self.replicas = 0, processes, processes // shards
+        self._shards, self._sharding, self._cpu_offload = shards, sharding, False
+        self._accelerator = accelerator
+        # Made before tracing starts: a mesh's ranks cannot be fake tensors.
+        self._made_mesh = super()._mesh()
+
+    def _mesh(self) -> Any:
+        return self._made_mesh
+
+    def _gathers_ahead(self) -> bool:
+        return self._accelerator
+
+    def _own_collectives(self) -> tuple[Any, Any] | None:
+        return simulated.SilentCollective(), simulated.SilentCollective()
+
+    def _sums_in_fp32_by_itself(self) -> bool:
+        return self.world_size <= 2 if self._accelerator else super()._sums_in_fp32_by_itself()
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def exchange(self, value: T) -> list[T]:
+        return [value] * self.world_size
 
 
 def _own_device(name: str) -> torch.device:
@@ -257,7 +288,7 @@ def _head_inside_last_norm(model: nn.Module) -> Iterator[nn.Module | None]:
 
 
 def _units(model: nn.Module, blocks: Sequence[nn.Module]) -> list[nn.Module]:
-    """What is gathered by itself: blocks and embeddings, unless tied to something else. The root takes the rest."""
+    """FSDP's units: blocks and embeddings, unless tied to something else. The root module takes the rest."""
     head = getattr(model, "get_output_embeddings", lambda: None)()
     inside = {module for block in blocks for module in block.modules()}
     embeddings = [m for m in model.modules() if isinstance(m, nn.Embedding) and m not in inside]

@@ -14,7 +14,7 @@ from ft_memory.optim.in_backward import step_in_backward
 from ft_memory.peak import peak_memory_bytes
 from ft_memory.precision import compute_in, computing_in, has_native_bf16
 from ft_memory.streaming import StreamedWeights, stream_weights
-from ft_memory.tiling import tile_over_tokens
+from ft_memory.token_tiling import tile_over_tokens
 from ft_memory.tracing import MemoryTrace, trace_memory
 from ft_memory.transfer import send
 

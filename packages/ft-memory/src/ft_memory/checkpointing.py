@@ -29,7 +29,7 @@ def checkpoint_blocks(blocks: Iterable[nn.Module], *, selective: bool = False) -
 def _checkpointed(forward: Forward, selective: bool) -> Forward:
     options: dict[str, Any] = {"context_fn": _selective_contexts} if selective else {}
     if selective and "respect_saved_tensors_hooks" in inspect.signature(checkpoint).parameters:
-        options["respect_saved_tensors_hooks"] = True  # Lets offloading take what is kept.
+        options["respect_saved_tensors_hooks"] = True  # Lets offloading move the tensors that are kept.
 
     def checkpointed(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
@@ -38,7 +38,7 @@ def _checkpointed(forward: Forward, selective: bool) -> Forward:
             raise ValueError(
                 "Recomputing a block would write to its key-value cache twice. Set use_cache=False."
             )
-        # checkpoint finds the device's generator, and offloading the inputs, among positional tensors only.
+        # Tensors are passed by position: checkpointing and offloading do not look at keyword arguments.
         names = [] if args else [name for name, value in kwargs.items() if isinstance(value, torch.Tensor)]
 
         def run(*inputs: Any) -> Any:
@@ -60,7 +60,7 @@ def beneath_checkpointing(wrap: Callable[[Forward], Forward], forward: Forward) 
 
 
 def _keep_expensive(_: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-    # By name, so that it covers the operators of other libraries.
+    # Operators are matched by name, which also covers those of other libraries.
     name = operator.__name__.partition(".")[0]
     expensive = name in _MATMULS or "attention" in name or "attn" in name
     return CheckpointPolicy.MUST_SAVE if expensive else CheckpointPolicy.PREFER_RECOMPUTE

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ft_memory import tiled
+from ft_memory import tiled_matmul
 from ft_memory.compiling import compiled
-from ft_memory.fakes import few
+from ft_memory.fake_tensors import loop_rounds
 from ft_memory.transfer import send
 
-# Each chunk reads the whole head twice, so fewer rows than this leave the matmuls waiting for memory.
-# A wider model, beside which its logits are small, gets the higher number.
+# Each chunk reads the whole head twice, so with fewer tokens than this the matmuls wait for memory.
+# A wide model gets larger chunks, because their logits are small beside its other tensors.
 _CPU_CHUNK_TOKENS, _WIDE_CPU_CHUNK_TOKENS, _WIDE = 160, 320, 1536
 _ACCELERATOR_CHUNK_TOKENS = _WALKED_CHUNK_TOKENS = 1024
 
@@ -28,19 +28,22 @@ def target_rows(hidden: Tensor, targets: Tensor, ignore_index: int) -> tuple[Ten
 
 
 def select(hidden: Tensor, rows: Tensor) -> Tensor:
-    """A copy, which the loop is free to overwrite."""
+    """A copy of these rows of `hidden`, which the loop may overwrite."""
     return hidden.reshape(-1, hidden.shape[-1]).index_select(0, rows)
 
 
 class FrozenHead(NamedTuple):
-    """A head of which only the rows `ids` train. The `weight` that goes with it holds just those."""
+    """A head of which only the rows `ids` train. The `weight` that is passed with it holds just those rows."""
 
     table: Tensor
     ids: Tensor
 
 
 class Logits:
-    """The logits of a run of positions, each time in the same memory. Without a weight, `hidden` is they."""
+    """Computes the logits of a slice of positions, always into the same buffer.
+
+    If `weight` is None, `hidden` already holds the logits.
+    """
 
     def __init__(self, hidden: Tensor, weight: Tensor | None, frozen: FrozenHead | None = None) -> None:
         self._hidden, self._weight = hidden, frozen.table if frozen else weight
@@ -52,21 +55,23 @@ class Logits:
         if self._weight is not None:
             if self._buffer is None:
                 self._buffer = chunk.new_empty(len(chunk), len(self._weight))
-            chunk = tiled.project(chunk, self._weight, out=self._buffer[: len(chunk)])
+            chunk = tiled_matmul.project(chunk, self._weight, out=self._buffer[: len(chunk)])
         if self._own:
-            chunk.index_copy_(1, self._own[0], tiled.project(self._hidden[rows], self._own[1]))
-        # Detached, it carries no trace of being a slice, which would get a compiled graph of its own.
+            chunk.index_copy_(1, self._own[0], tiled_matmul.project(self._hidden[rows], self._own[1]))
+        # Detached so that torch.compile does not see a view, for which it would compile another graph.
         return chunk.detach()
 
 
 @dataclass(frozen=True)
 class ChunkedLoss:
-    """`body(logits, *arguments(rows))` gets fp32 logits and returns `columns` values for each position.
+    """A loss over the head's logits, computed a chunk of positions at a time.
 
-    The first is the loss, and `body` overwrites the logits with its gradient.
+    `body(logits, *arguments(rows))` gets a chunk's fp32 logits and returns `columns` values for each position,
+    of which the first is the loss. It overwrites the logits with the loss's gradient.
 
-    `walk(hidden, weight, *arguments(rows), gradient)` gives the same without whole logits, and writes the
-    hidden states' gradient, if one is wanted. It serves a plain, frozen head on a CPU in fp32.
+    `walk(hidden, weight, *arguments(rows), gradient)` is an optional faster route for a plain, frozen head on a
+    CPU in fp32. It returns the same values without making a position's logits whole, and writes the gradient of
+    the hidden states to `gradient`, unless that is None.
     """
 
     body: Callable[..., Tensor]
@@ -114,7 +119,7 @@ class ChunkedLoss:
         walkable = weight is not None and not special and hidden.is_cpu and hidden.dtype == torch.float32
         walk = self.walk if walkable else None
         with torch.autocast(hidden.device.type, enabled=False):
-            for rows in few(self._runs(hidden, walked=walk is not None), hidden):
+            for rows in loop_rounds(self._runs(hidden, walked=walk is not None), hidden):
                 if walk:
                     gradient = None if grad_hidden is None else grad_hidden[rows]
                     values[rows] = walk(hidden[rows], weight, *self.arguments(rows), gradient)
@@ -127,11 +132,11 @@ class ChunkedLoss:
                     rest, logits = logits, logits.index_select(1, self.frozen.ids)
                     rest.index_fill_(1, self.frozen.ids, 0)
                 if grad_hidden is not None and weight is not None:
-                    grad_hidden[rows] = tiled.input_gradient(logits, weight)
+                    grad_hidden[rows] = tiled_matmul.input_gradient(logits, weight)
                     if self.frozen:
-                        grad_hidden[rows] += tiled.input_gradient(rest, self.frozen.table)
+                        grad_hidden[rows] += tiled_matmul.input_gradient(rest, self.frozen.table)
                 if grad_weight is not None:
-                    tiled.weight_gradient(logits, hidden[rows], grad_weight, add=rows.start > 0)
+                    tiled_matmul.weight_gradient(logits, hidden[rows], grad_weight, add=rows.start > 0)
         return values, grad_hidden, grad_weight
 
     def _runs(self, hidden: Tensor, walked: bool) -> list[slice]:
@@ -170,7 +175,7 @@ def _hand_over(ctx: Any) -> list[Tensor | None]:
 
 
 class _Summed(torch.autograd.Function):
-    """Takes the gradients in the forward, while each chunk's logits are at hand."""
+    """The summed loss. Its gradients are computed in the forward pass, while each chunk's logits exist."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor | None, loss: ChunkedLoss) -> tuple[Tensor, Tensor]:
@@ -185,9 +190,9 @@ class _Summed(torch.autograd.Function):
 
 
 class _Each(torch.autograd.Function):
-    """A position's gradient is taken in the forward and scaled in backward.
+    """A loss for each position. The hidden states' gradient is computed in forward and scaled in backward.
 
-    That of a head that trains mixes all positions, so for it backward makes the logits again.
+    The gradient of a head that trains is a sum over positions, so for it backward recomputes the logits.
     """
 
     @staticmethod

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ft_memory import running_softmax
+from ft_memory import online_softmax
 from ft_memory.chunked_head import ChunkedLoss, FrozenHead, select, target_rows
 
 
@@ -22,8 +22,8 @@ def linear_cross_entropy(
 
     `targets` has one entry per hidden state and is already shifted. Ignored positions cost nothing, and
     logits exist for `chunk_tokens` positions at a time. Leave `targets` on the CPU to spare a GPU the wait.
-    With `weight=None`, `hidden` is the logits. A `softcap` of c turns each logit z into c tanh(z / c).
-    `head_rows=(ids, values)` stand in for those rows of a frozen `weight`, and get their gradient.
+    If `weight` is None, `hidden` already holds the logits. A `softcap` of c turns a logit z into c tanh(z / c).
+    `head_rows=(ids, values)` replaces those rows of a frozen `weight` with `values`, which get a gradient.
     """
     rows, wanted = target_rows(hidden, targets, ignore_index)
     weight, frozen = _trained_part(weight, head_rows)
@@ -68,7 +68,7 @@ def _loss(
         chunk_tokens,
         compile,
         frozen=frozen,
-        walk=running_softmax.losses,
+        walk=online_softmax.losses,
     )
 
 

@@ -19,7 +19,7 @@ _results: dict[Hashable, list[tuple[torch.Size, tuple[int, ...], torch.dtype]]] 
 
 
 def run_fake(mode: FakeTensorMode, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Token ids and what is made from them alone stay real, so that code may still branch on them."""
+    """Run an operator on fake tensors. Token ids, and results of them alone, stay real so that code can branch."""
     tensors = [t for a in args for t in (a if isinstance(a, list | tuple) else (a,)) if isinstance(t, Tensor)]
     if _is_indexing(function, tensors, kwargs):
         with unset_fake_temporarily():

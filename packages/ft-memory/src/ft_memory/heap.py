@@ -82,7 +82,7 @@ def _between(blocks: Iterable[nn.Module], action: Callable[[], None]) -> None:
 
 
 def _resident_bytes() -> tuple[int, int]:
-    """In all, and of mapped files."""
+    """The process's resident bytes, and how many of them belong to mapped files."""
     _, resident, file_backed, *_ = map(int, Path("/proc/self/statm").read_bytes().split())
     return resident * mmap.PAGESIZE, file_backed * mmap.PAGESIZE
 

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from ft_memory.activation_storage import Fetch, HostStore, ScratchStore, Store, TracedStore
 from ft_memory.blocks import find_blocks, find_head
-from ft_memory.fakes import is_fake
-from ft_memory.stores import Fetch, HostStore, ScratchStore, Store, TracedStore
+from ft_memory.fake_tensors import is_fake
 
 
 def offload_activations(
@@ -45,13 +45,13 @@ def offload_activations(
             block.register_forward_hook(offloader.leave, always_call=True)
 
 
-class _Parked:
-    """One storage that left the device. It lives, and holds its place in the store, while autograd needs it."""
+class _Offloaded:
+    """A storage that was moved off the device. It keeps its place in the store for as long as autograd needs it."""
 
     def __init__(self, raw: Tensor, store: Store, source: StorageWeakRef) -> None:
         self._ticket = store.put(raw)
         self._store = store
-        self._source = source  # Keeps a new storage from getting the address that this one is known by.
+        self._source = source  # Storages are looked up by address, so this keeps a new one from reusing it.
         self._fetch: Fetch | None = None
 
     def fetch(self) -> Fetch:
@@ -61,7 +61,7 @@ class _Parked:
 
 
 class _View(NamedTuple):
-    parked: _Parked
+    offloaded: _Offloaded
     turn: int
     dtype: torch.dtype
     offset: int
@@ -76,10 +76,10 @@ class _Offloader:
         self._min_bytes, self._look_ahead = max(min_bytes, 1), look_ahead
         self._use_stream, self._scratch_dir = use_stream, scratch_dir
         self._stores: dict[torch.device, Store] = {}
-        self._by_storage: weakref.WeakValueDictionary[tuple[int, int], _Parked] = (
+        self._by_storage: weakref.WeakValueDictionary[tuple[int, int], _Offloaded] = (
             weakref.WeakValueDictionary()
         )
-        self._by_turn: weakref.WeakValueDictionary[int, _Parked] = weakref.WeakValueDictionary()
+        self._by_turn: weakref.WeakValueDictionary[int, _Offloaded] = weakref.WeakValueDictionary()
         self._turns = itertools.count()
         self._weights: set[int] = set()
         self._open: list[torch.autograd.graph.saved_tensors_hooks] = []
@@ -105,18 +105,20 @@ class _Offloader:
             return tensor.detach()
         # The whole storage moves, once, so each view of it comes back with its own offset and strides.
         key = source.cdata, tensor._version
-        parked = self._by_storage.get(key)
-        if parked is None:
+        offloaded = self._by_storage.get(key)
+        if offloaded is None:
             raw = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
-            parked = self._by_storage[key] = _Parked(raw, self._store(tensor), source)
+            offloaded = self._by_storage[key] = _Offloaded(raw, self._store(tensor), source)
         turn = next(self._turns)
-        self._by_turn[turn] = parked
-        return _View(parked, turn, tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride())
+        self._by_turn[turn] = offloaded
+        return _View(
+            offloaded, turn, tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride()
+        )
 
     def _unpack(self, saved: Tensor | _View) -> Tensor:
         if isinstance(saved, Tensor):
             return saved
-        fetch = saved.parked.fetch()
+        fetch = saved.offloaded.fetch()
         for turn in range(saved.turn - 1, saved.turn - 1 - self._look_ahead, -1):
             if (upcoming := self._by_turn.get(turn)) is not None:
                 upcoming.fetch()

@@ -13,7 +13,7 @@ def peak_memory_bytes(device: torch.device | str = "cpu") -> int:
     if device.type in ("cuda", "xpu"):
         return torch.get_device_module(device).max_memory_reserved(device)
     if device.type == "mps":
-        # It keeps no peak, but its allocator holds on to what it has taken.
+        # MPS reports no peak, but its allocator keeps all that it has taken.
         return torch.mps.driver_allocated_memory()
     return _peak_resident_bytes()
 

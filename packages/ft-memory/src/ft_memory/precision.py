@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ft_memory import tiled
+from ft_memory import tiled_matmul
 
 
 class _Override(threading.local):
@@ -109,15 +109,19 @@ class _ConvertingLinear(torch.autograd.Function):
 # Operators, so that a compiler cannot see the converted weight and keep it for backward.
 _library = torch.library.Library("ft_memory", "DEF")
 for _schema, _compute, _shape_only in (
-    ("linear(Tensor x, Tensor weight)", tiled.project, lambda x, w: x.new_empty(x.shape[0], w.shape[0])),
+    (
+        "linear(Tensor x, Tensor weight)",
+        tiled_matmul.project,
+        lambda x, w: x.new_empty(x.shape[0], w.shape[0]),
+    ),
     (
         "input_gradient(Tensor grad, Tensor weight)",
-        tiled.input_gradient,
+        tiled_matmul.input_gradient,
         lambda grad, w: grad.new_empty(grad.shape[0], w.shape[1]),
     ),
     (
         "weight_gradient(Tensor grad, Tensor x, Tensor weight)",
-        lambda grad, x, w: tiled.weight_gradient(grad, x, w.new_empty(w.shape), add=False),
+        lambda grad, x, w: tiled_matmul.weight_gradient(grad, x, w.new_empty(w.shape), add=False),
         lambda grad, x, w: w.new_empty(w.shape),
     ),
 ):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ft_memory.blocks import before_backward, find_blocks
-from ft_memory.homes import FileHome, Home, MappedFiles, host_homes
+from ft_memory.weight_storage import FileStorage, MappedFiles, WeightStorage, host_storages
 
 
 class StreamedWeights:
@@ -18,15 +18,19 @@ class StreamedWeights:
     """
 
     def __init__(
-        self, homes: list[Home], outside: Home | None, mapped: frozenset[str], empty: set[str]
+        self,
+        storages: list[WeightStorage],
+        outside: WeightStorage | None,
+        mapped: frozenset[str],
+        empty: set[str],
     ) -> None:
         self.mapped = mapped
-        self._homes, self._outside = homes, outside
+        self._storages, self._outside = storages, outside
         self._unloaded = empty - mapped
         self._present: set[int] = set()
 
     def loading(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-        """The weights that still have to be written, each leaving memory again once it has been."""
+        """Yield the weights that are not mapped. Each is released from memory once the caller has copied it in."""
         for name, tensor in weights:
             if name not in self.mapped:
                 self._unloaded.discard(name)
@@ -34,19 +38,19 @@ class StreamedWeights:
                 self._release_all()
 
     def _release_all(self) -> None:
-        self._present = set(range(len(self._homes)))
+        self._present = set(range(len(self._storages)))
         self._keep()
 
     def _keep(self, *wanted: int) -> None:
-        """Have the first of these blocks ready to run, the rest on their way, and no others."""
-        wanted = tuple(index for index in wanted if 0 <= index < len(self._homes))
+        """Fetch the weights of the `wanted` blocks, and release those of all others."""
+        wanted = tuple(index for index in wanted if 0 <= index < len(self._storages))
         for index in self._present.difference(wanted):
-            self._homes[index].release()
+            self._storages[index].release()
         if self._outside is not None:
             self._outside.release()
         for index in wanted:
             if index not in self._present:
-                self._homes[index].prefetch()
+                self._storages[index].prefetch()
         self._present = set(wanted)
 
     def _run(self, index: int, upcoming: int, *_: object) -> None:
@@ -56,7 +60,7 @@ class StreamedWeights:
                 "Copy it in from the stream that `loading` yields."
             )
         self._keep(index, upcoming)
-        self._homes[index].wait()
+        self._storages[index].wait()
 
     def _run_backward(self, index: int) -> None:
         self._run(index, index - 1)
@@ -90,16 +94,16 @@ def stream_weights(
     empty = {name for group in groups for name, parameter in group.items() if parameter.is_meta}
     if device.type == "cpu":
         checkpoint = MappedFiles(files)
-        homes = [FileHome(group, checkpoint, scratch_dir) for group in groups]
-        mapped = frozenset(name for home in homes for name in home.mapped)
-        streamed = StreamedWeights([*homes[:-1]], homes[-1], mapped, empty)
+        storages = [FileStorage(group, checkpoint, scratch_dir) for group in groups]
+        mapped = frozenset(name for storage in storages for name in storage.mapped)
+        streamed = StreamedWeights([*storages[:-1]], storages[-1], mapped, empty)
     else:
-        on_host = host_homes([group.values() for group in groups], device)
+        on_host = host_storages([group.values() for group in groups], device)
         streamed = StreamedWeights(on_host, None, frozenset(), empty)
 
     for index, block in enumerate(blocks):
         block.register_forward_pre_hook(functools.partial(streamed._run, index, index + 1), prepend=True)
         before_backward(block, functools.partial(streamed._run_backward, index))
-    # The head is where memory peaks, so it runs with no block at hand.
+    # The head is where memory peaks, so every block's weights are released before it runs.
     blocks[-1].register_forward_hook(lambda *_: streamed._keep())
     return streamed

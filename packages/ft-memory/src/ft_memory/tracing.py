@@ -27,7 +27,7 @@ class _Allocation:
 
 
 class MemoryTrace:
-    """What was allocated when. Set `phase` to have the peaks of parts of the work apart."""
+    """A record of allocations. Set `phase` to get a separate peak for each part of the work."""
 
     def __init__(self) -> None:
         self.phase: Any = None
@@ -85,8 +85,8 @@ class _Watch(TorchDispatchMode):
 def trace_memory(*, accelerator: bool | str = False) -> Iterator[MemoryTrace]:
     """Inside, new CPU tensors are fake and are counted. Nothing may read their values.
 
-    Fake CUDA tensors cannot be sharded, so with `accelerator` the CPU's claim to be on a GPU, and code that
-    asks `is_cpu` or `is_cuda` takes the path that it would take there. It is a type of device, or true for CUDA.
+    Fake CUDA tensors cannot be sharded, so a GPU is simulated: with `accelerator`, a type of device or True for
+    CUDA, CPU tensors answer `is_cpu` and `is_cuda` as they would there, and code takes the GPU's path.
     """
     from unittest import mock
 
@@ -104,7 +104,7 @@ def trace_memory(*, accelerator: bool | str = False) -> Iterator[MemoryTrace]:
         stack.enter_context(mock.patch.object(torch.UntypedStorage, "resize_", seen_resize))
         if accelerator not in (False, "cpu"):
             stack.enter_context(mock.patch.multiple(FakeTensor, is_cpu=False, is_cuda=on_cuda))
-        if accelerator == "mps":  # Its fused attention has no backward, so torch keeps all scores.
+        if accelerator == "mps":  # MPS's fused attention has no backward, so torch keeps all scores.
             stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         if on_cuda:
             stack.enter_context(

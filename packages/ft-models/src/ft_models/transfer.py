@@ -5,8 +5,8 @@ from torch import Tensor
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """A plain copy to a GPU first waits for all the work in its queue. One from pinned memory joins the queue."""
+    """Copy `tensor` to `device` through pinned memory. A plain copy would wait for all of a GPU's queued work."""
     if device.type != "cuda" or not tensor.is_cpu:
         return tensor.to(device)
-    # Without a GPU, the tensors of a trace still claim to be on one.
+    # A memory trace has fake CUDA tensors on a machine with no GPU, where nothing can be pinned.
     return (tensor.pin_memory() if torch.cuda.is_available() else tensor).to(device, non_blocking=True)

@@ -5,11 +5,11 @@ from ft_peft.float8 import has_float8, use_float8
 from ft_peft.loading import adapted_tables, load_adapter
 from ft_peft.lora import adapters_off, add_lora, initial_factors, initial_magnitudes
 from ft_peft.merge import merge_lora, merged_weights
-from ft_peft.narrowing import round_stochastically
 from ft_peft.qat import prepare_qat, set_fake_quantization
 from ft_peft.quantize import quantize_nf4, quantized_weights
 from ft_peft.quantized_files import dequantized_weights, is_quantized, load_quantized, save_quantized
-from ft_peft.rows import initial_rows, train_rows
+from ft_peft.stochastic_rounding import round_stochastically
+from ft_peft.token_rows import initial_rows, train_rows
 
 __all__ = [
     "adapted_tables",

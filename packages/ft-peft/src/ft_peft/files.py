@@ -10,7 +10,7 @@ from safetensors.torch import save
 from torch import Tensor, nn
 
 from ft_peft.lora import adapted_layers
-from ft_peft.rows import ROWS, trained_rows
+from ft_peft.token_rows import ROWS, trained_rows
 
 FORMAT_VERSION = 1
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"

@@ -1,4 +1,4 @@
-"""The forward and backward of adapted layers that share their input, with the least that can be saved."""
+"""The forward and backward of adapted layers that share their input, saving as little as possible for backward."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -27,7 +27,7 @@ def products(
 
 
 class _Products(torch.autograd.Function):
-    """The a of all layers are one matrix, so the input is read once for them and gets one gradient."""
+    """All layers share one joined A factor, so the input is read once for them and gets one gradient."""
 
     @staticmethod
     def forward(
@@ -69,7 +69,7 @@ class _Products(torch.autograd.Function):
 
 
 def _narrow_product(left: Tensor, right: Tensor) -> Tensor:
-    """A CPU's kernel for results of under 16 columns takes up to twice as long as that for their transpose."""
+    """`left @ right`. On a CPU, a result of under 16 columns is up to twice as fast to compute transposed."""
     return (right.T @ left.T).T if left.is_cpu and right.shape[1] < 16 else left @ right
 
 

@@ -1,6 +1,6 @@
 """Products with a stored weight, which is decoded to the activations' dtype a tile at a time.
 
-A stored weight is `[weight]`, int4's two tensors or NF4's three. The products are operators so that a compiler
+A stored weight is the list of the parts of its `Format`. The products are operators so that a compiler
 cannot see the decoded weight: it would keep it for backward, where it is needed again.
 """
 
@@ -13,7 +13,8 @@ from torch import Tensor
 from torch._subclasses import FakeTensor
 
 from ft_peft import int4, nf4
-from ft_peft.scratch import reused_matrix
+from ft_peft.formats import Format, format_of
+from ft_peft.scratch_buffer import reused_matrix
 
 # A decoded tile stays in a CPU's last cache and is served from the heap, without page faults.
 _CPU_TILE_ELEMENTS = 2**22
@@ -22,9 +23,10 @@ _SPARE_ELEMENTS = 64
 
 
 def decode(stored: Sequence[Tensor], columns: int, dtype: torch.dtype) -> Tensor:
-    if len(stored) == 1:
+    format = format_of(stored)
+    if format is Format.PLAIN:
         return stored[0].to(dtype)
-    if len(stored) == 2:
+    if format is Format.INT4:
         return int4.decode(stored[0], stored[1], columns).to(dtype)
     codes, block_codes, row_scales = stored
     return nf4.decode(codes, block_codes, row_scales, columns, dtype)
@@ -32,18 +34,21 @@ def decode(stored: Sequence[Tensor], columns: int, dtype: torch.dtype) -> Tensor
 
 def _decode_tile(stored: Sequence[Tensor], columns: int, dtype: torch.dtype) -> Tensor:
     """On a CPU, a plain or NF4 weight becomes fp32 in one reused buffer, which is already in the cache."""
-    first = stored[0]
-    widens = len(stored) != 2 and first.is_cpu and dtype == torch.float32 != first.dtype
+    first, format = stored[0], format_of(stored)
+    widens = format is not Format.INT4 and first.is_cpu and dtype == torch.float32 != first.dtype
     if not widens or isinstance(first, FakeTensor):
         return decode(stored, columns, dtype)
-    if len(stored) == 1:
+    if format is Format.PLAIN:
         return reused_matrix(len(first), first.shape[1], dtype, _CPU_TILE_ELEMENTS).copy_(first)
     padded = reused_matrix(len(first), 2 * first.shape[1], dtype, _CPU_TILE_ELEMENTS)
     return nf4.decode_into(padded, *stored)[:, :columns]
 
 
 def tiles(stored: Sequence[Tensor], columns: int, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
-    """Runs of rows and their decoded values, valid until the next and perhaps the stored tensor itself."""
+    """Yield slices of rows with their decoded values.
+
+    A tile is valid only until the next one. It may be the stored tensor itself, so do not change it.
+    """
     elements = _CPU_TILE_ELEMENTS if stored[0].is_cpu else _ACCELERATOR_TILE_ELEMENTS
     step = max(1, elements // columns)
     if stored[0].dtype == dtype or len(stored[0]) <= step:
@@ -69,7 +74,7 @@ def merged_tiles(
 
 
 def _linear(x: Tensor, stored: list[Tensor], low: Tensor | None, up: Tensor | None) -> Tensor:
-    """x W^T + low up"""
+    """x W^T + low @ up, where `low` and `up` are an adapter's x A^T and B^T."""
     output = _roomy_matrix(x, x.shape[0], stored[0].shape[0])
     with _adding(output, low, up) as begun:
         for rows, tile in tiles(stored, x.shape[1], x.dtype):
@@ -78,7 +83,7 @@ def _linear(x: Tensor, stored: list[Tensor], low: Tensor | None, up: Tensor | No
 
 
 def _roomy_matrix(like: Tensor, rows: int, columns: int) -> Tensor:
-    """Most outputs are soon freed, and glibc puts a tensor of their size only into a slightly larger hole."""
+    """An empty matrix with spare room: glibc reuses a freed block only for a slightly smaller one."""
     if not like.is_cpu:
         return like.new_empty(rows, columns)
     return like.new_empty(rows * columns + _SPARE_ELEMENTS).resize_(rows, columns)
@@ -87,7 +92,7 @@ def _roomy_matrix(like: Tensor, rows: int, columns: int) -> Tensor:
 def _linear_backward(
     grads: list[Tensor], stored: list[Tensor], low: Tensor | None, down: Tensor | None, columns: int
 ) -> Tensor:
-    """low down + the sum of grad W over several weights, whose tensors follow each other in `stored`"""
+    """The input's gradient: low @ down, plus grad W for each of the weights whose parts `stored` lists."""
     output = grads[0].new_empty(grads[0].shape[0], columns)
     with _adding(output, low, down) as begun:
         for grad, weight in zip(grads, in_groups(stored, len(grads)), strict=True):
@@ -99,9 +104,10 @@ def _linear_backward(
 
 @contextlib.contextmanager
 def _adding(output: Tensor, left: Tensor | None, right: Tensor | None) -> Iterator[int]:
-    """Add a thin product to the large ones made inside, and yield 1 if `output` already has values.
+    """Add the adapter's `left @ right` to the products that the body writes to `output`. Yields their `beta`.
 
-    A GPU's large product adds while it computes, at no cost. A CPU's thin one is fastest on a warm output.
+    On a GPU it goes first, since the large product then adds to it at no cost. On a CPU it goes last, when
+    `output` is in the cache.
     """
     if left is None or right is None:
         yield 0

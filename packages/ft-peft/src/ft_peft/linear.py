@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ft_peft import fused, kernels
-from ft_peft.rounding import RoundedProduct, Rounding
+from ft_peft.fake_quantization import RoundedProduct, Rounding
 
 NF4_PARTS = ("weight", "weight_block_codes", "weight_row_scales")
 
@@ -70,7 +70,7 @@ class AdaptedLinear(nn.Linear):
         return [plain[index]._biased(output) for index, output in enumerate(outputs)]
 
     def _joins(self) -> bool:
-        """Whether its call comes down to one product and a bias."""
+        """Whether this layer can share a fused product: it has a plain adapter, no dropout and no hooks."""
         hooked = (
             self._forward_hooks or self._forward_pre_hooks or self._backward_hooks or self._backward_pre_hooks
         )

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ft_peft.changes import Change, LowRank
+from ft_peft.embedding_tables import resize_tables, skips_head, untie_head
 from ft_peft.linear import AdaptedLinear, select_layers
 from ft_peft.lora import adapt, check_no_adapters
-from ft_peft.narrowing import round_stochastically
 from ft_peft.reading import Adapter
-from ft_peft.rows import ROWS, train_rows, trained_rows
-from ft_peft.tables import resize_tables, skips_head, untie_head
+from ft_peft.stochastic_rounding import round_stochastically
+from ft_peft.token_rows import ROWS, train_rows, trained_rows
+from ft_peft.weight_changes import Change, LowRank
 
 
 @torch.no_grad()
@@ -113,7 +113,7 @@ def _kept_factors(adapter: Adapter, model: nn.Module) -> dict[str, LowRank]:
 
 
 def _kept_rows(adapter: Adapter) -> dict[str, Change]:
-    """By their table's path, if they are what `train_rows` trains."""
+    """The token rows that stay trainable, by their table's path: those that `train_rows` could have made."""
     if adapter.tables is None:
         return {}
     embedding, head = adapter.of_tables(adapter.tables)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ft_peft import kernels
 from ft_peft.linear import AdaptedLinear, Factor, convert, converted_layers, select_layers
-from ft_peft.rows import TrainedRows, trained_rows
+from ft_peft.token_rows import TrainedRows, trained_rows
 
 
 def add_lora(

@@ -8,14 +8,14 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from ft_peft import kernels, nf4, stacks
-from ft_peft.changes import LowRank
+from ft_peft import expert_stacks, kernels, nf4
+from ft_peft.embedding_tables import USUAL_HEAD, Tables, resized
 from ft_peft.linear import NF4_PARTS, AdaptedLinear, converted_layers
 from ft_peft.lora import parameter_name
-from ft_peft.narrowing import round_stochastically
 from ft_peft.reading import Adapter
-from ft_peft.rows import merge_rows
-from ft_peft.tables import USUAL_HEAD, Tables, resized
+from ft_peft.stochastic_rounding import round_stochastically
+from ft_peft.token_rows import merge_rows
+from ft_peft.weight_changes import LowRank
 
 _USUAL_EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embed_in|embeddings|word_embeddings|wte)\.weight$")
 _ADDED = ("lora_A", "lora_B", "lora_magnitude_vector", *NF4_PARTS[1:])
@@ -47,7 +47,7 @@ def merge_lora(
         merged = _merged(layer, base) if layer.adapted else base
         dtype = other_dtype if layer.quantized else layer.weight.dtype
         _make_plain(layer, round_stochastically(merged, dtype, parameter_name(path, "weight")).contiguous())
-    stacks.restore_stacks(model, other_dtype, original)
+    expert_stacks.restore_stacks(model, other_dtype, original)
     merge_rows(model)
     return "decoded nf4" if decoded else "original"
 
@@ -105,13 +105,13 @@ def merged_weights(
 
 
 def _usual_tables(names: Iterable[str]) -> Tables:
-    """The embedding's path is empty if none of these weights is one."""
+    """The embedding and the head, found by their usual names. The embedding's path is empty if there is none."""
     paths = (name.removesuffix(".weight") for name in names if _USUAL_EMBEDDING.search(name))
     return Tables(next(paths, ""), USUAL_HEAD, tied=False)
 
 
 def _unties(adapter: Adapter, tables: Tables, embedding: Tensor) -> bool:
-    """For a stream that turned out to be tied, once its `embedding` has gone by."""
+    """Whether the adapter unties the head of a stream that has an `embedding` and no head of its own."""
     had_values = adapter.of_tables(tables)[0].values is not None
     unties = adapter.follow_tie(tables)
     shared = adapter.of_tables(tables)[0].values

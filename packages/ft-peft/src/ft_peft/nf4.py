@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._subclasses import FakeTensor
 
-from ft_peft.scratch import reused_matrix
+from ft_peft.scratch_buffer import reused_matrix
 
 BLOCK = 64
 # What each code stands for, as in bitsandbytes.
@@ -76,7 +76,7 @@ def decode(
 
 
 def decode_into(out: Tensor, codes: Tensor, block_codes: Tensor, row_scales: Tensor) -> Tensor:
-    """On a CPU, into fp32 with two values for each byte of `codes`.
+    """Decode on a CPU into an fp32 buffer that has two values for each byte of `codes`.
 
     bitsandbytes is a little faster, but its import takes 190 MB and its fresh results leave holes in the heap.
     """
@@ -115,7 +115,7 @@ def _pair_of_byte() -> Tensor:
 
 @functools.cache
 def _code_of_bin(device: torch.device) -> Tensor:
-    """A table, because the search that bitsandbytes does on a CPU takes minutes for a large model."""
+    """The nearest code for each bin of values. bitsandbytes' search takes minutes for a large model on a CPU."""
     values = _levels()
     centres = (torch.arange(2 * _BINS_PER_UNIT + 1, device="cpu") + 0.5) / _BINS_PER_UNIT - 1
     return torch.bucketize(centres, (values[1:] + values[:-1]) / 2).byte().to(device)

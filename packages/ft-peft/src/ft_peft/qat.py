@@ -6,8 +6,8 @@ from typing import Literal
 from torch import nn
 
 from ft_peft import int4
+from ft_peft.fake_quantization import Rounding
 from ft_peft.linear import AdaptedLinear, convert, converted_layers, select_layers
-from ft_peft.rounding import Rounding
 
 Scheme = Literal["int8_int4", "int4_weight"]
 ROUNDS_ACTIVATIONS = {"int8_int4": True, "int4_weight": False}

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 import torch
 from torch import Tensor, nn
 
-from ft_peft import nf4, stacks
+from ft_peft import expert_stacks, nf4
 from ft_peft.linear import NF4_PARTS, convert, converted_layers, select_layers
 from ft_peft.lora import parameter_name
 
@@ -31,21 +31,21 @@ def quantize_nf4(model: nn.Module, targets: str | Collection[str] = "all") -> No
             setattr(layer, name, nn.Parameter(part, requires_grad=False))
         layer.quantized = True
     if targets == "all":
-        stacks.quantize_stacks(model)
+        expert_stacks.quantize_stacks(model)
 
 
 def quantized_weights(
     model: nn.Module, weights: Iterable[tuple[str, Tensor]], device: torch.device | str | None = None
 ) -> Iterator[tuple[str, Tensor]]:
     """The same stream, with each weight that `model` holds in NF4 replaced by its three parts, made on `device`."""
-    layers, stacked = converted_layers(model), stacks.quantized_stacks(model)
+    layers, stacked = converted_layers(model), expert_stacks.quantized_stacks(model)
     for name, tensor in weights:
         path, _, kind = name.rpartition(".")
         if kind == "weight" and path in layers and layers[path].quantized:
             parts = nf4.encode(tensor.to(device))
             yield from zip((parameter_name(path, part) for part in NF4_PARTS), parts, strict=True)
         elif name in stacked:
-            names = (name + suffix for suffix in stacks.SUFFIXES)
-            yield from zip(names, stacks.encode(tensor.to(device)), strict=True)
+            names = (name + suffix for suffix in expert_stacks.SUFFIXES)
+            yield from zip(names, expert_stacks.encode(tensor.to(device)), strict=True)
         else:
             yield name, tensor

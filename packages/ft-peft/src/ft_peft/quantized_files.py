@@ -11,11 +11,11 @@ from safetensors.torch import save
 from torch import Tensor, nn
 
 from ft_peft import int4, kernels
+from ft_peft.fake_quantization import Rounding
 from ft_peft.linear import NF4_PARTS, AdaptedLinear, dora_gains, select_layers
 from ft_peft.lora import parameter_name
 from ft_peft.qat import ROUNDS_ACTIVATIONS, qat_layers
-from ft_peft.rounding import Rounding
-from ft_peft.rows import ROWS, trained_rows
+from ft_peft.token_rows import ROWS, trained_rows
 
 FORMAT_VERSION = 1
 _MANIFEST = "ft_quantized.json"
@@ -82,7 +82,7 @@ def save_quantized(
 def _with_trained_rows(
     model: nn.Module, weights: Iterable[tuple[str, Tensor]]
 ) -> Iterator[tuple[str, Tensor]]:
-    """A table comes before the rows that replace some of its own, and waits for them."""
+    """The stream with trained rows written into their tables. A table is held back until its rows arrive."""
     ids = {f"{path}.weight": rows.ids for path, rows in trained_rows(model).items()}
     tables: dict[str, Tensor] = {}
     for name, tensor in weights:
@@ -123,7 +123,7 @@ def _converted(
 
 
 def _encode(layer: AdaptedLinear, parts: dict[str, Tensor], group_size: int) -> tuple[Tensor, Tensor]:
-    """From the very tiles that training rounds."""
+    """Quantise the same tiles as training does, so that the result is exactly what was trained."""
     stored = [parts[name] for name in (NF4_PARTS if layer.quantized else ["weight"])]
     a, b = (parts["lora_A.weight"], parts["lora_B.weight"] * layer.scale) if layer.adapted else (None, None)
     tiles = [

@@ -10,10 +10,10 @@ from typing import Any
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from ft_peft.changes import Change, LowRank
+from ft_peft.embedding_tables import Tables, find_tables
 from ft_peft.files import CONFIG, MAGNITUDES, ORIGIN, PREFIX, WEIGHTS
-from ft_peft.rows import ROWS
-from ft_peft.tables import Tables, find_tables
+from ft_peft.token_rows import ROWS
+from ft_peft.weight_changes import Change, LowRank
 
 _UNSUPPORTED = (
     "alora_invocation_tokens",
@@ -41,7 +41,7 @@ _NESTING = re.compile(r"^((model|language_model)\.)+")
 
 
 class Adapter:
-    """Raises ValueError for an adapter that only PEFT can apply.
+    """A saved adapter, as a `Change` for each weight. Raises ValueError if only PEFT can apply it.
 
     With a `model`, which may be on the meta device, the changes have its names and follow its tied tables.
     """
@@ -72,7 +72,7 @@ class Adapter:
         return embedding, head
 
     def follow_tie(self, tables: Tables) -> bool:
-        """Pass on what reaches one table through its tie to the other. Returns whether they then differ.
+        """Give a tied embedding and head the changes that they share in PEFT. Returns whether they still differ.
 
         PEFT's copy of a base table, and the embedding's trained rows, are shared. Factors, and a module that
         trained whole, are not; with `ensure_weight_tying` the file holds them for both tables.
@@ -205,6 +205,6 @@ def _by_weight(tensors: dict[str, Tensor]) -> dict[str, dict[str, Tensor]]:
 
 
 def _renamed(theirs: Collection[str], ours: set[str]) -> dict[str, str]:
-    """From the names of the class that an adapter was trained on to those of the model, where they differ."""
+    """Translate the names of the class that the adapter was trained on to the model's, where they differ."""
     inner = {_NESTING.sub("", name): name for name in sorted(ours.difference(theirs))}
     return {name: name if name in ours else inner.pop(_NESTING.sub("", name), name) for name in theirs}

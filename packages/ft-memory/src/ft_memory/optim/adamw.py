@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 class LightOptimizer(torch.optim.Optimizer):
-    """torch's optimizers import its compiler only to opt out of it, which takes 150 MB and seconds."""
+    """An optimizer that does not import torch's compiler, as torch's own do at a cost of 150 MB and seconds."""
 
     add_param_group = inspect.unwrap(torch.optim.Optimizer.add_param_group)
     zero_grad = inspect.unwrap(torch.optim.Optimizer.zero_grad)

@@ -56,7 +56,7 @@ class OptimizerChoice:
 
     @property
     def compiles(self) -> bool:
-        """Whether it needs `torch.compile` to step."""
+        """Whether the optimizer needs `torch.compile` to step."""
         return self._class.__module__.startswith("torchao.")
 
     def _is_elementwise(self) -> bool:
@@ -98,7 +98,7 @@ class OptimizerChoice:
 
     @staticmethod
     def traced(parameters: Iterable[Tensor], state_bytes: dict[torch.dtype, float]) -> Optimizer:
-        """For `trace_memory`: it takes the memory that the real one would, and changes no weight."""
+        """A stand-in for `trace_memory`, which takes the memory of the real optimizer and changes no weight."""
         return TracedOptimizer(
             [parameter for parameter in parameters if parameter.requires_grad], state_bytes
         )

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from ft_memory.fakes import few
+from ft_memory.fake_tensors import loop_rounds
 
 _CPU_CHUNK = 2**18
 
@@ -16,7 +16,7 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def await_gradient(parameter: Tensor) -> None:
-    """For hooks: with CPU offload, torch 2.11's FSDP calls them while it is still copying to the host."""
+    """Call it in a gradient hook. With CPU offload, torch 2.11's FSDP runs hooks before its copy has ended."""
     if parameter.grad is not None and torch.cuda.is_initialized() and local(parameter.grad).is_cpu:
         torch.cuda.current_stream().synchronize()
 
@@ -34,7 +34,9 @@ def squared_gradient_norm(parameters: Iterable[Tensor]) -> Tensor:
         # In chunks: one long fp32 sum loses digits on a CPU, and would widen a whole gradient first.
         flat = [gradient.reshape(-1) for gradient in gradients]
         chunks = [
-            g[start : start + _CPU_CHUNK] for g in flat for start in few(range(0, len(g) or 1, _CPU_CHUNK), g)
+            g[start : start + _CPU_CHUNK]
+            for g in flat
+            for start in loop_rounds(range(0, len(g) or 1, _CPU_CHUNK), g)
         ]
         return torch.stack([chunk.float().square().sum() for chunk in chunks]).sum()
     return torch.stack(torch._foreach_norm(gradients, 2, dtype=torch.float32)).square().sum()

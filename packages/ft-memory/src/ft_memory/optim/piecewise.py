@@ -1,4 +1,4 @@
-"""Running any optimizer on bf16 and sharded weights, through plain fp32 stand-ins."""
+"""Running any optimizer on bf16 and sharded weights, through plain fp32 copies of a few rows at a time."""
 
 import inspect
 import math
@@ -15,7 +15,7 @@ from ft_memory.optim.adamw import FusedAdamW, LightOptimizer
 from ft_memory.optim.gradients import local
 from ft_memory.optim.in_backward import step_only
 from ft_memory.optim.rounding import round_into
-from ft_memory.optim.state import State, flatten, recut, restore
+from ft_memory.optim.state import State, flatten, reshard, restore
 
 _CPU_PIECE_ELEMENTS, _ACCELERATOR_PIECE_ELEMENTS = 2**20, 2**24
 
@@ -102,7 +102,8 @@ class PiecewiseOptimizer(LightOptimizer):
             piece.stand_in.grad = self._widened(piece, "grad", grad).contiguous()
             for key in self._narrow_state(piece):
                 state = self.inner.state[piece.stand_in]
-                if key not in state:  # Made narrow at once: fp32 ones would leave holes of twice their size.
+                # In bf16 from the start: freed fp32 moments would leave large holes in the heap.
+                if key not in state:
                     state[key] = torch.zeros_like(piece.stand_in, dtype=torch.bfloat16)
                 piece.resting[key], state[key] = state[key], self._widened(piece, key, state[key])
         step_only(self.inner, [piece.stand_in for piece in pieces])
@@ -113,9 +114,9 @@ class PiecewiseOptimizer(LightOptimizer):
                 self._round_back(piece)
 
     def _widened(self, piece: Piece, role: str, narrow: Tensor) -> Tensor:
-        """On a CPU into the same memory for each piece, which is in the cache and leaves no holes in the heap.
+        """An fp32 copy. On a CPU all pieces reuse one buffer, which stays in the cache and leaves no holes.
 
-        Another library's optimizer might keep the tensor, so it gets one of its own.
+        Another library's optimizer might keep the tensor, so it gets a new one.
         """
         if not (narrow.is_cpu and self._elementwise and self._narrow_state(piece)):
             return narrow.float()
@@ -183,7 +184,7 @@ class PiecewiseOptimizer(LightOptimizer):
         if sum(len(range(shape[0])[rows]) for _, shape, rows in sources) != len(span):
             raise ValueError(f"The optimizer's saved state does not cover each row of {piece.name} once.")
         exact = sources[0][0] if span in saved else None
-        state = recut(self._blank_state(piece, piece.stand_in.shape), sources) if exact is None else exact
+        state = reshard(self._blank_state(piece, piece.stand_in.shape), sources) if exact is None else exact
         for key in self._narrow_state(piece):
             state[key] = state[key].bfloat16()
         self.inner.state[piece.stand_in] = state

@@ -24,7 +24,7 @@ def _noise(device: torch.device) -> Tensor:
 
 
 def round_into(target: Tensor, wide: Tensor, draw: str, offset: int) -> None:
-    """Write fp32 `wide`, which is spoilt, into bf16 `target`, rounding up with the chance that it is nearer.
+    """Round fp32 `wide` stochastically into bf16 `target`. `wide` is overwritten on the way.
 
     An element's noise depends only on `draw` and its index plus `offset`. The result is therefore the same
     in any order of updates, on any number of processes and after a resume.

@@ -1,4 +1,4 @@
-"""One piece's optimizer state as plain tensors, and its move to pieces that are cut differently."""
+"""Optimizer state as plain tensors, and resharding it when a run resumes on another number of processes."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -23,7 +23,7 @@ def flatten(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
 
 
 def restore(blank: Any, read: Callable[[str], Tensor], path: str = "") -> Any:
-    """`blank`, a state of the right structure, with the values that `flatten` gave."""
+    """Fill `blank`, a state of the right structure, with the values that `flatten` gave."""
     if isinstance(blank, bool | int | float):
         return type(blank)(read(path).item())
     children = _children(blank)
@@ -45,7 +45,7 @@ def _children(value: Any) -> list[tuple[Any, Any]] | None:
     return None
 
 
-def recut(blank: State, sources: Sequence[tuple[State, torch.Size, slice]]) -> State:
+def reshard(blank: State, sources: Sequence[tuple[State, torch.Size, slice]]) -> State:
     """Fill `blank` from the given rows of other pieces' states. Low-bit moments are quantised afresh."""
     first, first_shape, _ = sources[0]
     for key, value in first.items():

@@ -1,4 +1,4 @@
-"""What takes an optimizer's place in a trace. The real ones read values, and step in thousands of pieces."""
+"""A stand-in optimizer for memory traces. Real ones read their tensors' values, which fake tensors lack."""
 
 from collections.abc import Iterable
 from typing import Any

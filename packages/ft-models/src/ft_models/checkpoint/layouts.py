@@ -1,4 +1,4 @@
-"""How a model's parameters lie in its files, where that is not one tensor under the same name."""
+"""Conversions between a model's parameters and its files' tensors, where their names or shapes differ."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -75,7 +75,7 @@ class _NativeLayout:
 
 
 def _expert_pieces(name: str, shape: tuple[int, ...]) -> Shapes:
-    """The files' tensors that make up a stack of experts, in the order of its rows. None for another name."""
+    """The files' tensors that make up a stack of experts, in the order of its rows. Empty for other names."""
     path, _, kind = name.rpartition(".")
     if not path.endswith(".experts") or kind not in _PROJECTIONS:
         return {}

@@ -93,7 +93,7 @@ class Weights:
 
     @property
     def files(self) -> list[Path]:
-        """The files, for mapping tensors by name and shape; none if that could give other values than these."""
+        """The files that a streamer may map tensors from by name and shape. Empty if that could give wrong values."""
         for name, source in self._sources.items():
             verbatim = source.conversion.inputs == (name,) and source.conversion.apply is None
             if not verbatim and name in self._entries and self._entries[name].shape == source.shape:

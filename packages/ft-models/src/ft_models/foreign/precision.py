@@ -18,7 +18,10 @@ _STRICT = frozenset(
 
 
 def widen_where_needed(network: nn.Module) -> None:
-    """Plain linear layers and embeddings are left out: they are large, and converted in tiles elsewhere."""
+    """Make layers compute in fp32 when their inputs and weights differ in dtype.
+
+    Plain linear layers and embeddings are left out: they are large, and converted in tiles elsewhere.
+    """
     for module in network.modules():
         holds_weights = any(parameter.numel() > 1 for parameter in module.parameters(recurse=False))
         if not holds_weights or type(module) is nn.Linear or isinstance(module, nn.Embedding):

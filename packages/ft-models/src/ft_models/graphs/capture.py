@@ -83,7 +83,7 @@ class Recording:
         return self._output[: len(hidden)].clone(), self._turn
 
     def backward(self, grad: Tensor, turn: int) -> list[Tensor | None]:
-        """Copies, as a parameter would keep this memory as its gradient, for the next replay to overwrite."""
+        """Copies of the gradients. A parameter would keep the graph's own memory, which the next replay overwrites."""
         if turn != self._turn:
             raise RuntimeError(
                 "With CUDA graphs, each forward needs its one backward before the next forward."
@@ -100,7 +100,7 @@ class Recording:
 
 @contextlib.contextmanager
 def _without_collection() -> Iterator[None]:
-    """Freeing an old graph or kernel in the middle of a recording spoils it."""
+    """Pause garbage collection: freeing an old graph or kernel during a recording spoils it."""
     collecting = gc.isenabled()
     gc.disable()
     try:

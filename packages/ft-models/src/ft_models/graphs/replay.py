@@ -72,12 +72,12 @@ class Capacity(NamedTuple):
         return grown._replace(slots=max(self.slots, _FEWEST_SLOTS, 1 << (slots - 1).bit_length()))
 
     def offsets(self, lengths: Sequence[int]) -> Tensor:
-        """Of the documents, then of the padding, then of empty documents."""
+        """Padded document offsets: the real documents, then those of padding, then empty ones."""
         padded = self._padded(lengths)
         return torch.tensor([0, *accumulate(padded + [0] * (self.slots - len(padded)))], dtype=torch.int32)
 
     def _padded(self, lengths: Sequence[int]) -> list[int]:
-        """Attention leaves a token outside every document unwritten, and a NaN there would reach the gradients."""
+        """`lengths` and documents of padding. Tokens outside all documents would stay unwritten, perhaps NaN."""
         whole, rest = divmod(self.tokens - sum(lengths), self.longest)
         return [*lengths, *[self.longest] * whole, *[rest] * (rest > 0)]
 
@@ -126,7 +126,7 @@ class _Replay:
         self._decoder.replay = None
 
     def _state(self, hidden: Tensor) -> object:
-        """What a recording takes for granted."""
+        """What must stay the same for a recording to remain valid."""
         return hidden.dtype, hidden.requires_grad, [(p.data_ptr(), p.requires_grad) for p in self._parameters]
 
     def _set(self, contexts: Sequence[Context], lengths: Sequence[int]) -> None:

@@ -27,7 +27,7 @@ class Documents(NamedTuple):
     device_offsets: Tensor
     positions: Tensor
     longest: int
-    # The first document's opening tokens that the others start with too, and so leave out. CPU only.
+    # The length of a prefix that all documents share. Only the first holds it in the stream. CPU only.
     shared: Tensor
 
     @classmethod
@@ -73,7 +73,7 @@ def attend(
 
 
 def has_flash_kernel(query: Tensor, head_dim: int) -> bool:
-    """A CUDA tensor on a machine with no GPU is a fake one, whose memory is planned for a recent card."""
+    """Whether flash attention runs on `query`. Fake CUDA tensors, in planning, are taken to be on a recent card."""
     if not query.is_cuda or query.dtype == torch.float32 or head_dim % 8 or head_dim > 256:
         return False
     from ft_models.ops.flash_attention import runs_on  # Imports torch's compiler.
@@ -84,7 +84,7 @@ def has_flash_kernel(query: Tensor, head_dim: int) -> bool:
 def attend_anywhere(
     query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, positions: Tensor, scale: float | None = None
 ) -> Tensor:
-    """For devices and dtypes that have no variable-length kernel."""
+    """Attention by SDPA, for devices and dtypes that have no variable-length kernel."""
     # Repeated because SDPA's memory-efficient kernel takes no grouped keys.
     key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
     if torch.compiler.is_compiling():
@@ -139,8 +139,8 @@ class _Kernels(NamedTuple):
         return cpu_attention.backward(streams, self.scale)
 
 
-# The loop over documents is one operator. Compilers then need not look inside it, and backward keeps the
-# joined output alone, which the next layer holds anyway, and not each document's as well.
+# The loop over documents is one operator, so compilers need not look inside it. Backward then keeps only the
+# joined output, which the next layer holds anyway, instead of a second copy for each document.
 def _forward(
     query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, shared: Tensor, *options: Any
 ) -> tuple[Tensor, ...]:
@@ -163,7 +163,7 @@ def _backward(offsets: Tensor, shared: Tensor, *rest: Any) -> tuple[Tensor, ...]
 
 
 def _whole(parts: list[tuple[Tensor, ...]], shared: int) -> Iterator[tuple[Tensor, ...]]:
-    """Each document with the shared tokens before it."""
+    """Each document's streams with the shared prefix put back in front."""
     yield parts[0]
     for part in parts[1:]:
         pairs = zip(parts[0], part, strict=True)

@@ -1,7 +1,7 @@
 """One document's causal attention with a window or a soft cap, in plain operations on any device.
 
-Scores exist for a band of queries at a time, against only the keys that those see, and backward makes them
-again. Streams are (1, heads, tokens, head_dim), as in torch's fused kernels.
+Scores are computed for a band of queries at a time, against only the keys that they see, and recomputed in
+backward. Streams are (1, heads, tokens, head_dim), as in torch's fused kernels.
 """
 
 from collections.abc import Iterator, Sequence
@@ -70,7 +70,7 @@ def _queries_at_once(heads: int, reach: int, scores: int) -> int:
 
 
 def _bands(query: Tensor, window: int) -> Iterator[tuple[slice, slice, Tensor]]:
-    """Runs of queries, the keys that any of them sees, and which of these each one does not."""
+    """For each band: its slice of queries, the slice of keys that they see, and the mask of hidden pairs."""
     _, heads, tokens, _ = query.shape
     budget = _CPU_SCORES if query.is_cpu else _ACCELERATOR_SCORES
     step = _queries_at_once(heads, min(window, tokens), budget)

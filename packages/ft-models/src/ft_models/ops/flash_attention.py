@@ -16,8 +16,10 @@ _GROUPED: dict[str, Any] = (
 
 @torch.compiler.assume_constant_result
 def runs_on(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
-    """torch's own answer. A card's capability does not tell: builds for Windows lack the kernel, and AMD's
-    numbers mean something else."""
+    """Whether torch says that the kernel runs here.
+
+    The compute capability cannot tell: builds for Windows lack the kernel, and AMD numbers its cards differently.
+    """
     return _ask_torch(device, dtype, head_dim)
 
 

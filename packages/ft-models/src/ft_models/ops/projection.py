@@ -25,7 +25,7 @@ def project(layers: Sequence[nn.Module], make: Callable[..., Tensor], *sources: 
 
 
 def _repeatable(make: Callable[..., Tensor]) -> bool:
-    """Hooks would be called twice, and weights that `functional_call` has swapped in are gone by backward."""
+    """Whether backward may call `make` again: not if it has hooks, or weights swapped in by `functional_call`."""
     if not isinstance(make, nn.Module):
         return True
     own = all(isinstance(weight, nn.Parameter) for weight in make._parameters.values())
@@ -33,7 +33,7 @@ def _repeatable(make: Callable[..., Tensor]) -> bool:
 
 
 class _Remake:
-    """Stands in for one tensor wherever it is saved. Autograd keeps this object, so it must not hold the tensor."""
+    """Saved-tensor hooks that drop one tensor and recompute it. Autograd keeps them, so they must not hold it."""
 
     def __init__(self, made: Tensor, make: Callable[..., Tensor], sources: Sequence[Tensor]) -> None:
         self._shape, self._identity = made.shape, _identity(made)

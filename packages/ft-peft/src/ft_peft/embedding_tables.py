@@ -10,7 +10,7 @@ USUAL_HEAD = "lm_head"
 
 
 class Tables(NamedTuple):
-    """The paths of their modules. A tied head may have no module, and then has the path that it would get."""
+    """The module paths of the embedding and the head. A tied head with no module has the path that it would get."""
 
     embedding: str
     head: str
@@ -18,7 +18,7 @@ class Tables(NamedTuple):
 
 
 def find_tables(model: Any) -> Tables | None:
-    """None for anything but a language model."""
+    """The model's embedding and head, or None if it is not a language model."""
     if getattr(model, "get_output_embeddings", lambda: None)() is None:
         return None
     embedding, paths = model.get_input_embeddings(), {module: path for path, module in model.named_modules()}
@@ -41,7 +41,7 @@ def skips_head(model: nn.Module) -> bool:
 
 
 def resized(table: Tensor, size: int) -> Tensor:
-    """With `size` rows, of which any new ones are zero."""
+    """`table` cut or padded with zeros to `size` rows."""
     if size == len(table):
         return table
     return torch.cat([table[:size], table.new_zeros((max(0, size - len(table)), *table.shape[1:]))])

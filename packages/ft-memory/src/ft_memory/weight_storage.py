@@ -1,4 +1,4 @@
-"""Where a block's streamed weights live between its turns."""
+"""Where a block's streamed weights are kept while the block is not running."""
 
 import json
 import mmap
@@ -12,18 +12,23 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
+from ft_memory.activation_storage import copy_async
 from ft_memory.pinning import host_tensors
-from ft_memory.stores import copy_beside
 
 _SAFETENSORS_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
 
-class Home(Protocol):
-    def prefetch(self) -> None: ...
+class WeightStorage(Protocol):
+    """Holds the frozen weights of one block."""
 
-    def wait(self) -> None: ...
+    def prefetch(self) -> None:
+        """Start bringing the weights to the device."""
 
-    def release(self) -> None: ...
+    def wait(self) -> None:
+        """Make later computation wait until they have arrived."""
+
+    def release(self) -> None:
+        """Free the device's memory that they take."""
 
 
 class _Region(NamedTuple):
@@ -74,7 +79,7 @@ class MappedFiles:
         return region if region is not None and region.start % like.element_size() == 0 else None
 
 
-class FileHome:
+class FileStorage:
     """Weights are views of mapped files. They stay valid at all times: releasing only drops their pages."""
 
     def __init__(
@@ -86,7 +91,7 @@ class FileHome:
         others = []
         for name, weight in weights.items():
             if weight.is_meta and (region := checkpoint.find(name, weight)):
-                _rehome(weight, region.tensor(weight))
+                _move_into(weight, region.tensor(weight))
                 self._read_only.append((region, weight, weight._version))
                 self.mapped.add(name)
             elif weight.numel():
@@ -104,7 +109,7 @@ class FileHome:
             self._scratch = _Region(mmap.mmap(file.fileno(), 0), 0, sum(sizes))
         start = 0
         for weight, size in zip(weights, sizes, strict=True):
-            _rehome(weight, _Region(self._scratch.mapping, start, size).tensor(weight))
+            _move_into(weight, _Region(self._scratch.mapping, start, size).tensor(weight))
             start += size
 
     def _advise(self, advice: str) -> None:
@@ -125,8 +130,8 @@ class FileHome:
         self._advise("MADV_DONTNEED")
 
 
-class HostHome:
-    """Weights are pinned host tensors, and for their turn tensors on the device.
+class HostStorage:
+    """Weights are kept in pinned host memory, and copied to the device while their block runs.
 
     The device tensors are emptied and refilled rather than replaced, as backward holds views of them.
     """
@@ -144,13 +149,13 @@ class HostHome:
         for weight, host in weights:
             on_device = torch.empty_like(host, device=device)
             on_device.untyped_storage().resize_(0)
-            _rehome(weight, host)
+            _move_into(weight, host)
             self._entries.append((weight, host, on_device))
 
     def prefetch(self) -> None:
         for weight, host, on_device in self._entries:
             on_device.untyped_storage().resize_(host.nbytes)
-            self._arrived = copy_beside(on_device, host, self._stream)
+            self._arrived = copy_async(on_device, host, self._stream)
             weight.data = on_device
 
     def wait(self) -> None:
@@ -164,17 +169,17 @@ class HostHome:
             on_device.untyped_storage().resize_(0)
 
 
-def host_homes(groups: Sequence[Collection[nn.Parameter]], device: torch.device) -> list[Home]:
-    """A home for each group of weights, all in one slab."""
+def host_storages(groups: Sequence[Collection[nn.Parameter]], device: torch.device) -> list[WeightStorage]:
+    """A storage for each group of weights. They share one allocation of pinned memory."""
     stream = torch.cuda.Stream(device) if device.type == "cuda" else None
     weights = [weight for group in groups for weight in group]
     hosts = dict(zip(weights, host_tensors(weights, device), strict=True))
-    return [HostHome(((weight, hosts[weight]) for weight in group), device, stream) for group in groups]
+    return [HostStorage(((weight, hosts[weight]) for weight in group), device, stream) for group in groups]
 
 
-def _rehome(weight: nn.Parameter, home: Tensor) -> None:
-    """The parameter stays the same object, so ties and references to it hold."""
+def _move_into(weight: nn.Parameter, storage: Tensor) -> None:
+    """Make `storage` the memory of `weight`, which stays the same object so that ties and references hold."""
     if weight.is_meta:
-        torch.utils.swap_tensors(weight, nn.Parameter(home, requires_grad=False))
+        torch.utils.swap_tensors(weight, nn.Parameter(storage, requires_grad=False))
     else:
-        weight.data = home.copy_(weight)
+        weight.data = storage.copy_(weight)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ft_memory.fakes import few, is_fake
+from ft_memory.fake_tensors import is_fake, loop_rounds
 
 # A converted tile stays in a CPU's last cache and is served from the heap, without page faults.
 _CPU_TILE_ELEMENTS = 2**22
@@ -34,11 +34,11 @@ def _row_runs(weight: Tensor, dtype: torch.dtype) -> Sequence[slice]:
     elements = _CPU_TILE_ELEMENTS if weight.is_cpu else _ACCELERATOR_TILE_ELEMENTS
     step = len(weight) if weight.dtype == dtype else max(1, elements // weight.shape[1])
     step -= step % 256 if 256 < step < len(weight) else 0  # Divides among threads.
-    return few([slice(start, start + step) for start in range(0, len(weight), step)], weight)
+    return loop_rounds([slice(start, start + step) for start in range(0, len(weight), step)], weight)
 
 
 def project(x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
-    """x W^T"""
+    """The forward product, x W^T."""
     out = x.new_empty(len(x), len(weight)) if out is None else out
     for rows in _row_runs(weight, x.dtype):
         _multiply(x, converted(weight[rows], x.dtype), out[:, rows])
@@ -46,7 +46,7 @@ def project(x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
 
 
 def _multiply(x: Tensor, tile: Tensor, out: Tensor) -> None:
-    """With few tokens and many rows, a CPU is half as fast again if each thread is given its own rows."""
+    """With few tokens and many rows, a CPU is 1.5 times as fast if each thread gets its own rows."""
     threads = torch.get_num_threads()
     few_tokens = _FEWEST_SPLIT_TOKENS <= len(x) <= len(tile) // 8
     if (
@@ -61,7 +61,7 @@ def _multiply(x: Tensor, tile: Tensor, out: Tensor) -> None:
 
 
 def input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
-    """grad W"""
+    """The input's gradient, grad W."""
     out = grad.new_empty(len(grad), weight.shape[1])
     for rows in _row_runs(weight, grad.dtype):
         out.addmm_(grad[:, rows], converted(weight[rows], grad.dtype), beta=1 if rows.start else 0)
@@ -69,7 +69,7 @@ def input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
 
 
 def weight_gradient(grad: Tensor, x: Tensor, out: Tensor, *, add: bool) -> Tensor:
-    """grad^T x, written or added to `out` with one rounding."""
+    """The weight's gradient, grad^T x, written or added to `out` with one rounding."""
     if out.dtype == x.dtype:
         return out.addmm_(grad.T, x, beta=int(add))
     for rows in _row_runs(out, x.dtype):

@@ -33,15 +33,15 @@ class LowRank:
 
 @dataclass(frozen=True, eq=False)
 class Change:
-    """The steps apply in the order of the fields."""
+    """What an adapter does to one weight. Its steps apply in the order of the fields."""
 
     values: Tensor | None = None
-    """Take the weight's place."""
+    """New values for the whole weight."""
     whole: bool = False
     """Whether `values` are those of a module that trained whole, and not a copy of the base's."""
     ids: tuple[int, ...] = ()
     rows: Tensor | None = None
-    """Replace the rows `ids`."""
+    """New values for the rows `ids`."""
     factors: LowRank | None = None
 
     @property
@@ -49,7 +49,7 @@ class Change:
         return self.values is None and self.rows is None and self.factors is None
 
     def apply(self, weight: Tensor) -> Tensor:
-        """In fp32, unless nothing changes."""
+        """The changed weight in fp32, or `weight` itself if nothing changes."""
         if self.empty:
             return weight
         if self.values is not None:

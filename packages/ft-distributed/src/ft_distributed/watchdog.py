@@ -1,7 +1,7 @@
 """When one process fails or is killed, all end at once and with its cause.
 
-The processes form a ring, in which a thread of each waits for a last word from the one before. A closed
-connection says that that one died. Nothing is polled, so a process that is merely slow is never given up.
+The processes form a ring. In each, a thread waits for the previous rank to report how it ended, and a closed
+connection means that it died. There is no timeout, so a process that is merely slow is never given up.
 """
 
 import contextlib
@@ -73,7 +73,7 @@ def _follow_launcher() -> None:
 class _Ring:
     def __init__(self) -> None:
         self.rank, self._size = dist.get_rank(), dist.get_world_size()
-        self._group = side_group("lifeline")
+        self._group = side_group("watchdog")
         self._ending = threading.Lock()
         self._listener = threading.Thread(target=self._listen, daemon=True)
         if self._size > 1:

@@ -13,6 +13,6 @@ def is_fake(tensor: Tensor) -> bool:
     return isinstance(tensor, FakeTensor)
 
 
-def few(rounds: Sequence[T], tensor: Tensor) -> Sequence[T]:
-    """All `rounds` of a loop over `tensor`. In a trace two of them, as later ones need no more memory."""
+def loop_rounds(rounds: Sequence[T], tensor: Tensor) -> Sequence[T]:
+    """The `rounds` of a loop to run: all, or only two if `tensor` is fake, as later ones need no more memory."""
     return rounds[:2] if is_fake(tensor) else rounds

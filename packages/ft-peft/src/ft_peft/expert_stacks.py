@@ -16,7 +16,7 @@ SUFFIXES = ("", "_block_codes", "_row_scales")
 
 
 def _holders(model: nn.Module) -> dict[str, Any]:
-    """By the prefix of their parameters' names."""
+    """The modules that hold stacks, by the prefix of their parameters' names."""
     modules = model.named_modules()
     return {path and f"{path}.": module for path, module in modules if hasattr(module, "stack_decoder")}
 
@@ -28,7 +28,7 @@ def quantized_stacks(model: nn.Module) -> set[str]:
 
 
 def encode(stack: Tensor) -> list[Tensor]:
-    """Each part keeps one entry per matrix, so a stack shards by matrices as it did before."""
+    """A stack's NF4 parts. Each keeps one entry per matrix, so it shards by matrices like a plain stack."""
     rows = stack.flatten(0, 1)
     parts = nf4.empty(len(rows), rows.shape[1], rows.device) if stack.is_meta else nf4.encode(rows)
     return [part.unflatten(0, stack.shape[:2]) for part in parts]

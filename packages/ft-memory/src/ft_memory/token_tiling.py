@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ft_memory.blocks import Forward, wrap_forward
-from ft_memory.fakes import is_fake
+from ft_memory.fake_tensors import is_fake
 from ft_memory.heap import trim_heap
 
 
@@ -33,7 +33,8 @@ def _tiled(tile_tokens: int, forward: Forward) -> Forward:
             return forward(module, hidden, *args, **kwargs)
 
         def run(tile: Tensor) -> Tensor:
-            if tile.is_cpu and not is_fake(tile):  # Each tile's small result pins the holes that it leaves.
+            # Each tile's small result keeps the heap from shrinking by itself.
+            if tile.is_cpu and not is_fake(tile):
                 trim_heap()
             return forward(module, tile, *args, **kwargs)
 

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ft_peft.narrowing import round_stochastically
-from ft_peft.tables import called_head
+from ft_peft.embedding_tables import called_head
+from ft_peft.stochastic_rounding import round_stochastically
 
 # PEFT's name. Despite it, the values replace the table's rows and are not added to them.
 ROWS = "token_adapter.trainable_tokens_delta"
@@ -91,7 +91,7 @@ def train_rows(model: Any, ids: Sequence[int]) -> None:
 
 
 def trained_rows(model: nn.Module) -> dict[str, TrainedRows]:
-    """By the path of their table's module."""
+    """The model's `TrainedRows`, by the path of the embedding or head that has them."""
     found = ((path, module) for path, module in model.named_modules() if isinstance(module, TrainedRows))
     return {path.rpartition(".")[0]: module for path, module in found}
 

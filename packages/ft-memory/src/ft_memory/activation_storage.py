@@ -1,4 +1,4 @@
-"""Where offloaded bytes wait."""
+"""Where offloaded activations are kept until backward needs them."""
 
 import collections
 import tempfile
@@ -44,7 +44,7 @@ class _Extent:
 
 
 class _Space:
-    """Hands out runs of bytes that no living extent has, reusing the earliest."""
+    """A first-fit allocator of byte ranges (extents). A range is free again once its object is dropped."""
 
     def __init__(self) -> None:
         self._taken: weakref.WeakValueDictionary[int, _Extent] = weakref.WeakValueDictionary()
@@ -66,7 +66,7 @@ class _Space:
 
 
 class ScratchStore:
-    """A file with no name, so the system removes it however the process ends."""
+    """Keeps bytes in an unnamed file, which the system removes however the process ends."""
 
     def __init__(self, folder: str | Path | None) -> None:
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115  (closed with this object)
@@ -107,7 +107,7 @@ class HostStore:
                 torch.empty(_SLAB_BYTES, dtype=torch.uint8, device="cpu", pin_memory=raw.is_cuda)
             )
         for on_host, on_device in self._pieces(extent, raw):
-            copied = copy_beside(on_host, on_device, self._stream)
+            copied = copy_async(on_host, on_device, self._stream)
         if copied is not None:
             self._leaving.append((copied, raw))
             self._let_go(keep=self._in_flight)
@@ -117,7 +117,7 @@ class HostStore:
         self._let_go(keep=0)
         raw, arrived = torch.empty(ticket.size, dtype=torch.uint8, device=self._device), None
         for on_host, on_device in self._pieces(ticket, raw):
-            arrived = copy_beside(on_device, on_host, self._stream)
+            arrived = copy_async(on_device, on_host, self._stream)
         if self._stream is not None:
             raw.record_stream(self._stream)  # Backward may drop it unread while the copy still runs.
         return Fetch(raw, arrived)
@@ -132,14 +132,14 @@ class HostStore:
             done += len(piece)
 
     def _let_go(self, keep: int) -> None:
-        """A source may be reused only by work that is ordered after its copy."""
+        """Drop the sources of all but the last `keep` copies. Later work waits for a copy before reusing its source."""
         while len(self._leaving) > keep:
             torch.cuda.current_stream(self._device).wait_event(self._leaving[0][0])
             self._leaving.popleft()
 
 
 class TracedStore:
-    """For fake tensors: it keeps a size, and holds the last few as a GPU does while they are copied."""
+    """The store of memory traces. It keeps only sizes, and holds the last few tensors as a GPU does to copy them."""
 
     def __init__(self, in_flight: int) -> None:
         self._leaving: collections.deque[Tensor] = collections.deque(maxlen=in_flight)
@@ -153,7 +153,7 @@ class TracedStore:
         return Fetch(torch.empty(ticket, dtype=torch.uint8))
 
 
-def copy_beside(target: Tensor, source: Tensor, stream: torch.cuda.Stream | None) -> torch.cuda.Event | None:
+def copy_async(target: Tensor, source: Tensor, stream: torch.cuda.Stream | None) -> torch.cuda.Event | None:
     """Copy on `stream`, after the work queued so far, and return the event that marks the copy's end."""
     if stream is None:
         target.copy_(source)

@@ -1,4 +1,4 @@
-"""Cross-entropy against a frozen head in one walk along the vocabulary, for a CPU in fp32.
+"""Cross-entropy against a frozen head by an online softmax over the vocabulary, for a CPU in fp32.
 
 A hidden state's gradient is the mean of the head's rows under the softmax, less its target's row. The mean is
 gathered a run of rows at a time, and rescaled whenever a larger logit turns up. So no position's logits exist
@@ -8,10 +8,10 @@ whole, and many positions share each reading of the head.
 import torch
 from torch import Tensor
 
-from ft_memory import tiled
-from ft_memory.fakes import few
+from ft_memory import tiled_matmul
+from ft_memory.fake_tensors import loop_rounds
 
-# With this many, the matmuls run at full speed and the logits stay in the cache.
+# With this many rows at a time, the matmuls run at full speed and the logits stay in the cache.
 _HEAD_ROWS = 1024
 
 
@@ -23,8 +23,8 @@ def losses(hidden: Tensor, weight: Tensor, targets: Tensor, gradient: Tensor | N
     room = hidden.new_empty(len(hidden) * min(_HEAD_ROWS, len(weight)))
     if gradient is not None:
         gradient.zero_()
-    for start in few(range(0, len(weight), _HEAD_ROWS), hidden):
-        rows = tiled.converted(weight[start : start + _HEAD_ROWS], hidden.dtype)
+    for start in loop_rounds(range(0, len(weight), _HEAD_ROWS), hidden):
+        rows = tiled_matmul.converted(weight[start : start + _HEAD_ROWS], hidden.dtype)
         logits = torch.mm(hidden, rows.T, out=room[: len(hidden) * len(rows)].view(len(hidden), len(rows)))
         # The last run that starts at or before a target is the one that holds it.
         places = (targets - start).clamp_(0, len(rows) - 1)

@@ -1,4 +1,4 @@
-"""CPU memory that is used again and again, and so is in the cache and leaves no holes in the heap."""
+"""A reused CPU buffer, which stays in the cache and leaves no holes in the heap."""
 
 import threading
 
@@ -9,7 +9,7 @@ _buffers = threading.local()
 
 
 def reused_matrix(rows: int, columns: int, dtype: torch.dtype, reserve: int) -> Tensor:
-    """Valid until this thread next asks for that dtype. A new buffer has at least `reserve` elements."""
+    """A matrix that is valid until this thread next asks for `dtype`. A new buffer has `reserve` elements or more."""
     size, name = rows * columns, str(dtype)
     buffer = getattr(_buffers, name, None)
     if buffer is None or len(buffer) < size:
