@@ -12,7 +12,7 @@ from click.testing import CliRunner
 import ft_recipes
 from ft_cli.main import main
 from ft_recipes.config import yaml_text
-from ft_recipes.config.loading import as_yaml
+from ft_recipes.config.files import as_yaml
 
 
 def printed(*arguments):

@@ -11,8 +11,8 @@ from rich.console import Console
 import ft_models
 from ft_cli import reply_view
 from ft_cli.main import main
+from ft_recipes.inference.decoding import decode_stream
 from ft_recipes.results import loading
-from ft_recipes.results.decoding import decode_stream
 
 SHORT = ("--max-new-tokens", 12)
 

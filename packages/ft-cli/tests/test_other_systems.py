@@ -14,9 +14,9 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="takes away what
 SESSION = """
 import gc, json, signal, sys
 from ft_cli.main import main
-from ft_recipes.loop import Loop
+from ft_recipes.training.stepper import Stepper
 
-update = Loop.update
+update = Stepper.update
 
 def interrupted(loop, batches, count, step):
     if step == 2:
@@ -24,7 +24,7 @@ def interrupted(loop, batches, count, step):
     return update(loop, batches, count, step)
 
 for arguments, is_stopped in json.loads(sys.argv[1]):
-    Loop.update = interrupted if is_stopped else update
+    Stepper.update = interrupted if is_stopped else update
     try:
         main(arguments)
     except SystemExit as end:

@@ -6,7 +6,7 @@ import re
 from click.testing import CliRunner
 
 from ft_cli.main import main
-from ft_recipes.mechanics import SWITCHES
+from ft_recipes.build.mechanics import SWITCHES
 
 
 def test_a_refusal_names_the_longest_row_that_fits(tiny_model):

@@ -2,7 +2,7 @@ import pytest
 from click.testing import CliRunner
 
 from ft_cli.main import main
-from ft_recipes.loop import Loop
+from ft_recipes.training.stepper import Stepper
 
 
 @pytest.fixture
@@ -11,7 +11,7 @@ def run(base_settings, monkeypatch, tmp_path):
 
     def invoke(losses, *keys):
         coming = iter(losses)
-        monkeypatch.setattr(Loop, "validate", lambda *_: (next(coming), {}))
+        monkeypatch.setattr(Stepper, "validate", lambda *_: (next(coming), {}))
         monkeypatch.chdir(tmp_path)
         steps = ["val_fraction=0.1", "batch_size=1", "max_steps=3", "run_val_every_n_steps=1"]
         arguments = ["run", "lora-single", *base_settings, *steps, "output_dir=my run", *keys]

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ft_models
 import ft_peft
-from ft_recipes.added_tokens import starting_weights
+from ft_recipes.build.added_tokens import starting_weights
 
 # The tiny model has 259 tokens in 264 rows.
 FEW, MANY = (["<a>", "<b>"], [f"<{letter}>" for letter in "abcdefg"])

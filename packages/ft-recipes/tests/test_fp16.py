@@ -14,12 +14,14 @@ import ft_memory
 import ft_models
 import ft_peft
 import ft_recipes
-from ft_recipes import loop, mechanics, preparation
+from ft_recipes.build import mechanics
+from ft_recipes.build import transforms as preparation
+from ft_recipes.build.workload import Workload
+from ft_recipes.export import export_hf
 from ft_recipes.planning import auto
-from ft_recipes.planning.workload import Workload
-from ft_recipes.results.export import export_hf
 from ft_recipes.results.loading import load_result
 from ft_recipes.results.result import find_result
+from ft_recipes.training import stepper as loop
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -253,7 +255,7 @@ def test_dtypes_follow_the_card(card, choose, caplog, major, checkpoint, recipe,
 
     assert (chosen.dtype, chosen.compute_dtype) == expected
     assert ("Chose compute_dtype=fp16" in caplog.text) == (expected[1] == FP16)
-    assert choose(checkpoint, f"dtype={ft_recipes.dtypes.NAMES[chosen.dtype]}", recipe=recipe) == chosen
+    assert choose(checkpoint, f"dtype={ft_recipes.build.dtypes.NAMES[chosen.dtype]}", recipe=recipe) == chosen
 
 
 def test_a_card_without_bf16_refuses_to_compute_in_it_and_keeps_fp32_for_steps_in_backward(card, choose):

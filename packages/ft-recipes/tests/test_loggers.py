@@ -8,7 +8,8 @@ import os
 import pytest
 
 import ft_models
-from ft_recipes import InputError, Run, load_config, loggers
+from ft_recipes import InputError, Run, load_config
+from ft_recipes.runs import loggers
 
 _OFFLINE = {
     "DO_NOT_TRACK": "true",

@@ -12,8 +12,8 @@ import ft_models
 import ft_peft
 import ft_recipes
 from ft_models.decoder import mlp
-from ft_recipes import mechanics, preparation
-from ft_recipes.planning.workload import Workload
+from ft_recipes.build import mechanics, transforms
+from ft_recipes.build.workload import Workload
 
 METHODS = {"lora": [], "qlora": ["lora.quantize_base=nf4"], "dora": ["lora.dora=true"], "full": []}
 SWITCHES = {
@@ -234,7 +234,7 @@ def test_compiled_blocks_keep_no_decoded_weight(base_settings, tiny_model, graph
 
 
 def test_with_bf16_every_base_parameter_is_bf16(train, monkeypatch):
-    models, real = [], preparation.ft_models.fill
+    models, real = [], transforms.ft_models.fill
     monkeypatch.setattr(
         ft_models, "fill", lambda model, *a, **k: models.append(model) or real(model, *a, **k)
     )

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 import ft_models
 import ft_peft
 import ft_recipes
+from ft_recipes.build.inputs import read_inputs
 from ft_recipes.errors import InputError
-from ft_recipes.inputs import read_inputs
 from ft_recipes.results.loading import load_result
 from ft_recipes.results.result import find_result
 
@@ -328,7 +328,7 @@ def test_with_adapters_the_reference_stays_the_base_model(run, rows_of, tiny_mod
 def test_pairs_that_share_a_micro_batch_give_the_same_run(run, monkeypatch):
     """As they do on a GPU."""
     apart = run("dpo", "dpo.loss=ipo")
-    monkeypatch.setattr("ft_recipes.methods.dpo.Preference.rows_apart", False)
+    monkeypatch.setattr("ft_recipes.methods.dpo.objective.Preference.rows_apart", False)
     run("dpo", "dpo.loss=ipo").assert_same_training(apart, tolerance=2e-4)
 
 

@@ -15,8 +15,8 @@ import ft_memory
 import ft_models
 import ft_recipes
 from ft_memory.optim import rounding
-from ft_recipes.loop import Loop
-from ft_recipes.placement import OneDevice
+from ft_recipes.machine.placement import OneDevice
+from ft_recipes.training.stepper import Stepper
 
 aten, CUDA = torch.ops.aten, torch.device("cuda", 0)
 READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -57,24 +57,24 @@ def trace(base_settings, monkeypatch):
     def step(recipe, *keys):
         settings = [*base_settings, "dtype=bf16", "compute_dtype=bf16", *keys]
         config = ft_recipes.load_config(recipe, None, settings)
-        first, second = (ft_recipes.Run(recipe, config)._job for _ in range(2))
-        rows = [first.inputs.train[row] for row in range(4)]
+        first, second = (ft_recipes.Run(recipe, config)._prepared for _ in range(2))
+        rows = [first.setup.inputs.train[row] for row in range(4)]
 
-        def loop_of(job, device):
-            model, placement = job.assembly.setup.model, OneDevice(torch.device("cpu"))
+        def stepper_of(prepared, device):
+            model, placement = prepared.setup.model, OneDevice(torch.device("cpu"))
             placement.device = device
             ft_models.allocate(model, device)
-            optimizer = job.optimizer.build(model.named_parameters())
-            return Loop(model, optimizer, job.assembly.objective, placement, config, job.mechanics)
+            optimizer = prepared.optimizer.build(model.named_parameters())
+            return Stepper(model, optimizer, prepared.objective, placement, config, prepared.mechanics)
 
         with FakeTensorMode(allow_non_fake_inputs=True), Waits() as waits:
-            loop = loop_of(first, CUDA)
-            assert all(loop.measure(batch).is_cuda for batch in loop.cut(rows, 90))
+            stepper = stepper_of(first, CUDA)
+            assert all(stepper.measure(batch).is_cuda for batch in stepper.cut(rows, 90))
         assert waits.launches > 200
         # Here every tensor that is computed from a weight is fake, and raises an error when it is read.
         with ft_memory.trace_memory(accelerator=True):
-            loop = loop_of(second, torch.device("cpu"))
-            assert isinstance(loop.update(loop.cut(rows, 90), 1, 1), FakeTensor)
+            stepper = stepper_of(second, torch.device("cpu"))
+            assert isinstance(stepper.update(stepper.cut(rows, 90), 1, 1), FakeTensor)
 
     return step
 
@@ -86,8 +86,10 @@ def test_a_step_never_waits(trace, recipe, keys):
 
 @pytest.mark.parametrize("wait", [lambda sums: sums.item(), lambda sums: torch.ones(1).to(sums.device)])
 def test_the_trace_sees_a_read_and_a_blocking_copy(trace, monkeypatch, wait):
-    real = Loop.measure
-    monkeypatch.setattr(Loop, "measure", lambda loop, batch: (sums := real(loop, batch)) + 0 * wait(sums))
+    real = Stepper.measure
+    monkeypatch.setattr(
+        Stepper, "measure", lambda stepper, batch: (sums := real(stepper, batch)) + 0 * wait(sums)
+    )
     with pytest.raises(AssertionError, match="waits for"):
         trace("lora-single")
 

@@ -13,7 +13,7 @@ import ft_models
 import ft_peft
 import ft_recipes
 from ft_models.graphs.capture import Passes, Recording
-from ft_recipes.loop import Loop
+from ft_recipes.training.stepper import Stepper
 
 pytestmark = pytest.mark.gpu
 CUDA = "device=cuda"
@@ -65,7 +65,7 @@ def run(train, tiny_model, tmp_path_factory):
 @pytest.fixture
 def without_waiting(monkeypatch):
     """From the second step on, torch raises an error wherever the host waits for the GPU."""
-    real = Loop.update
+    real = Stepper.update
 
     def update(loop, batches, count, step):
         torch.cuda.set_sync_debug_mode("error" if step > 1 else "default")
@@ -74,7 +74,7 @@ def without_waiting(monkeypatch):
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(Loop, "update", update)
+    monkeypatch.setattr(Stepper, "update", update)
 
 
 def assert_close_in_bf16(run, expected, loss=0.02, norm=0.06):
@@ -95,8 +95,8 @@ def test_bf16_follows_the_cpu(run, without_waiting, recipe, maths, mechanics):
 
 
 def test_the_check_for_waiting_can_fail(run, without_waiting, monkeypatch):
-    real = Loop.measure
-    monkeypatch.setattr(Loop, "measure", lambda loop, batch: (sums := real(loop, batch)) + 0 * sums.item())
+    real = Stepper.measure
+    monkeypatch.setattr(Stepper, "measure", lambda loop, batch: (sums := real(loop, batch)) + 0 * sums.item())
     with pytest.raises(RuntimeError, match="synchronizing"):
         run("lora-single", CUDA)
 

@@ -5,8 +5,8 @@ import logging
 import pytest
 
 import ft_recipes
-from ft_recipes.loop import Loop
-from ft_recipes.warning_log import WarningLog
+from ft_recipes.config.warning_log import WarningLog
+from ft_recipes.training.stepper import Stepper
 
 HELD_OUT = ["val_fraction=0.2", "report_samples=0", "batch_size=1", "max_steps=3", "run_val_every_n_steps=1"]
 
@@ -17,7 +17,7 @@ def with_losses(train, monkeypatch):
 
     def run(losses, *keys):
         coming = iter(losses)
-        monkeypatch.setattr(Loop, "validate", lambda *_: (next(coming), {}))
+        monkeypatch.setattr(Stepper, "validate", lambda *_: (next(coming), {}))
         return train(*HELD_OUT, *keys)
 
     return run
@@ -69,7 +69,7 @@ def test_keeping_a_warning_does_not_hide_it_from_a_program_without_logging(monke
     monkeypatch.setattr(package, "propagate", False)
     outer, inner = WarningLog(), WarningLog()
     with outer.listening(), inner.listening():
-        logging.getLogger("ft_recipes.run").warning("Mind %s.", "this")
+        logging.getLogger("ft_recipes.runs.run").warning("Mind %s.", "this")
     assert capsys.readouterr().err == "Mind this.\n"
     assert outer.messages == inner.messages == ["Mind this."]
     assert package.handlers == []

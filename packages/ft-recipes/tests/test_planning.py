@@ -13,10 +13,10 @@ import ft_distributed
 import ft_models
 import ft_recipes
 from ft_memory import compiling
-from ft_recipes import objective
+from ft_recipes.build import objective
 from ft_recipes.planning import auto, search
 from ft_recipes.planning.answer import answer
-from ft_recipes.planning.plan import ask
+from ft_recipes.planning.plan import request_for
 from ft_recipes.planning.prediction import Predictor
 from ft_recipes.sizes import parse_size
 
@@ -155,9 +155,9 @@ def test_streaming_and_offloading_share_the_hosts_memory(shared_data):
     model = f"model={shared_data / 'model-configs/Llama-3.1-8B'}"
     settings = [model, "device=cuda", "max_seq_len=16384", "batch_size=1", "memory_budget=1GiB"]
     config = ft_recipes.load_config("lora-single", None, [*settings, CHECKPOINT], needs_data=False)
-    question = ask("lora-single", config, 1, 1, None)
+    request = request_for("lora-single", config, 1, 1, None)
     # The blocks take 13 GiB and their activations 6.
-    roomy, tight = (search.leanest(dataclasses.replace(question, host_free=size * GIB)) for size in (24, 16))
+    roomy, tight = (search.leanest(dataclasses.replace(request, host_free=size * GIB)) for size in (24, 16))
 
     assert roomy.mechanics.stream_weights and roomy.mechanics.offloading
     assert tight.mechanics.stream_weights and not tight.mechanics.offloading
@@ -195,10 +195,10 @@ def test_auto_takes_cuda_graphs_where_they_apply_and_repay(deep, keys, chosen):
         "lora-single", None, [*deep, "epochs=20", "dtype=bf16", "cuda_graphs=auto", *keys]
     )
     on_gpu = config.model_copy(update={"device": "cuda", "memory_budget": "8GiB"})
-    question = ask("lora-single", on_gpu, 1, 1, None)
+    request = request_for("lora-single", on_gpu, 1, 1, None)
 
-    assert auto.Costs(question).sped_up(question.mechanics, lambda _: True).cuda_graphs == chosen
-    assert not auto.Costs(question).sped_up(question.mechanics, lambda _: False).cuda_graphs
+    assert auto.Costs(request).sped_up(request.mechanics, lambda _: True).cuda_graphs == chosen
+    assert not auto.Costs(request).sped_up(request.mechanics, lambda _: False).cuda_graphs
 
 
 @pytest.mark.slow
@@ -320,14 +320,14 @@ def test_a_run_under_a_budget_says_what_it_chose_and_trains_the_same(
     deep = [*deep, f"dataset.path={write_rows(tmp_path / 'rows.jsonl', [200] * 8)}", "batch_size=4"]
     monkeypatch.setattr(auto, "resident_bytes", lambda: GIB)
     config = ft_recipes.load_config("lora-single", None, deep)
-    question = dataclasses.replace(ask("lora-single", config, 1, 1, None), resident=GIB)
-    plain = Predictor(question).predict(question.mechanics)
+    request = dataclasses.replace(request_for("lora-single", config, 1, 1, None), resident=GIB)
+    plain = Predictor(request).predict(request.mechanics)
     budget = round((sum(plain.values()) - plain["activations"] / 2) / (1 - search.MARGIN))
     with caplog.at_level(logging.INFO, "ft_recipes"):
         tight = train(*deep, f"memory_budget={budget}")
 
-    chosen = answer(dataclasses.replace(question, budget=budget)).mechanics
-    assert tight.summary["settings"] == chosen.settings() != question.mechanics.settings()
+    chosen = answer(dataclasses.replace(request, budget=budget)).mechanics
+    assert tight.summary["settings"] == chosen.settings() != request.mechanics.settings()
     assert "Chose " in caplog.text
     tight.assert_same_training(train(*deep))
 
@@ -336,7 +336,7 @@ def test_a_run_that_plainly_fits_is_not_traced_and_one_that_cannot_writes_nothin
     train, monkeypatch, tmp_path
 ):
     asked = []
-    monkeypatch.setattr(auto, "answer_apart", lambda question: asked.append(question) or answer(question))
+    monkeypatch.setattr(auto, "answer_apart", lambda request: asked.append(request) or answer(request))
     train()
     assert not asked
     with pytest.raises(ft_recipes.DoesNotFit, match="memory_budget=50MiB"):

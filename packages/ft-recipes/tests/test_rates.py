@@ -6,7 +6,7 @@ import json
 import pytest
 
 import ft_recipes
-from ft_recipes.results.records import read_settings
+from ft_recipes.storage.records import read_settings
 
 
 def rate(recipe, *overrides, config=None):

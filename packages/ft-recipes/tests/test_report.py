@@ -6,8 +6,8 @@ from html.parser import HTMLParser
 import pytest
 
 import ft_models
-from ft_recipes.results import chart, report, samples
-from ft_recipes.results.html import Axis
+from ft_recipes.reporting import chart, report, samples
+from ft_recipes.reporting.html import Axis
 
 HOSTILE = "<script>document.title='ran'</script><img src=x onerror=\"document.title='ran'\"></pre>&amp;"
 
@@ -67,7 +67,7 @@ def test_the_report_holds_the_run_and_its_text_stays_text(train, held_out):
 
 
 def test_samples_are_the_bases_and_the_results_answers(train, held_out, tiny_model):
-    from ft_recipes.results.conversation import Sampling, Speaker
+    from ft_recipes.inference.conversation import Sampling, Speaker
     from ft_recipes.results.result import find_result
 
     run = train(held_out, "optimizer.lr=0.05")

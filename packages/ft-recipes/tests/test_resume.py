@@ -11,8 +11,9 @@ import torch
 from safetensors.torch import load_file
 
 import ft_memory
-from ft_recipes import InputError, RunError, placement
-from ft_recipes.objective import Objective
+from ft_recipes import InputError, RunError
+from ft_recipes.build.objective import Objective
+from ft_recipes.machine import placement
 from ft_recipes.storage import checkpoint
 
 RESUME = "resume_from_checkpoint=true"

@@ -10,9 +10,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import ft_recipes
-from ft_recipes import InputError, placement
+from ft_recipes import InputError
 from ft_recipes.credentials import masked
-from ft_recipes.storage import identity, saver
+from ft_recipes.machine import placement
+from ft_recipes.runs import saver
+from ft_recipes.storage import identity
 
 RESUME = "resume_from_checkpoint=true"
 SEVEN_STEPS = ["batch_size=1", "lora.dropout=0.2"]

@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 import ft_recipes
-from ft_recipes.batches import count_targets, micro_batches
 from ft_recipes.data import Example
-from ft_recipes.schedule import Schedule
+from ft_recipes.data.batches import count_targets, micro_batches
+from ft_recipes.data.schedule import Schedule
 
 RECIPES = pytest.mark.parametrize("recipe", ["lora-single", "full-single"])
 

@@ -13,8 +13,8 @@ import torch
 
 import ft_models
 import ft_peft
-from ft_recipes.dtypes import DTYPES
-from ft_recipes.results.conversation import Sampling, Speaker
+from ft_recipes.build.dtypes import DTYPES
+from ft_recipes.inference.conversation import Sampling, Speaker
 from ft_recipes.results.result import find_result
 from tools.benchmark.harness.machine import describe_hardware, versions
 from tools.benchmark.harness.options import MODEL, benchmark_parser, save_json

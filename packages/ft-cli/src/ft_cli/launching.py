@@ -11,8 +11,7 @@ import click
 
 from ft_cli.options import Command
 from ft_cli.terminal import silence
-from ft_recipes import InputError, RunError
-from ft_recipes.recipes import refuse_processes
+from ft_recipes import InputError, RunError, find_recipe
 
 if TYPE_CHECKING:
     from ft_recipes import Config
@@ -46,7 +45,7 @@ def refuse_options(recipe: str, options: dict[str, str]) -> None:
     harmless = {"nproc_per_node": "1", "nnodes": "1", "node_rank": "0", "standalone": ""}
     for name, value in options.items():
         if harmless.get(name) != value:
-            raise refuse_processes(recipe, f"so --{name} {value} cannot take effect")
+            raise find_recipe(recipe).refusal_of_processes(f"so --{name} {value} cannot take effect")
 
 
 def run_distributed(

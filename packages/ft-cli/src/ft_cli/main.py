@@ -21,8 +21,7 @@ from ft_cli import (
 from ft_cli.collection import without_collection
 from ft_cli.options import as_json, takes_config
 from ft_cli.terminal import err, out, plain, show_logs, write_utf8
-from ft_recipes import InputError, RunError
-from ft_recipes.credentials import masked_text
+from ft_recipes import InputError, RunError, masked_text
 
 
 def exit_status(error: BaseException) -> int | None:
@@ -129,7 +128,7 @@ def ls() -> None:
 @click.argument("file", type=click.Path(path_type=Path))
 def cp(name: str, file: Path) -> None:
     """Copy the named config NAME to a new FILE. A torchtune name or file is translated."""
-    from ft_recipes.torchtune.copying import ft_form
+    from ft_recipes.recipes import ft_form
 
     named = ft_recipes.named_configs()
     text = named[name].read_text(encoding="utf-8") if name in named else ft_form(name)

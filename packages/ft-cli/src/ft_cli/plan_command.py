@@ -10,7 +10,7 @@ import ft_recipes
 from ft_cli.collection import without_collection
 from ft_cli.options import as_json, takes_config
 from ft_cli.terminal import out
-from ft_recipes.sizes import gib
+from ft_recipes import gib
 
 if TYPE_CHECKING:
     from ft_recipes import Plan

@@ -157,7 +157,7 @@ def candidate(folder: Path, **torchrun: str | None) -> None:
 
 
 def _follow(sweep: "Sweep", folder: str | None, **options: bool) -> None:
-    from ft_recipes.profiling.tables import outcome
+    from ft_recipes.profiling import outcome
 
     total = len(sweep.names)
     err.print(f"Measuring {total} candidates, each in a fresh process.")
@@ -169,7 +169,7 @@ def _follow(sweep: "Sweep", folder: str | None, **options: bool) -> None:
 
 
 def _show(result: "Profile") -> None:
-    from ft_recipes.profiling.tables import footnotes, summary, tables
+    from ft_recipes.profiling import footnotes, summary, tables
 
     def wrapped(text: str, indent: str = "") -> str:
         return textwrap.fill(

@@ -13,7 +13,7 @@ from rich.text import Text
 from ft_cli.terminal import err, out, plain
 
 if TYPE_CHECKING:
-    from ft_recipes.results.conversation import Reply
+    from ft_recipes.inference import Reply
 
 
 def show_replies(replies: Mapping[str, "Reply"], *, titled: bool = False) -> None:

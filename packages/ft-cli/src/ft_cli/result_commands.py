@@ -11,11 +11,10 @@ import click
 
 from ft_cli import options
 from ft_cli.terminal import err, out, plain
-from ft_recipes import InputError
-from ft_recipes.paths import user_path
+from ft_recipes import InputError, user_path
 
 if TYPE_CHECKING:
-    from ft_recipes.results.result import Result
+    from ft_recipes.results import Result
 
 base_option = click.option(
     "--base", metavar="MODEL", help="The base model, if it is not where the run found it."
@@ -24,7 +23,7 @@ DTYPES = click.Choice(["auto", "bf16", "fp16", "fp32"])
 
 
 def find(target: str, base: str | None, *, compared: bool = False) -> "Result":
-    from ft_recipes.results.result import find_result
+    from ft_recipes.results import find_result
 
     result = find_result(target, base)
     if base and not (compared or result.adapter or result.step):
@@ -45,12 +44,12 @@ def evaluate(target: str, overrides: tuple[str, ...], base: str | None, as_json:
     ft eval runs/a exact_match=true limit=100   and generated answers
     ft eval runs/a tasks=hellaswag,arc_easy     lm-eval's tasks
     """
-    from ft_recipes.results import evaluation
+    from ft_recipes import inference
 
-    config = evaluation.load_eval_config(overrides)
+    config = inference.load_eval_config(overrides)
     # lm-eval and the tasks that it runs print to stdout.
     with contextlib.redirect_stdout(sys.stderr), _counting() as progress:
-        figures = evaluation.evaluate(find(target, base), config, progress)
+        figures = inference.evaluate(find(target, base), config, progress)
     if as_json:
         click.echo(json.dumps(figures))
         return
@@ -107,7 +106,7 @@ def export(
         raise InputError("--quantize is for --format gguf. For hf, --dtype chooses bf16, fp16 or fp32.")
     if kind == "gguf" and dtype != "auto":
         raise InputError("--dtype is for --format hf. For gguf, --quantize chooses f16, q8_0 or q4_0.")
-    from ft_recipes.results.export import export_gguf, export_hf
+    from ft_recipes.export import export_gguf, export_hf
 
     result, place = find(target, base), user_path(output)
     if kind == "hf":
@@ -122,8 +121,7 @@ def export(
 @click.argument("run")
 def report(run: str) -> None:
     """Write RUN's report.html from its records so far. A run does this itself when it ends."""
-    from ft_recipes.results.records import is_run
-    from ft_recipes.results.report import save_report
+    from ft_recipes.reporting import is_run, save_report
 
     folder = user_path(run)
     if not is_run(folder):

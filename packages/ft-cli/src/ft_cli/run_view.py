@@ -75,7 +75,7 @@ def _speed(tokens_per_s: float, peak_bytes: int, separator: str) -> str:
 
 
 def show_close(summary: dict[str, Any]) -> None:
-    from ft_recipes.results.report import held_out_samples
+    from ft_recipes.reporting import held_out_samples
 
     speed = _speed(summary["tokens_per_s"], summary["peak_memory_bytes"], ", ")
     early = ", then stopped early" if summary["stopped_early"] else ""

@@ -13,14 +13,12 @@ from ft_cli import options
 from ft_cli.reply_view import show_replies
 from ft_cli.result_commands import DTYPES, base_option, find
 from ft_cli.terminal import err, out, plain
-from ft_recipes import InputError
+from ft_recipes import InputError, user_path
 from ft_recipes.config import yaml_text
-from ft_recipes.paths import user_path
 
 if TYPE_CHECKING:
-    from ft_recipes.results.conversation import Reply, Sampling, Speaker
-    from ft_recipes.results.dialogue import Dialogue
-    from ft_recipes.results.result import Result
+    from ft_recipes.inference import Dialogue, Reply, Sampling, Speaker
+    from ft_recipes.results import Result
 
 _SPEAKING = [
     click.argument("target", metavar="RUN_OR_MODEL"),
@@ -78,8 +76,7 @@ def _prepare(
     if not math.isfinite((temperature or 0) + (drawing["top_p"] or 0)):
         raise InputError("--temperature and --top-p must be finite numbers.")
     kwargs = _template_kwargs(chat_template_kwargs)
-    from ft_recipes.results.conversation import Sampling, Speaker
-    from ft_recipes.results.dialogue import read_tools_file
+    from ft_recipes.inference import Sampling, Speaker, read_tools_file
 
     definitions = [] if tools is None else read_tools_file(user_path(tools))
     result = find(target, base, compared=compare).prompted_with(kwargs)
@@ -132,7 +129,7 @@ def generate(
             "--raw leaves no place for --system, --tools, --chat-template-kwargs or --image. Keep one of them."
         )
     speakers, sampling = _prepare(**settings)
-    from ft_recipes.results.dialogue import Dialogue
+    from ft_recipes.inference import Dialogue
 
     if prompt == "-":
         prompt = (
@@ -181,7 +178,7 @@ def chat(system: str | None, **settings: Any) -> None:
     /tool RESULT answers a tool call, /reset forgets the conversation, and /exit or Ctrl-D ends it.
     """
     speakers, sampling = _prepare(**settings)
-    from ft_recipes.results.dialogue import Dialogue
+    from ft_recipes.inference import Dialogue
 
     opening = Dialogue.opening(_system(system, speakers["tuned"].result))
     if not speakers["tuned"].result.chats:

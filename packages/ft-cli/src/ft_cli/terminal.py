@@ -7,7 +7,7 @@ import sys
 
 from rich.console import Console
 
-from ft_recipes.credentials import masked_text
+from ft_recipes import masked_text
 
 
 class _Commentary(Console):

@@ -1,21 +1,31 @@
-"""Fine-tuning recipes: config, data, the training loop and a run's folder."""
+"""Fine-tuning recipes: a `Trainer` for your own loop, and whole runs from a config."""
 
-from typing import TYPE_CHECKING
+import importlib
+from typing import TYPE_CHECKING, Any
 
+from ft_recipes.config import Recipe
+from ft_recipes.config.files import named_configs
+from ft_recipes.credentials import masked_text
 from ft_recipes.errors import DoesNotFit, InputError, RunError
-from ft_recipes.lazy import imported_on_use
-from ft_recipes.recipes import RECIPES, Recipe, find_recipe, named_configs, recipe_names
+from ft_recipes.methods import RECIPES
+from ft_recipes.paths import user_path
+from ft_recipes.recipes import find_recipe, load_config, recipe_names
+from ft_recipes.sizes import gib
 
 if TYPE_CHECKING:
-    from ft_recipes.batches import MicroBatch
-    from ft_recipes.checking import check_config, preview_data
-    from ft_recipes.config import Config, load_config
-    from ft_recipes.loop import StepRecord
-    from ft_recipes.objective import Objective
-    from ft_recipes.overview import Overview
+    from ft_recipes.build.objective import Objective
+    from ft_recipes.build.setup import Setup
+    from ft_recipes.config import Config
+    from ft_recipes.data.batches import MicroBatch
+    from ft_recipes.inference.sampling import Sample
     from ft_recipes.planning.plan import Plan, plan
-    from ft_recipes.run import Run
-    from ft_recipes.setup import Setup
+    from ft_recipes.runs.checking import check_config, preview_data
+    from ft_recipes.runs.overview import Overview
+    from ft_recipes.runs.run import Run
+    from ft_recipes.runs.trainer import Trainer
+    from ft_recipes.training.record import StepRecord
+else:
+    from ft_recipes.methods import FullConfig as Config
 
 __all__ = [
     "RECIPES",
@@ -29,30 +39,40 @@ __all__ = [
     "Recipe",
     "Run",
     "RunError",
+    "Sample",
     "Setup",
     "StepRecord",
+    "Trainer",
     "check_config",
     "find_recipe",
+    "gib",
     "load_config",
+    "masked_text",
     "named_configs",
     "plan",
     "preview_data",
     "recipe_names",
+    "user_path",
 ]
 
 # Imported on first use, so that listing recipes does not wait for torch.
 _MODULES = {
-    "Config": "config",
-    "load_config": "config",
-    "check_config": "checking",
-    "preview_data": "checking",
-    "Overview": "overview",
-    "MicroBatch": "batches",
-    "Objective": "objective",
+    "MicroBatch": "data.batches",
+    "Objective": "build.objective",
+    "Overview": "runs.overview",
     "Plan": "planning.plan",
+    "Run": "runs.run",
+    "Sample": "inference.sampling",
+    "Setup": "build.setup",
+    "StepRecord": "training.record",
+    "Trainer": "runs.trainer",
+    "check_config": "runs.checking",
     "plan": "planning.plan",
-    "Run": "run",
-    "Setup": "setup",
-    "StepRecord": "loop",
+    "preview_data": "runs.checking",
 }
-__getattr__ = imported_on_use(__name__, _MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from ft_recipes import InputError, Run
+from ft_recipes.build.inputs import read_inputs
 from ft_recipes.data import Example
+from ft_recipes.data.schedule import Schedule
 from ft_recipes.errors import DoesNotFit
-from ft_recipes.inputs import read_inputs
-from ft_recipes.loop import Loop
 from ft_recipes.profiling import Sweep, candidates, profile, read_profile, worker
 from ft_recipes.profiling.rows import FixedLength, LongestEarly
-from ft_recipes.schedule import Schedule
+from ft_recipes.training.stepper import Stepper
 
 BRIEF = {"steps": 2, "warmup_steps": 1, "repeats": 0}
 
@@ -35,13 +35,13 @@ def test_a_candidate_takes_the_steps_of_a_real_run(config, train, in_process, tm
 
 
 def test_a_step_that_compiles_is_not_steady_and_is_made_up_for(config, in_process, tmp_path, monkeypatch):
-    compiled, update = [0.0], Loop.update
+    compiled, update = [0.0], Stepper.update
 
     def compiling_in_step_three(self, *arguments):
         compiled.append(compiled[-1] + 1e-4 * (len(compiled) == 3))
         return update(self, *arguments)
 
-    monkeypatch.setattr(Loop, "update", compiling_in_step_three)
+    monkeypatch.setattr(Stepper, "update", compiling_in_step_three)
     monkeypatch.setattr(worker, "_seconds_compiling", lambda: compiled[-1])
     (row,) = profile("lora-single", config(), tmp_path, only=["given"], **BRIEF).rows
     assert [step.steady for step in row.steps] == [False, True, False, True]
@@ -153,7 +153,7 @@ def test_presets_and_the_allocator_on_a_gpu(config, monkeypatch):
 
 
 def test_own_candidates_and_their_failures_are_rows(config, in_process, tmp_path, monkeypatch):
-    update, build = Loop.update, Run.__init__
+    update, build = Stepper.update, Run.__init__
 
     def failing(self, *arguments):
         if self.config.seed == 1:
@@ -167,7 +167,7 @@ def test_own_candidates_and_their_failures_are_rows(config, in_process, tmp_path
             raise DoesNotFit("It needs 9 GiB.")
         build(self, recipe, config, **options)
 
-    monkeypatch.setattr(Loop, "update", failing)
+    monkeypatch.setattr(Stepper, "update", failing)
     monkeypatch.setattr(Run, "__init__", refusing)
     own = {
         "large": ["seed=1"],

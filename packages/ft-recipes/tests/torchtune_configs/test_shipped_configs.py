@@ -10,8 +10,8 @@ import pytest
 import yaml
 
 from ft_recipes import InputError, check_config, load_config
-from ft_recipes.torchtune.named import config_names
-from ft_recipes.torchtune.recipe_names import TWINS
+from ft_recipes.compat.named import config_names
+from ft_recipes.compat.recipe_names import TWINS
 
 pytestmark = pytest.mark.xdist_group("torchtune")
 

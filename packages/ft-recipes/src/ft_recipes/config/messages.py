@@ -7,8 +7,6 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from ft_recipes.config.schema import Config
-
 _EXAMPLES = {"model": "model=HuggingFaceTB/SmolLM2-135M-Instruct", "dataset": "dataset.path=train.jsonl"}
 # What other trainers call these keys, where the spelling gives no clue.
 _SYNONYMS = {
@@ -24,7 +22,7 @@ _SYNONYMS = {
 _UNION_MEMBER = re.compile(r"DatasetConfig|bool|int|str|\[key\]|.*[\[(].*|constrained-.*")
 
 
-def explain(error: ValidationError, section: type[BaseModel] = Config) -> str:
+def explain(error: ValidationError, section: type[BaseModel]) -> str:
     found: dict[str, list[Any]] = {}
     for problem in error.errors():
         place = problem["loc"]
@@ -58,7 +56,7 @@ def _line(key: str, problems: list[Any], section: type[BaseModel]) -> str:
     return f"{key}={given!r}: {reason[0].lower()}{reason[1:]}."
 
 
-def unknown_key(key: str, top: type[BaseModel] = Config) -> str:
+def unknown_key(key: str, top: type[BaseModel]) -> str:
     keys = list(_keys(top))
     if key in keys:
         section, _, inner = key.partition(".")

@@ -1,17 +1,9 @@
 """Combinations of keys that cannot take effect, whatever the machine."""
 
+from ft_recipes.config.recipe import Recipe
 from ft_recipes.config.schema import Config
 from ft_recipes.credentials import is_masked
 from ft_recipes.errors import InputError
-from ft_recipes.recipes import Recipe
-
-_KEYS_OF_ONE_RECIPE = {
-    "teacher": "Use distill-{}",
-    "distill": "Use distill-{}",
-    "qat": "Use qat-{}",
-    "dpo": "Use dpo-{}",
-    "options": "Use the added recipe that reads it",
-}
 
 
 def check_rules(recipe: Recipe, config: Config) -> None:
@@ -20,14 +12,17 @@ def check_rules(recipe: Recipe, config: Config) -> None:
     in_backward = config.optimizer_in_bwd is True
     no_checkpointing = config.enable_activation_checkpointing is False
     host_optimizer = config.optimizer.name == "cpu_offload_adamw"
+    owners = {key: f"{key}-{where}" for key in config.method_sections}
+    owners |= {"teacher": f"distill-{where}", "options": "the added recipe that reads it"}
     rules = [
         *(
             (
                 getattr(config, key) is not None and key not in recipe.keys,
-                f"{recipe.name} would ignore {key}. {advice.format(where)}, or set {key}=null.",
+                f"{recipe.name} would ignore {key}. Use {owner}, or set {key}=null.",
             )
-            for key, advice in _KEYS_OF_ONE_RECIPE.items()
+            for key, owner in owners.items()
         ),
+        *config.method.rules(config),
         (
             bool(config.added_tokens) and config.teacher is not None,
             "added_tokens would give the student tokens that the teacher lacks. Remove it.",
@@ -77,10 +72,8 @@ def check_rules(recipe: Recipe, config: Config) -> None:
             "tiles. Remove one of them.",
         ),
         (
-            config.float8
-            and bool((config.lora and config.lora.quantize_base) or {"qat", "dpo"} & set(recipe.keys)),
-            "float8 does not combine with lora.quantize_base or QAT, which round the weights their own way, or with "
-            "DPO, whose reference would be rounded otherwise than the model. Remove it.",
+            config.float8 and bool(config.lora and config.lora.quantize_base),
+            "float8 does not combine with lora.quantize_base, which rounds the weights its own way. Remove it.",
         ),
         (
             config.offload_with_stream != "auto" and config.enable_activation_offloading is not True,

@@ -1,15 +1,17 @@
 """Every key of the config, with its default."""
 
 import os
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PrivateAttr, field_validator
 
-from ft_recipes.data import DatasetConfig
-from ft_recipes.data.config import ValSplit
-from ft_recipes.section import Section
+from ft_recipes.config.dataset import DatasetConfig, ValSplit
+from ft_recipes.config.section import Section
+from ft_recipes.config.warning_log import WarningLog
 from ft_recipes.sizes import parse_size
-from ft_recipes.warning_log import WarningLog
+
+# In place of a dataset's path where there is no data, as in a plan or a `Trainer`.
+NO_DATA = "(none)"
 
 
 def _not_a_bool(value: Any) -> Any:
@@ -98,32 +100,40 @@ class VisionConfig(Section):
     image_size: Count | None = None
 
 
-class DistillConfig(Section):
-    divergence: Literal["forward", "reverse"] = "forward"
-    temperature: Positive = 1.0
-    # The divergence's share of the loss. Cross-entropy has the rest.
-    ratio: Annotated[Positive, Field(le=1)] = 0.5
-    quantize_teacher: Literal["nf4"] | None = None
-
-
-class QatConfig(Section):
-    scheme: Literal["int8_int4", "int4_weight"] = "int8_int4"
-    group_size: Annotated[Count, Field(multiple_of=2)] = 32
-    start_step: Count = 1
-
-
-class DpoConfig(Section):
-    beta: Positive = 0.1
-    loss: Literal["sigmoid", "ipo"] = "sigmoid"
-    label_smoothing: Annotated[NonNegative, Field(lt=0.5)] = 0.0
-
-
 class ProfilerConfig(Section):
     start_step: Count = 2
     steps: Count = 1
 
 
+class MethodSection(Section):
+    """A method's own keys. It overrides what the rest of ft must know about the method."""
+
+    pairs: ClassVar[bool] = False
+    """Whether each row is a chosen and a rejected answer."""
+    rounds_weights: ClassVar[bool] = False
+    """Whether the layers round their weights while they train, and the run ends with a quantised model."""
+
+    @property
+    def uses_nf4(self) -> bool:
+        """Whether it holds a model of its own in NF4."""
+        return False
+
+    def rules(self, config: "Config") -> list[tuple[bool, str]]:
+        """For each of its rules, whether `config` breaks it, and the message if so."""
+        return []
+
+    def leaner(self) -> dict[str, Any]:
+        """Its keys with values that would save memory, to suggest when a run does not fit."""
+        return {}
+
+    def at_full_cost(self) -> Self:
+        """The settings under which the first steps cost as much as any, for a profile."""
+        return self
+
+
 class Config(Section):
+    """The keys that every recipe has. `ft_recipes.Config` adds a section for each method."""
+
     format_version: Literal[2] = 2
     model: Place
     dataset: Datasets
@@ -137,9 +147,6 @@ class Config(Section):
     lora: LoraConfig | None = None
     vision: VisionConfig | None = None
     teacher: Place | None = None
-    distill: DistillConfig | None = None
-    qat: QatConfig | None = None
-    dpo: DpoConfig | None = None
     # For the recipes of other packages.
     options: dict[str, Any] | None = None
     optimizer: OptimizerConfig = OptimizerConfig()
@@ -189,6 +196,20 @@ class Config(Section):
     def warnings(self) -> list[str]:
         """Those that reading the config gave."""
         return self._reading.messages
+
+    @property
+    def method_sections(self) -> dict[str, MethodSection]:
+        """Those that are set, by their keys."""
+        return {key: value for key, value in self if isinstance(value, MethodSection)}
+
+    @property
+    def method(self) -> MethodSection:
+        """The section of the run's method. Plain fine-tuning has an empty one."""
+        return next(iter(self.method_sections.values()), MethodSection())
+
+    @property
+    def has_data(self) -> bool:
+        return self.train_sets[0].path != NO_DATA
 
     @property
     def budget_bytes(self) -> int | None:

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from xxhash import xxh3_128
 
+from ft_recipes.config.dataset import DatasetConfig
 from ft_recipes.data import cache_folder
-from ft_recipes.data.config import DatasetConfig
 from ft_recipes.data.encoding import Encoding
 from ft_recipes.data.image_files import are_unchanged
 from ft_recipes.data.sources import Source

@@ -21,6 +21,8 @@ class Example(NamedTuple):
     labels: NDArray[np.int64]
     images: tuple[Path, ...] = ()
     """The files whose tokens are in `ids`, in order. A target follows each."""
+    slopes: NDArray[np.float32] | None = None
+    """Under a user's loss, its derivative by each token's log-probability."""
 
 
 class Part(NamedTuple):

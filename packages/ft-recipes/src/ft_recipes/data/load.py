@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ft_models.text import Tokenizer
-from ft_recipes.data.config import DatasetConfig, ValSplit
+from ft_recipes.config.dataset import DatasetConfig, ValSplit
 from ft_recipes.data.dataset import Dataset, Part
 from ft_recipes.data.duplicates import validation_overlap
 from ft_recipes.data.encoding import Encoding

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ft_models.text import ChatError, Rendered
+from ft_recipes.config.dataset import DatasetConfig
 from ft_recipes.data import prompts
 from ft_recipes.data.columns import Layout
-from ft_recipes.data.config import DatasetConfig
 from ft_recipes.data.encoding import Encoding
 from ft_recipes.data.formats import Continuation, Conversation, read_row
 from ft_recipes.data.image_files import ImageFile, ImageReader

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from ft_recipes.config.dataset import DatasetConfig
 from ft_recipes.data.columns import Layout, plain_name
-from ft_recipes.data.config import DatasetConfig
 from ft_recipes.data.flags import Flag, flag_named, truth
 from ft_recipes.data.messages import is_empty
 from ft_recipes.data.records import BadRow, MarkedBad, Note, printable, quoted

@@ -13,7 +13,7 @@ from typing import Protocol
 
 from xxhash import xxh3_128
 
-from ft_recipes.data.config import DatasetConfig
+from ft_recipes.config.dataset import DatasetConfig
 from ft_recipes.data.file_splits import by_split, split_named
 from ft_recipes.data.hub import HubDataset
 from ft_recipes.data.own_files import without_own_files

@@ -22,6 +22,11 @@ class KwargsCount:
                     self._counts[setting] += 1
         self._rows += 1
 
+    def merge(self, other: Mapping[str, Any]) -> None:
+        """`other` is another count's `as_json`."""
+        self._rows += other["rows"]
+        self._counts.update(other["counts"])
+
     def as_json(self) -> dict[str, Any]:
         return {"rows": self._rows, "counts": self._counts}
 
@@ -38,9 +43,9 @@ def template_defaults(
         rows += each["rows"] * repeats
         for setting, count in each["counts"].items():
             total[setting] += count * repeats
-    settings = ((*json.loads(setting), count) for setting, count in total.items())
+    settings = ((json.loads(setting), count) for setting, count in total.items())
     return {
         name: value
-        for name, value, count in settings
+        for (name, value), count in settings
         if count == rows or (name == switch and 2 * count > rows)
     }

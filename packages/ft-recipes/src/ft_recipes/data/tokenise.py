@@ -2,18 +2,18 @@
 
 import logging
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
+from ft_recipes.config.dataset import DatasetConfig
 from ft_recipes.data.cache import cache_key, cached_store
 from ft_recipes.data.columns import Layout, find_layout, holds_images, holds_reasoning, plain_name
-from ft_recipes.data.config import DatasetConfig
 from ft_recipes.data.encoding import Encoding
 from ft_recipes.data.image_files import ImageReader
 from ft_recipes.data.records import BadRow, MarkedBad, Record, listed, printable, quoted
 from ft_recipes.data.rendering import Document, Renderer
 from ft_recipes.data.row_flags import RowFlags
 from ft_recipes.data.sources import Source, find_sources
-from ft_recipes.data.store import Kind, Store, StoreWriter
+from ft_recipes.data.store import Kind, Store, StoreWriter, Tokenised
 from ft_recipes.data.template_defaults import KwargsCount
 from ft_recipes.errors import InputError
 
@@ -52,7 +52,7 @@ def tokenised(
 
     def fill(writer: StoreWriter) -> None:
         images = ImageReader([source.folder for source in sources], writer.folder)
-        _Job(config, encoding, images, writer, advance).run(sources)
+        RowTokeniser(config, encoding, images, writer, advance).run(sources)
 
     store = cached_store(cache_key(sources, config, encoding), sources, fill)
     for note, (count, source, place) in store.report["notes"].items():
@@ -67,13 +67,23 @@ def tokenised(
     return store
 
 
-class _Job:
+class Writer(Protocol):
+    document_count: int
+
+    def add(self, batch: list[Tokenised]) -> None: ...
+
+    def finish(self, report: dict[str, Any]) -> None: ...
+
+
+class RowTokeniser:
+    """Reads rows, tokenises them in batches, and gives the writer a report on them at the end."""
+
     def __init__(
         self,
         config: DatasetConfig,
         encoding: Encoding,
         images: ImageReader,
-        writer: StoreWriter,
+        writer: Writer,
         advance: Callable[[int], None],
     ) -> None:
         self._config, self._encoding, self._writer, self._advance = config, encoding, writer, advance

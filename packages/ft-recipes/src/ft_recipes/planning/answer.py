@@ -1,4 +1,4 @@
-"""Answering a question in this process, or in another so that this one stays as small as it was."""
+"""Answering a request in this process, or in another so that this one stays as small as it was."""
 
 import contextlib
 import logging
@@ -8,8 +8,8 @@ import sys
 from collections.abc import Iterator
 
 from ft_recipes.errors import DoesNotFit, InputError
-from ft_recipes.planning.question import Choice, Question
 from ft_recipes.planning.refusal import refusal
+from ft_recipes.planning.request import Choice, PlanRequest
 from ft_recipes.planning.search import choose, fits
 
 
@@ -17,14 +17,14 @@ class Untraceable(InputError):
     """The step cannot run on fake tensors, as when a model branches on the values that it computes."""
 
 
-def answer(question: Question) -> Choice:
+def answer(request: PlanRequest) -> Choice:
     """Raises DoesNotFit or Untraceable."""
-    with tracing(question):
-        choice = choose(question)
-    if fits(choice.peak, question.budget):
+    with tracing(request):
+        choice = choose(request)
+    if fits(choice.peak, request.budget):
         return choice
     with _quietly():
-        raise DoesNotFit(refusal(question, choice))
+        raise DoesNotFit(refusal(request, choice))
 
 
 @contextlib.contextmanager
@@ -39,7 +39,7 @@ def _quietly() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def tracing(question: Question) -> Iterator[None]:
+def tracing(request: PlanRequest) -> Iterator[None]:
     """Any failure inside becomes Untraceable."""
     try:
         with _quietly():
@@ -47,19 +47,17 @@ def tracing(question: Question) -> Iterator[None]:
     except Exception as error:
         cause = str(error).strip().partition("\n")[0][:200]
         raise Untraceable(
-            f"The memory of {question.config.model} cannot be predicted, as its step does not run on fake "
+            f"The memory of {request.config.model} cannot be predicted, as its step does not run on fake "
             f"tensors with its first few blocks ({type(error).__name__}: {cause}). `ft profile` measures it."
         ) from error
 
 
-def answer_apart(question: Question) -> Choice:
+def answer_apart(request: PlanRequest) -> Choice:
     """Tracing imports 150 MB of torch's compiler, and needs a process group of its own."""
     program = "import gc, sys, pickle; gc.disable(); sys.path[:] = pickle.load(sys.stdin.buffer); "
     program += f"from {__name__} import _serve; _serve()"
-    request = pickle.dumps(sys.path) + pickle.dumps(question)
-    done = subprocess.run(
-        [sys.executable, "-P", "-c", program], input=request, capture_output=True, check=False
-    )
+    sent = pickle.dumps(sys.path) + pickle.dumps(request)
+    done = subprocess.run([sys.executable, "-P", "-c", program], input=sent, capture_output=True, check=False)
     if done.returncode:
         last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise Untraceable(f"The planner ended with status {done.returncode}. {last}")

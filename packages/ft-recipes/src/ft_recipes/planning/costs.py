@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import ft_memory
 import ft_models
-from ft_recipes.mechanics import Mechanics, activations_per_token, graphs_obstacle
-from ft_recipes.planning.question import Question
-from ft_recipes.recipes import RECIPES
+from ft_recipes.build.mechanics import Mechanics, activations_per_token, graphs_obstacle
+from ft_recipes.methods import RECIPES
+from ft_recipes.planning.request import PlanRequest
 
 
 class _Prices(NamedTuple):
@@ -38,23 +38,23 @@ _FEWEST_REPLAYS = 30
 
 @dataclass(frozen=True)
 class Costs:
-    question: Question
+    request: PlanRequest
 
     @functools.cached_property
     def block_parameters(self) -> int:
         """In all blocks together."""
-        blocks = ft_memory.find_blocks(ft_models.build_model(self.question.architecture))
+        blocks = ft_memory.find_blocks(ft_models.build_model(self.request.architecture))
         return sum(p.numel() for block in blocks for p in block.parameters())
 
     @property
     def _prices(self) -> _Prices:
-        return _CPU if self.question.device_type == "cpu" else _GPU
+        return _CPU if self.request.device_type == "cpu" else _GPU
 
     def per_token(self, mechanics: Mechanics, pass_tokens: int) -> float:
-        question, prices, model = self.question, self._prices, self.question.architecture
-        products = 2 if question.config.lora else 3
+        request, prices, model = self.request, self._prices, self.request.architecture
+        products = 2 if request.config.lora else 3
         flops: float = 2 * products * (self.block_parameters + model.vocab_size * model.hidden_size)
-        flops += 2 * _RECOMPUTED * self.block_parameters * mechanics.checkpointed_blocks / question.blocks
+        flops += 2 * _RECOMPUTED * self.block_parameters * mechanics.checkpointed_blocks / request.blocks
         fixed = prices.pass_tokens + mechanics.stream_weights * prices.streamed_pass_tokens
         flops *= 1 + fixed / pass_tokens
         if mechanics.offloading:
@@ -74,26 +74,26 @@ class Costs:
         return mechanics
 
     def _graphs_repay(self, mechanics: Mechanics) -> bool:
-        question, config, workload = self.question, self.question.config, self.question.workload
+        request, config, workload = self.request, self.request.config, self.request.workload
         # Another package's recipe may run its model in ways that a recording cannot follow.
-        if config.cuda_graphs != "auto" or question.recipe.name not in RECIPES:
+        if config.cuda_graphs != "auto" or request.recipe.name not in RECIPES:
             return False
-        if graphs_obstacle(config, question.architecture, mechanics, question.device_type):
+        if graphs_obstacle(config, request.architecture, mechanics, request.device_type):
             return False
         tokens = max(
             p.tokens for p in workload.passes(mechanics.micro_batch_tokens, mechanics.one_pass_tokens)
         )
         passes = workload.steps * math.ceil(workload.step_tokens / tokens)
         block_seconds = (
-            tokens * self.per_token(mechanics, tokens) / self._prices.flops_per_second / question.blocks
+            tokens * self.per_token(mechanics, tokens) / self._prices.flops_per_second / request.blocks
         )
         return passes >= _FEWEST_REPLAYS and block_seconds < _LAUNCH_SECONDS
 
     def _compile_repays(self, mechanics: Mechanics) -> bool:
-        question, prices, workload = self.question, self._prices, self.question.workload
-        if not (question.may_compile and prices.compile_gain_times_width) or mechanics.mlp_tile_tokens:
+        request, prices, workload = self.request, self._prices, self.request.workload
+        if not (request.may_compile and prices.compile_gain_times_width) or mechanics.mlp_tile_tokens:
             return False
         tokens = workload.steps * workload.step_tokens
         seconds = tokens * self.per_token(mechanics, mechanics.micro_batch_tokens) / prices.flops_per_second
-        gain = min(0.3, prices.compile_gain_times_width / question.architecture.hidden_size)
+        gain = min(0.3, prices.compile_gain_times_width / request.architecture.hidden_size)
         return seconds * gain > _REPAID_TIMES * prices.compile_seconds

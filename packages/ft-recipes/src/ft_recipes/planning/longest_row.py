@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import ft_models
-from ft_recipes.planning.question import Choice, Question
+from ft_recipes.planning.request import Choice, PlanRequest
 from ft_recipes.planning.search import MARGIN, choose, fits, leanest
 
 Limit = Literal["memory", "context", "tracing"]
@@ -21,26 +21,26 @@ class LongestRow(NamedTuple):
 
 
 def longest_row(
-    with_rows: Callable[[int], Question], architecture: ft_models.Architecture, context: int, start: int
+    with_rows: Callable[[int], PlanRequest], architecture: ft_models.Architecture, context: int, start: int
 ) -> LongestRow | None:
     """It fits, and unless the limit is another than memory, one 2% or 16 tokens longer does not."""
     foreign = isinstance(architecture, ft_models.ForeignConfig)
     most = min(context, _MOST_FOREIGN_TOKENS) if foreign else context
-    question = with_rows(most)
-    lean = leanest(question)
-    if fits(lean.peak, question.budget):
-        return LongestRow(most, choose(question), "context" if most == context else "tracing")
+    request = with_rows(most)
+    lean = leanest(request)
+    if fits(lean.peak, request.budget):
+        return LongestRow(most, choose(request), "context" if most == context else "tracing")
 
     found, fitting, too_long = None, 0, most
     earlier, length = (most, lean.peak), min(start, most // 2)
     while (least := _just_above(fitting)) < too_long:
         length = max(least, min(length, int(too_long / _PRECISION)) // _GRAIN * _GRAIN)
         lean = leanest(with_rows(length))
-        if fits(lean.peak, question.budget):
+        if fits(lean.peak, request.budget):
             found, fitting = LongestRow(length, lean, "memory"), length
         else:
             too_long = length
-        reached = _extended(earlier, (length, lean.peak), question.budget * (1 - MARGIN))
+        reached = _extended(earlier, (length, lean.peak), request.budget * (1 - MARGIN))
         earlier = length, lean.peak
         # The peak moves between the parts of a pass as rows grow, so the line can mislead.
         length = (fitting + too_long) // 2 if reached is None or reached >= too_long else reached

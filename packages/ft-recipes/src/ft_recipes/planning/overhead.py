@@ -2,8 +2,8 @@
 
 import torch
 
-from ft_recipes.mechanics import Mechanics
-from ft_recipes.planning.question import Question
+from ft_recipes.build.mechanics import Mechanics
+from ft_recipes.planning.request import PlanRequest
 
 _MIB = 2**20
 # The code of the kernels that a step runs, the BLAS's buffers, and the tiles that weights are widened into.
@@ -26,23 +26,21 @@ _DECODED_TILE = 128 * _MIB
 _GPU_ALLOCATOR_WASTE = 0.1
 
 
-def _bands(question: Question) -> int:
+def _bands(request: PlanRequest) -> int:
     """Banded attention is one operator, so a trace sees its results but not its scores."""
-    model, workload = question.architecture, question.workload
-    if question.device_type == "cuda":
+    model, workload = request.architecture, request.workload
+    if request.device_type == "cuda":
         return 0
     longest = workload.longest_of_all // workload.documents_per_row
     return model.attention_scratch_bytes(longest)
 
 
-def overhead(question: Question, mechanics: Mechanics, tokens: int, activations: float) -> float:
-    config = question.config
-    quantized = bool(
-        (config.lora and config.lora.quantize_base) or (config.distill and config.distill.quantize_teacher)
-    )
-    if question.device_type != "cpu":
+def overhead(request: PlanRequest, mechanics: Mechanics, tokens: int, activations: float) -> float:
+    config = request.config
+    quantized = bool((config.lora and config.lora.quantize_base) or config.method.uses_nf4)
+    if request.device_type != "cpu":
         decodes = quantized or mechanics.dtype != mechanics.compute_dtype
-        return GPU_FIXED + decodes * _DECODED_TILE + _bands(question) + _GPU_ALLOCATOR_WASTE * activations
+        return GPU_FIXED + decodes * _DECODED_TILE + _bands(request) + _GPU_ALLOCATOR_WASTE * activations
     imports_bitsandbytes = quantized and mechanics.compute_dtype != torch.float32
     imports_compiler = (
         imports_bitsandbytes
@@ -50,14 +48,14 @@ def overhead(question: Question, mechanics: Mechanics, tokens: int, activations:
         or mechanics.checkpointed_blocks > 0
         or mechanics.mlp_tile_tokens is not None
         or config.fsdp is not None
-        or config.qat is not None
+        or config.method.rounds_weights
         or config.optimizer.name != "adamw"
     )
-    keeps_holes = not mechanics.saves_memory and question.shards == 1
+    keeps_holes = not mechanics.saves_memory and request.shards == 1
     holes_per_activation = _KEPT_HOLES_PER_ADAPTED_ACTIVATION if config.lora else _KEPT_HOLES_PER_ACTIVATION
-    hidden_state = tokens * question.architecture.hidden_size * mechanics.compute_dtype.itemsize
+    hidden_state = tokens * request.architecture.hidden_size * mechanics.compute_dtype.itemsize
     return (
-        question.resident
+        request.resident
         + _CPU_KERNELS
         + imports_bitsandbytes * _NF4_KERNELS
         + imports_compiler * _IMPORTED_COMPILER

@@ -6,21 +6,19 @@ from typing import Any
 
 import torch
 
+from ft_recipes.build.mechanics import choose_device
+from ft_recipes.build.prepare import Machine, prepare
 from ft_recipes.config import Config
-from ft_recipes.config.loading import NO_DATA
-from ft_recipes.config.rules import check_rules
-from ft_recipes.draft import Draft, Machine
+from ft_recipes.config.dataset import DatasetConfig
+from ft_recipes.config.schema import NO_DATA
 from ft_recipes.errors import DoesNotFit, InputError
-from ft_recipes.inputs import read_architecture, read_inputs
-from ft_recipes.mechanics import choose_device, optimizer_choice
-from ft_recipes.placement import OneDevice
+from ft_recipes.machine.budget import free_for_run, host_share, resident_bytes
+from ft_recipes.machine.placement import OneDevice
 from ft_recipes.planning.answer import Untraceable, answer, tracing
 from ft_recipes.planning.auto import may_compile
-from ft_recipes.planning.budget import free_for_run, host_share, resident_bytes
 from ft_recipes.planning.longest_row import Limit, LongestRow, longest_row
-from ft_recipes.planning.question import Imagine, Question
-from ft_recipes.recipes import find_recipe, require_one_process
-from ft_recipes.schedule import Schedule
+from ft_recipes.planning.request import PlanRequest, Simulate
+from ft_recipes.recipes import find_recipe
 from ft_recipes.sizes import gib
 
 _TRACED_ON = OneDevice(torch.device("cpu"))
@@ -51,7 +49,7 @@ def plan(
     *,
     processes_per_node: int = 1,
     nodes: int = 1,
-    imagine: Imagine | None = None,
+    imagine: Simulate | None = None,
     find_longest_row: bool = False,
 ) -> Plan:
     """Raises DoesNotFit, or another InputError. A distributed recipe needs `ft_distributed.Sharded.imagined`.
@@ -59,19 +57,19 @@ def plan(
     It traces in this process, so call it while no other thread uses torch. `find_longest_row` takes some
     seconds more.
     """
-    question = ask(recipe, config, processes_per_node, nodes, imagine)
+    request = request_for(recipe, config, processes_per_node, nodes, imagine)
     if not find_longest_row:
-        return plan_of(question)
+        return plan_of(request)
     try:
-        result = plan_of(question)
+        result = plan_of(request)
     except DoesNotFit as error:
         with contextlib.suppress(Untraceable):
-            if found := _longest_row(question):
+            if found := _longest_row(request):
                 advice = f"The longest row that fits is max_seq_len={found.tokens}."
                 raise DoesNotFit(f"{error}\n{advice}") from None
         raise
     try:
-        found = _longest_row(question)
+        found = _longest_row(request)
     except Untraceable as error:
         return replace(result, notes=(*result.notes, f"The search for the longest row failed. {error}"))
     if found is None:  # The data has fewer or shorter rows than the search tries.
@@ -84,82 +82,61 @@ def plan(
     )
 
 
-def _longest_row(question: Question) -> LongestRow | None:
-    recipe, architecture, workload = question.recipe, question.architecture, question.workload
-    device, here = _device(question.config)
-    machine = Machine(device, workload.processes, here)
+def _longest_row(request: PlanRequest) -> LongestRow | None:
+    device, here = _device(request.config)
+    machine = Machine(device, request.workload.processes, here)
+    no_data = {"dataset": DatasetConfig(path=NO_DATA)}
 
-    def draft_of(config: Config) -> Draft:
-        return Draft.of(recipe, config, architecture, architecture.dtype, _TRACED_ON, planned_for=machine)
+    def with_rows(length: int) -> PlanRequest:
+        config = request.config.model_copy(update={"max_seq_len": length})
+        prepared = prepare(request.recipe, config.model_copy(update=no_data), _TRACED_ON, planned_for=machine)
+        return replace(request, config=config, mechanics=prepared.mechanics, workload=prepared.workload)
 
-    def with_rows(length: int) -> Question:
-        config = question.config.model_copy(update={"max_seq_len": length})
-        draft = draft_of(config)
-        return replace(question, config=config, mechanics=draft.mechanics, workload=draft.workload)
-
-    with tracing(question):
-        teachers = [frozen.architecture for frozen in draft_of(question.config).assembly.setup.frozen]
-        context = min(each.max_position_embeddings for each in (architecture, *teachers))
-        return longest_row(with_rows, architecture, context, workload.longest_row)
+    with tracing(request):
+        teachers = [frozen.architecture for frozen in request.set_up(_TRACED_ON)[0].frozen]
+        context = min(each.max_position_embeddings for each in (request.architecture, *teachers))
+        return longest_row(with_rows, request.architecture, context, request.workload.longest_row)
 
 
-def plan_of(question: Question) -> Plan:
-    choice, workload = answer(question), question.workload
+def plan_of(request: PlanRequest) -> Plan:
+    choice, workload = answer(request), request.workload
     longest = workload.longest_row // workload.documents_per_row
     notes = {
-        f"No data was given, so every row is taken to have {longest:,} tokens.": _without_data(
-            question.config
-        ),
+        f"No data was given, so every row is taken to have {longest:,} tokens.": not request.config.has_data,
         f"Streaming and offloading take {gib(choice.host_bytes)} of the host's memory.": choice.host_bytes,
-        "Images are not counted.": getattr(question.architecture, "image_tokens", None),
+        "Images are not counted.": getattr(request.architecture, "image_tokens", None),
         "The step was traced uncompiled.": choice.mechanics.compile,
         "The optimizer's paged state is not counted, as it can move to the host.": (
-            "paged" in question.config.optimizer.name.lower() and question.device_type != "cpu"
+            "paged" in request.config.optimizer.name.lower() and request.device_type != "cpu"
         ),
     }
     return Plan(
-        *(choice.peak, choice.breakdown, choice.mechanics.settings(), question.budget),
-        *(question.device_type, workload.processes, longest),
+        *(choice.peak, choice.breakdown, choice.mechanics.settings(), request.budget),
+        *(request.device_type, workload.processes, longest),
         notes=tuple(note for note, holds in notes.items() if holds),
     )
 
 
-def ask(name: str, config: Config, processes_per_node: int, nodes: int, imagine: Imagine | None) -> Question:
+def request_for(
+    name: str, config: Config, processes_per_node: int, nodes: int, imagine: Simulate | None
+) -> PlanRequest:
     recipe, processes = find_recipe(name), processes_per_node * nodes
-    check_rules(recipe, config)
-    if not recipe.distributed:
-        require_one_process(name, processes)
+    recipe.require_one_process(processes)
     if recipe.distributed and imagine is None:
         raise InputError(f"{name} needs imagine=ft_distributed.Sharded.imagined.")
     device, here = _device(config)
-    optimizer_choice(config)
-    inputs = None if _without_data(config) else read_inputs(config, pairs=recipe.pairs)
-    architecture = inputs.architecture if inputs else read_architecture(config)
-    schedule = Schedule(config, len(inputs.train), processes) if inputs else None
-    draft = Draft.of(
-        *(recipe, config, architecture, architecture.dtype, _TRACED_ON, inputs, schedule),
-        planned_for=Machine(device, processes, here),
-    )
+    prepared = prepare(recipe, config, _TRACED_ON, planned_for=Machine(device, processes, here))
     sharding = config.fsdp.sharding if config.fsdp else "none"
-    return Question(
-        recipe,
-        config,
-        architecture,
-        draft.mechanics,
-        blocks=draft.assembly.blocks,
-        workload=draft.workload,
+    return PlanRequest.of(
+        prepared,
         device_type=device.type,
         budget=config.budget_bytes or free_for_run(device, processes_per_node),
         resident=resident_bytes(),
-        may_compile=may_compile(config, architecture, device if here else None),
+        may_compile=may_compile(config, prepared.architecture, device if here else None),
         shards={"none": 1, "hybrid": processes_per_node}.get(sharding, processes),
         host_free=host_share(processes_per_node) if here else None,
         imagine=imagine,
     )
-
-
-def _without_data(config: Config) -> bool:
-    return config.train_sets[0].path == NO_DATA
 
 
 def _device(config: Config) -> tuple[torch.device, bool]:

@@ -7,14 +7,13 @@ import torch
 from torch import nn
 
 import ft_memory
-from ft_recipes.assembly import Assembly
-from ft_recipes.mechanics import Mechanics, activations_per_token, optimizer_choice
-from ft_recipes.placement import OneDevice
+from ft_recipes.build.mechanics import Mechanics, activations_per_token, optimizer_choice
+from ft_recipes.build.sample_limits import most_sampled_tokens
+from ft_recipes.build.workload import Pass
+from ft_recipes.machine.placement import OneDevice
 from ft_recipes.planning.overhead import overhead
-from ft_recipes.planning.question import KINDS, Question
+from ft_recipes.planning.request import KINDS, PlanRequest
 from ft_recipes.planning.tracing import BOTTOM, FEWEST_BLOCKS, HEAD, START, TOP, Variant, trace_step
-from ft_recipes.planning.workload import Pass
-from ft_recipes.results.samples import most_sampled_tokens
 
 _TRACED_KINDS = KINDS[:-1]
 _UNSHARED_WITH_GRAPHS = 0.25
@@ -45,26 +44,25 @@ class FrozenBytes(NamedTuple):
 
 
 class Predictor:
-    def __init__(self, question: Question) -> None:
-        self.question = question
-        self._on_cpu = question.device_type == "cpu"
-        self._state_bytes = optimizer_choice(question.config).state_bytes(question.device_type)
-        arguments = question.recipe, question.config, question.architecture, question.mechanics.dtype
-        setup = Assembly.of(*arguments, OneDevice(torch.device("cpu"))).setup
+    def __init__(self, request: PlanRequest) -> None:
+        self.request = request
+        self._on_cpu = request.device_type == "cpu"
+        self._state_bytes = optimizer_choice(request.config).state_bytes(request.device_type)
+        setup, _ = request.set_up(OneDevice(torch.device("cpu")))
         self.model = setup.model
         teachers = [frozen.model for frozen in setup.frozen]
         self._streamed = [
-            FrozenBytes.of(m) for m in ([setup.model] if question.config.lora else []) + teachers
+            FrozenBytes.of(m) for m in ([setup.model] if request.config.lora else []) + teachers
         ]
         # A teacher keeps no activations, so its depth adds only weights.
         untraced = (block for model in teachers for block in ft_memory.find_blocks(model)[FEWEST_BLOCKS:])
-        self._untraced = sum(p.nbytes for block in untraced for p in block.parameters()) / question.shards
+        self._untraced = sum(p.nbytes for block in untraced for p in block.parameters()) / request.shards
         # The traces repeat their last block, and later ones may be larger, as in a mixture that starts dense.
-        later = ft_memory.find_blocks(setup.model)[-question.architecture.num_hidden_layers :][FEWEST_BLOCKS:]
+        later = ft_memory.find_blocks(setup.model)[-request.architecture.num_hidden_layers :][FEWEST_BLOCKS:]
         self._missed = dict.fromkeys(_TRACED_KINDS, 0.0)
         for block in later:
             for kind, size in self._held(block).items():
-                self._missed[kind] += (size - self._held(later[0])[kind]) / question.shards
+                self._missed[kind] += (size - self._held(later[0])[kind]) / request.shards
         self._growth = functools.cache(self._trace)
 
     @property
@@ -87,8 +85,8 @@ class Predictor:
         candidates = [self._placed(sizes, part, mechanics) for part, sizes in phases]
         peak = max(candidates, key=lambda sizes: sum(sizes.values()))
         tokens = max(each.tokens for each in (*self.passes(mechanics), *(f.largest for f in forwards)))
-        peak["overhead"] = overhead(self.question, mechanics, tokens, peak["activations"])
-        if self.question.device_type == "mps":  # Its memory is the host's.
+        peak["overhead"] = overhead(self.request, mechanics, tokens, peak["activations"])
+        if self.request.device_type == "mps":  # Its memory is the host's.
             peak["overhead"] += self.host_bytes(mechanics)
         if (
             mechanics.cuda_graphs
@@ -98,7 +96,7 @@ class Predictor:
         return {kind: max(0, round(peak[kind])) for kind in KINDS}
 
     def passes(self, mechanics: Mechanics) -> list[Pass]:
-        workload = self.question.workload
+        workload = self.request.workload
         apart = workload.rows_apart and self._on_cpu
         limits = (1, 1) if apart else (mechanics.micro_batch_tokens, mechanics.one_pass_tokens)
         passes = sorted(workload.passes(*limits), key=lambda each: each.alone)
@@ -107,7 +105,7 @@ class Predictor:
         return passes
 
     def held_out_pass(self, mechanics: Mechanics) -> int:
-        workload = self.question.workload
+        workload = self.request.workload
         apart = workload.rows_apart and self._on_cpu
         return workload.held_out_pass(1 if apart else mechanics.micro_batch_tokens)
 
@@ -116,13 +114,13 @@ class Predictor:
         if self._on_cpu:
             return 0
         tokens = max(each.tokens for each in self.passes(mechanics))
-        each = activations_per_token(self.question.architecture, mechanics.checkpointed_blocks)
+        each = activations_per_token(self.request.architecture, mechanics.checkpointed_blocks)
         offloaded = tokens * each * mechanics.compute_dtype.itemsize
         return mechanics.stream_weights * self.streamed_bytes + mechanics.offloading * offloaded
 
     def _forwards(self, mechanics: Mechanics) -> list[Variant]:
         """The passes that have no backward, but may need more than those that do."""
-        question, forwards = self.question, []
+        request, forwards = self.request, []
         plain = functools.partial(
             Variant,
             checkpointed=False,
@@ -130,11 +128,11 @@ class Predictor:
             optimizer_in_bwd=False,
             mlp_tile_tokens=mechanics.mlp_tile_tokens,
         )
-        workload, held_out = question.workload, self.held_out_pass(mechanics)
+        workload, held_out = request.workload, self.held_out_pass(mechanics)
         trained = max(each.tokens for each in self.passes(mechanics))
         if held_out > trained or workload.longest_held_out > workload.longest_row:
             forwards.append(plain(Pass(held_out, alone=True), work="validation"))
-        if sampled := most_sampled_tokens(question.config, mechanics, workload.longest_held_out):
+        if sampled := most_sampled_tokens(request.config, mechanics, workload.longest_held_out):
             forwards.append(plain(Pass(sampled, alone=True), work="sample"))
         return forwards
 
@@ -146,11 +144,11 @@ class Predictor:
                 Variant(largest, checkpointed, mechanics.offloading, in_backward, mechanics.mlp_tile_tokens)
             )
 
-        count, blocks = mechanics.checkpointed_blocks, self.question.blocks
+        count, blocks = mechanics.checkpointed_blocks, self.request.blocks
         phases = [(part, growth.whole) for part, growth in traced(count > 0).items()]
         if 0 < count < blocks:
             # The checkpointed blocks are the first ones, counting those of an image encoder.
-            lean, share = traced(True), max(0, count - blocks + self.question.architecture.num_hidden_layers)
+            lean, share = traced(True), max(0, count - blocks + self.request.architecture.num_hidden_layers)
             for phase, plain in traced(False).items():
                 if phase in (TOP, HEAD):
                     saved = {
@@ -160,12 +158,12 @@ class Predictor:
         return phases
 
     def _trace(self, variant: Variant) -> dict[str, Growth]:
-        layers = self.question.architecture.num_hidden_layers
+        layers = self.request.architecture.num_hidden_layers
         # Offloading fetches the inputs of two checkpointed blocks ahead of the one that runs.
         fewest = min(layers, FEWEST_BLOCKS + (variant.offloading and variant.checkpointed))
-        low = high = trace_step(self.question, variant, fewest, self._state_bytes)
+        low = high = trace_step(self.request, variant, fewest, self._state_bytes)
         if layers > fewest:
-            high = trace_step(self.question, variant, fewest + 1, self._state_bytes)
+            high = trace_step(self.request, variant, fewest + 1, self._state_bytes)
         growth = {}
         for phase in low.keys() & high.keys():
             step = {kind: high[phase].get(kind, 0) - low[phase].get(kind, 0) for kind in _TRACED_KINDS}
@@ -177,7 +175,7 @@ class Predictor:
         """Less what lies outside the device's memory during this part of a pass."""
         sizes = {kind: size + self._missed[kind] for kind, size in traced.items()}
         sizes["weights"] += self._untraced
-        fsdp = self.question.config.fsdp
+        fsdp = self.request.config.fsdp
         if fsdp is not None and fsdp.cpu_offload and not self._on_cpu:
             sizes |= {"weights": 0, "gradients": 0, "optimizer": 0}
         if mechanics.stream_weights:

@@ -3,26 +3,26 @@
 import dataclasses
 from typing import Any
 
-from ft_recipes.mechanics import SWITCHES
-from ft_recipes.planning.question import Choice, Question
+from ft_recipes.build.mechanics import SWITCHES
+from ft_recipes.planning.request import Choice, PlanRequest
 from ft_recipes.planning.search import budget_for, fits, lean_peak
 from ft_recipes.sizes import gib
 
 _SHORTEST_ROW = 128
 
 
-def refusal(question: Question, least: Choice) -> str:
-    config = question.config
+def refusal(request: PlanRequest, least: Choice) -> str:
+    config = request.config
     limit = (
         f"memory_budget={config.memory_budget}"
         if config.memory_budget
-        else f"the {gib(question.budget)} that are free"
+        else f"the {gib(request.budget)} that are free"
     )
     lines = [
         f"No settings are predicted to fit {limit}. "
         f"The least that would do is memory_budget={budget_for(least.peak)}."
     ]
-    workload = question.workload
+    workload = request.workload
     if workload.longest_held_out > workload.longest_row:
         lines.append(
             f"The longest held-out row has {workload.longest_held_out:,} tokens, "
@@ -30,46 +30,45 @@ def refusal(question: Question, least: Choice) -> str:
         )
     if held := [key for key in SWITCHES if getattr(config, key) is False]:
         lines.append(f"With {', '.join(f'{key}=auto' for key in held)} it may need less.")
-    helpful = _changes_of_maths(question, least)
+    helpful = _changes_of_maths(request, least)
     if helpful:
         lines += ["These change the result, and need less:", *helpful]
     return "\n".join(lines)
 
 
-def _changes_of_maths(question: Question, least: Choice) -> list[str]:
+def _changes_of_maths(request: PlanRequest, least: Choice) -> list[str]:
     """Each change that helps, then all of them together if none is enough."""
 
     def line(words: str, peak: int) -> str:
-        verdict = "fits" if fits(peak, question.budget) else "still too much"
+        verdict = "fits" if fits(peak, request.budget) else "still too much"
         return f"  {words}: {budget_for(peak)}, {verdict}"
 
     helpful, lines, enough = [], [], False
-    for words, change in _changes(question).items():
+    for words, change in _changes(request).items():
         try:
-            peak = lean_peak(_changed(question, change), least.mechanics)
+            peak = lean_peak(_changed(request, change), least.mechanics)
         except (ValueError, RuntimeError):  # The change does not apply to this model.
             continue
         if peak < 0.98 * least.peak:
             helpful.append((words, change))
             lines.append(line(words, peak))
-            enough = enough or fits(peak, question.budget)
+            enough = enough or fits(peak, request.budget)
     if len(helpful) > 1 and not enough:
-        together = _changed(question, {key: value for _, change in helpful for key, value in change.items()})
+        together = _changed(request, {key: value for _, change in helpful for key, value in change.items()})
         lines.append(line("all of these", lean_peak(together, least.mechanics)))
     return lines
 
 
-def _changes(question: Question) -> dict[str, dict[str, Any]]:
-    config, workload = question.config, question.workload
+def _changes(request: PlanRequest) -> dict[str, dict[str, Any]]:
+    config, workload = request.config, request.workload
     changes: dict[str, dict[str, Any]] = {}
-    if config.lora and not config.lora.quantize_base and not config.qat:
+    if config.lora and not config.lora.quantize_base and not config.method.rounds_weights:
         changes["lora.quantize_base=nf4"] = {"lora": config.lora.model_copy(update={"quantize_base": "nf4"})}
-    if config.distill and not config.distill.quantize_teacher:
-        changes["distill.quantize_teacher=nf4"] = {
-            "distill": config.distill.model_copy(update={"quantize_teacher": "nf4"})
-        }
+    for name, section in config.method_sections.items():
+        for key, value in section.leaner().items():
+            changes[f"{name}.{key}={value}"] = {name: section.model_copy(update={key: value})}
     if config.optimizer.name == "adamw" and not config.lora:
-        name = "adamw_8bit" if question.device_type == "cpu" else "paged_adamw_8bit"
+        name = "adamw_8bit" if request.device_type == "cpu" else "paged_adamw_8bit"
         changes[f"optimizer.name={name}"] = {"optimizer": config.optimizer.model_copy(update={"name": name})}
     # Far longer held-out rows are cut to the length of the training rows.
     longer_held_out = workload.longest_held_out >= 2 * max(workload.longest_row, _SHORTEST_ROW)
@@ -80,8 +79,8 @@ def _changes(question: Question) -> dict[str, dict[str, Any]]:
     return changes
 
 
-def _changed(question: Question, change: dict[str, Any]) -> Question:
-    workload = question.workload
+def _changed(request: PlanRequest, change: dict[str, Any]) -> PlanRequest:
+    workload = request.workload
     if "max_seq_len" in change:
         workload = workload.cut_to(change["max_seq_len"])
-    return dataclasses.replace(question, config=question.config.model_copy(update=change), workload=workload)
+    return dataclasses.replace(request, config=request.config.model_copy(update=change), workload=workload)

@@ -7,10 +7,10 @@ import math
 from collections.abc import Iterator
 
 import ft_models
-from ft_recipes.mechanics import SWITCHES, Mechanics, steps_piecemeal
+from ft_recipes.build.mechanics import SWITCHES, Mechanics, steps_piecemeal
 from ft_recipes.planning.costs import Costs
 from ft_recipes.planning.prediction import Predictor
-from ft_recipes.planning.question import Choice, Question
+from ft_recipes.planning.request import Choice, PlanRequest
 
 # What is kept free for the prediction's own error.
 MARGIN = 0.04
@@ -24,27 +24,27 @@ def fits(peak: float, budget: int) -> bool:
     return peak <= budget * (1 - MARGIN)
 
 
-def choose(question: Question) -> Choice:
+def choose(request: PlanRequest) -> Choice:
     """The fastest that fits or, if nothing does, the leanest."""
-    choice = _Search(question).run()
-    if fits(choice.peak, question.budget) or (tiled := _tiled(question)) is None:
+    choice = _Search(request).run()
+    if fits(choice.peak, request.budget) or (tiled := _tiled(request)) is None:
         return choice
     return min(choice, _Search(tiled).run(), key=lambda each: each.peak)
 
 
-def leanest(question: Question) -> Choice:
-    return _Search(_tiled(question) or question).leanest()
+def leanest(request: PlanRequest) -> Choice:
+    return _Search(_tiled(request) or request).leanest()
 
 
-def _tiled(question: Question) -> Question | None:
+def _tiled(request: PlanRequest) -> PlanRequest | None:
     """The last resort for long rows, as it runs each MLP once more."""
-    base, longest = question.mechanics, question.workload.longest_of_all
-    native = isinstance(question.architecture, ft_models.ModelConfig)
-    allowed = question.config.mlp_tile_tokens == "auto" and native and not (base.compile or base.cuda_graphs)
+    base, longest = request.mechanics, request.workload.longest_of_all
+    native = isinstance(request.architecture, ft_models.ModelConfig)
+    allowed = request.config.mlp_tile_tokens == "auto" and native and not (base.compile or base.cuda_graphs)
     if not allowed or longest < _SHORTEST_TILED_ROW:
         return None
     tiled = dataclasses.replace(base, mlp_tile_tokens=math.ceil(longest / _TILES))
-    return dataclasses.replace(question, mechanics=tiled)
+    return dataclasses.replace(request, mechanics=tiled)
 
 
 def budget_for(peak: int) -> str:
@@ -52,25 +52,25 @@ def budget_for(peak: int) -> str:
     return f"{math.ceil(peak / (1 - MARGIN) / 2**30 * 100) / 100:g}GiB"
 
 
-def lean_peak(question: Question, lean: Mechanics) -> int:
-    """The peak under the leanest mechanics of a similar question, with passes no larger than its rows need."""
-    if question.config.micro_batch_tokens == "auto":
-        size = question.workload.largest_step if lean.optimizer_in_bwd else question.workload.longest_row
+def lean_peak(request: PlanRequest, lean: Mechanics) -> int:
+    """The peak under the leanest mechanics of a similar request, with passes no larger than its rows need."""
+    if request.config.micro_batch_tokens == "auto":
+        size = request.workload.largest_step if lean.optimizer_in_bwd else request.workload.longest_row
         size = min(size, lean.one_pass_tokens)
         lean = dataclasses.replace(lean, micro_batch_tokens=size, one_pass_tokens=size)
-    return sum(Predictor(question).predict(lean).values())
+    return sum(Predictor(request).predict(lean).values())
 
 
 class _Search:
-    def __init__(self, question: Question) -> None:
-        if question.mechanics.cuda_graphs:  # It was asked for, and combines with none of them.
-            fixed = question.config.model_copy(update=dict.fromkeys(SWITCHES, False))
-            question = dataclasses.replace(question, config=fixed)
-        self._question, self._predictor = question, Predictor(question)
-        self._costs = Costs(question)
-        config = question.config
+    def __init__(self, request: PlanRequest) -> None:
+        if request.mechanics.cuda_graphs:  # It was asked for, and combines with none of them.
+            fixed = request.config.model_copy(update=dict.fromkeys(SWITCHES, False))
+            request = dataclasses.replace(request, config=fixed)
+        self._question, self._predictor = request, Predictor(request)
+        self._costs = Costs(request)
+        config = request.config
         self._may_checkpoint = (
-            config.enable_activation_checkpointing == "auto" and not question.mechanics.checkpointed_blocks
+            config.enable_activation_checkpointing == "auto" and not request.mechanics.checkpointed_blocks
         )
 
     def run(self) -> Choice:

@@ -14,13 +14,13 @@ from torch._subclasses import FakeTensorMode
 
 import ft_memory
 import ft_models
-from ft_recipes.assembly import Assembly
-from ft_recipes.batches import MicroBatch, micro_batches
+from ft_recipes.build.transforms import transform
+from ft_recipes.build.workload import Pass
 from ft_recipes.data import Example
-from ft_recipes.loop import Loop
-from ft_recipes.placement import OneDevice, Placement
-from ft_recipes.planning.question import Question
-from ft_recipes.planning.workload import Pass
+from ft_recipes.data.batches import MicroBatch, micro_batches
+from ft_recipes.machine.placement import OneDevice, Placement
+from ft_recipes.planning.request import PlanRequest
+from ft_recipes.training.stepper import Stepper
 
 # The parts of a pass. In each, one more block adds the same bytes; those between the ends lie between them.
 START, TOP, HEAD, BOTTOM, _BETWEEN = "start", "last block", "head", "first block", "between"
@@ -40,75 +40,70 @@ class Variant(NamedTuple):
 
 
 def trace_step(
-    question: Question, variant: Variant, blocks: int, state_bytes: dict[torch.dtype, float]
+    request: PlanRequest, variant: Variant, blocks: int, state_bytes: dict[torch.dtype, float]
 ) -> Peaks:
     # Without a GPU, torch 2.11 makes a stand-in for CUDA on first entry, and frees it when that thread ends.
     with FakeTensorMode():
         pass
     # In a thread of its own, so that no buffer that is kept for each thread stays fake.
     with ThreadPoolExecutor(1) as thread:
-        return thread.submit(_trace, question, variant, blocks, state_bytes).result()
+        return thread.submit(_trace, request, variant, blocks, state_bytes).result()
 
 
 @contextlib.contextmanager
-def placement_of(question: Question) -> Iterator[Placement]:
-    if question.config.fsdp is None or question.imagine is None:
+def placement_of(request: PlanRequest) -> Iterator[Placement]:
+    if request.config.fsdp is None or request.imagine is None:
         yield OneDevice(torch.device("cpu"))
         return
-    processes, on_gpus = question.workload.processes, question.device_type != "cpu"
-    with question.imagine(processes, question.shards, question.config.fsdp.sharding, on_gpus) as placement:
+    processes, on_gpus = request.workload.processes, request.device_type != "cpu"
+    with request.imagine(processes, request.shards, request.config.fsdp.sharding, on_gpus) as placement:
         yield placement
 
 
-def _trace(question: Question, variant: Variant, blocks: int, state_bytes: dict[torch.dtype, float]) -> Peaks:
+def _trace(
+    request: PlanRequest, variant: Variant, blocks: int, state_bytes: dict[torch.dtype, float]
+) -> Peaks:
     mechanics = dataclasses.replace(
-        question.mechanics,
+        request.mechanics,
         compile=False,
         cuda_graphs=False,
         stream_weights=False,
-        checkpointed_blocks=question.blocks if variant.checkpointed else 0,
+        checkpointed_blocks=request.blocks if variant.checkpointed else 0,
         offloading=variant.offloading,
         mlp_tile_tokens=variant.mlp_tile_tokens,
         optimizer_in_bwd=variant.optimizer_in_bwd,
     )
-    architecture = dataclasses.replace(question.architecture, num_hidden_layers=blocks)
-    with placement_of(question) as placement:
-        assembly = Assembly.of(
-            question.recipe,
-            question.config,
-            architecture,
-            mechanics.dtype,
-            placement,
-            most_frozen_blocks=FEWEST_BLOCKS,
-        )
-        assembly.transform(mechanics, None)
-        with ft_memory.trace_memory(accelerator=question.device_type) as trace:
-            assembly.allocate()
+    with placement_of(request) as placement:
+        setup, objective = request.set_up(placement, blocks, FEWEST_BLOCKS)
+        transform(setup, objective, mechanics, None)
+        with ft_memory.trace_memory(accelerator=request.device_type) as trace:
+            for each in setup.models:
+                ft_models.allocate(each, placement.storage)
             trace.label("weights")
-            model = assembly.setup.model
+            model = setup.model
             optimizer = ft_memory.OptimizerChoice.traced(model.parameters(), state_bytes)
-            loop = Loop(model, optimizer, assembly.objective, placement, question.config, mechanics)
+            stepper = Stepper(model, optimizer, objective, placement, request.config, mechanics)
             trace.label("optimizer")
             if not variant.largest.alone:
                 _hold_gradients(model)
                 trace.label("gradients")
             _name_phases(model, trace, blocks)
-            _work(question, variant, loop)
+            _work(request, variant, stepper)
     return {phase: peak for phase, peak in trace.peaks().items() if phase not in (None, _BETWEEN)}
 
 
-def _work(question: Question, variant: Variant, loop: Loop) -> None:
-    workload, tokens = question.workload, variant.largest.tokens
+def _work(request: PlanRequest, variant: Variant, stepper: Stepper) -> None:
+    workload, tokens = request.workload, variant.largest.tokens
     if variant.work == "step":
-        batch = _batch(question, tokens, workload.longest_row, workload.documents_per_row)
-        loop.update([batch], 1, workload.steps)
+        batch = _batch(request, tokens, workload.longest_row, workload.documents_per_row)
+        stepper.update([batch], 1, workload.steps)
         return
-    model = loop.model.eval()
+    model = stepper.model.eval()
     with torch.no_grad():
         if variant.work == "validation":
-            loop.measure(_batch(question, tokens, workload.longest_held_out, workload.documents_per_row))
+            stepper.measure(_batch(request, tokens, workload.longest_held_out, workload.documents_per_row))
             return
-        batch = _batch(question, tokens, tokens, 1)
+        batch = _batch(request, tokens, tokens, 1)
         cache = {"cache": model.new_cache(tokens)} if isinstance(model, ft_models.Caching) else {}
         # Only the last token gets logits, which are too few to count.
         model(batch.ids, batch.lengths, lambda hidden, *_, **__: hidden, **cache)
@@ -144,11 +139,11 @@ def _name_phases(model: nn.Module, trace: ft_memory.MemoryTrace, depth: int) -> 
     trace.phase = START
 
 
-def _batch(question: Question, tokens: int, longest: int, together: int) -> MicroBatch:
+def _batch(request: PlanRequest, tokens: int, longest: int, together: int) -> MicroBatch:
     """As few documents as hold the tokens, with no opening in common, and every token a target."""
     draw = np.random.default_rng(0)
     whole, rest = divmod(tokens, longest)
     sizes = [size for size in [longest] * whole + [rest] for _ in range(together) if size >= 2 * together]
-    lengths = [min(-(size // -together), question.architecture.max_position_embeddings) for size in sizes]
-    documents = [draw.integers(question.architecture.vocab_size, size=length) for length in lengths]
+    lengths = [min(-(size // -together), request.architecture.max_position_embeddings) for size in sizes]
+    documents = [draw.integers(request.architecture.vocab_size, size=length) for length in lengths]
     return micro_batches([[Example(ids, ids) for ids in documents]], 1, 0, 1)[0]

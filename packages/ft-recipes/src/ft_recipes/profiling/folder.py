@@ -12,9 +12,9 @@ import filelock
 from ft_recipes.errors import InputError, RunError
 from ft_recipes.profiling.report import FILE_NAME, Profile, differing_conditions, read_profile
 from ft_recipes.profiling.tables import as_csv, as_markdown
-from ft_recipes.sharing import shareable
+from ft_recipes.runs.run_folder import new_run_path
 from ft_recipes.storage import atomic
-from ft_recipes.storage.run_folder import new_run_path
+from ft_recipes.storage.sharing import shareable
 
 _LOCK, _SCRATCH, _LOGS = ".profile-lock", ".profile-scratch", "profile-logs"
 _OWN = (FILE_NAME, "profile.csv", "profile.md", "profile.html", _LOGS)

@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
-from ft_recipes.config import Config, load_config
+from ft_recipes.config import Config
 from ft_recipes.profiling.report import Measurement, Record
+from ft_recipes.recipes import load_config
 from ft_recipes.storage import atomic
 
 _OUT_OF_MEMORY = ("out of memory", "allocate memory", "bad_alloc", "lack of memory")

@@ -3,7 +3,7 @@
 from ft_recipes.profiling import plot
 from ft_recipes.profiling.report import Profile
 from ft_recipes.profiling.tables import Table, footnotes, summary, tables
-from ft_recipes.results.html import escape, page
+from ft_recipes.reporting.html import escape, page
 
 _STYLE = """
 .card { overflow-x: auto; }

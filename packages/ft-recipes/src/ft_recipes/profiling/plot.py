@@ -8,7 +8,7 @@ from ft_recipes.profiling import labels
 from ft_recipes.profiling.labels import Box, Point, Segment
 from ft_recipes.profiling.report import Profile, Row
 from ft_recipes.profiling.tables import outcome, shape
-from ft_recipes.results.html import COLOURS, Axis, escape, grid
+from ft_recipes.reporting.html import COLOURS, Axis, escape, grid
 
 _WIDTH, _LEFT, _TOP, _BOTTOM = 1100, 76, 48, 52
 _GIB = 2**30

@@ -4,8 +4,8 @@ import numpy as np
 
 from ft_recipes.data import Dataset, Example
 from ft_recipes.data.dataset import IGNORE
+from ft_recipes.data.schedule import Schedule
 from ft_recipes.errors import InputError
-from ft_recipes.schedule import Schedule
 
 _SAMPLED_ROWS = 256
 

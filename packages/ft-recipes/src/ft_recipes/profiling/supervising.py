@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from ft_recipes.environment import free_host_memory
+from ft_recipes.machine.environment import free_host_memory
 from ft_recipes.profiling.job import Job, says_out_of_memory
 from ft_recipes.profiling.report import Measurement, Status
 

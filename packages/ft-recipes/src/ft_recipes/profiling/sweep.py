@@ -12,14 +12,14 @@ from typing import Any
 import torch
 
 import ft_models
-from ft_recipes.config import Config, load_config, yaml_text
-from ft_recipes.config.loading import as_yaml
-from ft_recipes.environment import environment
+from ft_recipes.build.inputs import read_inputs
+from ft_recipes.build.mechanics import choose_device
+from ft_recipes.config import Config, yaml_text
+from ft_recipes.config.files import as_yaml
 from ft_recipes.errors import InputError
-from ft_recipes.inputs import read_inputs
-from ft_recipes.mechanics import choose_device
+from ft_recipes.machine.environment import environment
+from ft_recipes.machine.placement import OneDevice
 from ft_recipes.paths import user_path
-from ft_recipes.placement import OneDevice
 from ft_recipes.profiling import candidates as catalogue
 from ft_recipes.profiling.analysis import analyse
 from ft_recipes.profiling.candidates import PRESETS, SWITCHES, Change, Given, as_overrides
@@ -27,11 +27,11 @@ from ft_recipes.profiling.folder import ProfileFolder, default_folder
 from ft_recipes.profiling.job import Job
 from ft_recipes.profiling.report import Candidate, Kind, Measurement, Profile, Row
 from ft_recipes.profiling.supervising import supervise
-from ft_recipes.recipes import find_recipe
+from ft_recipes.recipes import find_recipe, load_config
 
 logger = logging.getLogger(__name__)
 
-_WORKER = (sys.executable, "-m", "ft_recipes.profiling.worker")
+_WORKER = (sys.executable, "-m", "ft_recipes.profiling")
 # A rehearsal saves, validates and logs nothing, so these keys play no part in it.
 _IDLE_KEYS = (
     *("output_dir", "overwrite", "resume_from_checkpoint", "save_every_n_steps", "keep_last_n_checkpoints"),
@@ -272,8 +272,7 @@ def _chosen(only: Sequence[str]) -> set[str]:
 
 def _rehearsed(config: Config) -> Config:
     changes = {key: Config.model_fields[key].get_default(call_default_factory=True) for key in _IDLE_KEYS}
-    if config.qat:  # The steps that cost most would otherwise come after those that are measured.
-        changes["qat"] = config.qat.model_copy(update={"start_step": 1})
+    changes |= {key: section.at_full_cost() for key, section in config.method_sections.items()}
     return config.model_copy(update=changes)
 
 

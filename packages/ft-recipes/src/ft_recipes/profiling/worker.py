@@ -17,13 +17,13 @@ import torch
 import ft_models
 from ft_recipes.config import Config
 from ft_recipes.data import Dataset
+from ft_recipes.data.schedule import Schedule
 from ft_recipes.errors import DoesNotFit, InputError, RunError
-from ft_recipes.placement import OneDevice, Placement, Placer
+from ft_recipes.machine.placement import OneDevice, Placement, Placer
 from ft_recipes.profiling.job import Job, says_out_of_memory
 from ft_recipes.profiling.report import Measurement, Status, Step
 from ft_recipes.profiling.rows import FixedLength, LongestEarly
-from ft_recipes.run import Run
-from ft_recipes.schedule import Schedule
+from ft_recipes.runs.run import Run
 
 # A new shape can be compiled after the warm-up. Up to this many such steps are made up for.
 _LATE_COMPILATIONS = 4
@@ -175,7 +175,3 @@ def _noting_warnings(notes: list[str]) -> Iterator[None]:
         yield
     finally:
         logging.getLogger().removeHandler(handler)
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))

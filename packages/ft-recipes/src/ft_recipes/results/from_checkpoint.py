@@ -7,14 +7,14 @@ from typing import Any
 import torch
 
 import ft_models
-from ft_recipes.added_tokens import starting_weights, with_room
+from ft_recipes.build.added_tokens import starting_weights, with_room
+from ft_recipes.build.dtypes import NAMES
+from ft_recipes.build.inputs import read_architecture, read_tokenizer
+from ft_recipes.build.saving import save_adapter
+from ft_recipes.build.transforms import build_trainable
 from ft_recipes.config import Config
-from ft_recipes.dtypes import NAMES
 from ft_recipes.errors import InputError
-from ft_recipes.inputs import read_architecture, read_tokenizer
-from ft_recipes.preparation import build_trainable
 from ft_recipes.storage.checkpoint import MODEL, UNTRAINED_TOKENS, Checkpoint
-from ft_recipes.storage.export import save_adapter
 from ft_recipes.storage.identity import identity
 
 logger = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ def write_result(checkpoint: Checkpoint, config: Config, folder: Path) -> None:
         source = ft_models.model_folder(config.model, weights=False)
         ft_models.save_settings(model, folder, source=source, stop_ids=sorted(tokenizer.stop_ids))
     tokenizer.save(folder)
-    if config.qat:
+    if config.method.rounds_weights:
         logger.info("A checkpoint holds the weights of quantisation-aware training unrounded.")
 
 

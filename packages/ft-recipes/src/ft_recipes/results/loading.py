@@ -15,16 +15,15 @@ from torch import Tensor, nn
 import ft_memory
 import ft_models
 import ft_peft
-from ft_recipes.config import Config
-from ft_recipes.dtypes import DTYPES
-from ft_recipes.environment import free_host_memory
+from ft_recipes.build.dtypes import DTYPES
 from ft_recipes.errors import InputError, RunError
+from ft_recipes.machine.environment import free_host_memory
+from ft_recipes.recipes.loading import validated
 from ft_recipes.results.from_checkpoint import weights_of
 from ft_recipes.results.one_token import spread_over_threads
 from ft_recipes.results.result import Result
-from ft_recipes.storage import first_format
 from ft_recipes.storage.checkpoint import MODEL
-from ft_recipes.storage.identity import identity
+from ft_recipes.storage.identity import identity, sampled_identity
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +46,7 @@ class Source:
     def open(cls, result: Result, dtype: str = "auto") -> "Source":
         weights = None
         if result.step:
-            weights = weights_of(result.step, Config.model_validate(result.settings))
+            weights = weights_of(result.step, validated(result.settings))
         elif not result.quantized:
             weights = ft_models.Weights(
                 ft_models.model_folder(result.model), ft_models.build_model(result.architecture)
@@ -158,7 +157,7 @@ def _check_base(result: Result, weights: ft_models.Weights) -> None:
     if not (result.adapter and (checkpoint := result.checkpoint)):
         return
     recorded = checkpoint.settings.get(MODEL)
-    is_same = recorded == (identity(weights) if isinstance(recorded, dict) else first_format.sampled(weights))
+    is_same = recorded == (identity(weights) if isinstance(recorded, dict) else sampled_identity(weights))
     other = f"The weights or the config of {result.model} are not those that the adapter was trained on."
     if not (is_same or result.is_base_given):
         raise InputError(f"{other} Name those with --base, or these to use them all the same.")

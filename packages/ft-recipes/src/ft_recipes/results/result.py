@@ -10,16 +10,14 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from pydantic import ValidationError
-
 import ft_models
 import ft_peft
 from ft_models.text.template import default_template
-from ft_recipes.config import Config
-from ft_recipes.config.messages import explain
 from ft_recipes.errors import InputError, RunError
 from ft_recipes.paths import user_path
-from ft_recipes.results import from_checkpoint, records
+from ft_recipes.recipes.loading import validated
+from ft_recipes.results import from_checkpoint
+from ft_recipes.storage import records
 from ft_recipes.storage.checkpoint import MANIFEST, Checkpoint, newest
 
 _ADAPTER_CONFIG = "adapter_config.json"
@@ -190,10 +188,7 @@ def _checkpoint_result(folder: Path, base: str | None) -> Result:
         raise InputError(f"{folder} is not in its run's folder, whose config.yaml it needs. Move it back.")
     checkpoint, settings = from_checkpoint.open_checkpoint(folder), records.read_settings(run)
     settings["model"] = base or settings.get("model")
-    try:
-        config = Config.model_validate(settings)
-    except ValidationError as error:
-        raise InputError(f"{run}/config.yaml: {explain(error)}") from None
+    config = validated(settings, run / "config.yaml")
     scratch = TemporaryDirectory(prefix="ft-checkpoint-")
     from_checkpoint.write_result(checkpoint, config, files := Path(scratch.name))
     summary = from_checkpoint.summary_of(checkpoint, records.read_object(run / "summary.json"))

@@ -1,1 +1,1 @@
-"""What a run keeps on disk: its folder, its checkpoints and its result."""
+"""The formats of what a run keeps on disk, and writing them safely."""

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from xxhash import xxh3_128
 
 from ft_recipes.errors import InputError, RunError
-from ft_recipes.placement import Placement
+from ft_recipes.machine.placement import Placement
 
 logger = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from xxhash import xxh3_128, xxh3_128_hexdigest
 
 import ft_models
 from ft_recipes.paths import private_cache
-from ft_recipes.results.records import flattened
+from ft_recipes.storage.records import flattened
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +33,14 @@ def identity(weights: ft_models.Weights) -> dict[str, Any]:
     config = flattened(json.loads((files[0].parent / "config.json").read_bytes()))
     settings = {key: value for key, value in config.items() if not key.endswith(_WITHOUT_EFFECT)}
     return {"weights": f"{sum(_checksums(files)) % 2**128:032x}", "config": settings}
+
+
+def sampled_identity(weights: ft_models.Weights) -> str:
+    """How a checkpoint of format 1 knows a model: by a hash of the start of each tensor."""
+    samples = sorted(
+        (name, tensor.flatten()[:64].float().numpy().tobytes()) for name, tensor in weights.stored()
+    )
+    return xxh3_128(b"".join(sample for _, sample in samples)).hexdigest()
 
 
 def _checksums(files: list[Path]) -> list[int]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
-from ft_recipes.data.config import DatasetConfig
+from ft_recipes.config.dataset import DatasetConfig
 from ft_recipes.data.readers.arrow import read_parquet
 from ft_recipes.data.readers.delimited import find_dialect, read_delimited
 from ft_recipes.data.readers.json_rows import read_json

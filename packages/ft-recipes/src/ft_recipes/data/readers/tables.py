@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from ft_recipes.config.dataset import DatasetConfig
 from ft_recipes.data.columns import find_layout, plain_name, wanted_names
-from ft_recipes.data.config import DatasetConfig
 from ft_recipes.data.records import BadFile, BadRow, Note, Record, quoted
 
 HEADER_SEARCH_ROWS = 30

@@ -6,8 +6,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from ft_recipes.config.dataset import DatasetConfig
 from ft_recipes.data.columns import plain_name
-from ft_recipes.data.config import DatasetConfig
 from ft_recipes.data.flags import flag_named
 from ft_recipes.data.readers.opening import open_bytes
 from ft_recipes.data.readers.tables import HEADER_SEARCH_ROWS, Row, find_header, is_blank, read_table

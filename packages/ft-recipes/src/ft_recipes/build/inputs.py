@@ -1,0 +1,86 @@
+"""A run's model files and data, read and checked against each other before any weights load."""
+
+import json
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import ft_models
+from ft_recipes.build import vision
+from ft_recipes.build.added_tokens import with_room
+from ft_recipes.config import Config
+from ft_recipes.data import Dataset, load_data
+from ft_recipes.data.dataset import parts_of
+from ft_recipes.data.held_out import like_training
+from ft_recipes.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    architecture: ft_models.Architecture
+    tokenizer: ft_models.Tokenizer
+    train: Dataset
+    val: Dataset | None
+
+    def about(self) -> dict[str, Any]:
+        """What is needed to prompt the trained model."""
+        formats = sorted({kind for part in parts_of(self.train) for kind in part.store.report["formats"]})
+        return {"formats": formats, "chat_template_kwargs": self.tokenizer.template_kwargs}
+
+
+def read_architecture(config: Config) -> ft_models.Architecture:
+    return vision.configure(
+        ft_models.read_config(ft_models.model_folder(config.model, weights=False)), config
+    )
+
+
+def read_tokenizer(config: Config) -> ft_models.Tokenizer:
+    return ft_models.load_tokenizer(
+        ft_models.model_folder(config.model, weights=False),
+        chat_template=config.chat_template,
+        added_tokens=config.added_tokens,
+        chat_template_kwargs=config.chat_template_kwargs,
+    )
+
+
+def read_inputs(
+    config: Config, progress: Callable[[int], None] | None = None, *, pairs: bool = False
+) -> Inputs:
+    """Downloads no weights. `progress` gets the number of rows tokenised so far."""
+    architecture, tokenizer = read_architecture(config), read_tokenizer(config)
+    architecture = with_room(architecture, tokenizer)
+    max_seq_len = min(config.max_seq_len, architecture.max_position_embeddings)
+    if max_seq_len < config.max_seq_len and config.max_seq_len != Config.model_fields["max_seq_len"].default:
+        logger.warning(
+            "max_seq_len=%d is beyond this model, which takes %d tokens.", config.max_seq_len, max_seq_len
+        )
+    train, val = load_data(
+        config.train_sets,
+        [like_training(each, config.train_sets) for each in config.val_sets],
+        tokenizer=tokenizer,
+        max_seq_len=max_seq_len,
+        val_fraction=config.val_fraction,
+        val_split=config.val_split,
+        seed=config.seed,
+        progress=progress,
+        pairs=pairs,
+        image_tokens=getattr(architecture, "image_tokens", None),
+    )
+    # Not by the tokenizer's size: some published ones have ids that their model lacks and no text uses.
+    highest = max(data.highest_id for data in (train, val) if data)
+    if highest >= architecture.vocab_size and highest >= len(
+        ft_models.build_model(architecture).get_input_embeddings().weight
+    ):
+        raise InputError(
+            f"{config.model}: the tokenizer has {tokenizer.vocab_size} tokens and the model only "
+            f"{architecture.vocab_size}. Use the tokenizer that was published with these weights."
+        )
+    if train.template_defaults:
+        logger.info(
+            "The result will be prompted as most rows are trained, with %.200s.",
+            json.dumps(train.template_defaults),
+        )
+    return Inputs(architecture, tokenizer.with_defaults(train.template_defaults), train, val)

@@ -1,0 +1,63 @@
+"""What a run minimises."""
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+from torch import Tensor, nn
+
+import ft_memory
+from ft_recipes.data import Example
+from ft_recipes.data.batches import MicroBatch, Rows, count_targets
+from ft_recipes.machine.placement import Placement
+
+
+class Running(Protocol):
+    """What an objective may use of the run once the weights are loaded."""
+
+    model: nn.Module
+    placement: Placement
+
+    def cut(self, rows: Rows) -> list[MicroBatch]:
+        """This process's micro-batches of these rows."""
+
+
+class Objective:
+    """Cross-entropy of the target tokens. Other objectives replace what differs."""
+
+    figures: tuple[str, ...] = ()
+    """Names of further sums, which are divided like the loss and logged beside it."""
+    whole_rows = False
+    """Whether a row's documents must stay together, in order, in one micro-batch."""
+    rows_apart = False
+    """Whether, on a CPU, each row gets a micro-batch of its own: its documents' common opening runs once."""
+    compile = False
+    """Whether the run compiles. The run sets it, once that is decided."""
+
+    def __call__(self, model: nn.Module, batch: MicroBatch) -> Tensor:
+        """The loss summed over the batch or, with `figures`, a vector of it and of them.
+
+        Every process must run the same models in the same order, whatever its batch holds.
+        """
+        loss = functools.partial(ft_memory.linear_cross_entropy, targets=batch.targets, compile=self.compile)
+        return batch.through(model, loss)
+
+    def log_probs(self, model: nn.Module, batch: MicroBatch) -> Tensor:
+        """That of each position's target, and zero where it has none."""
+        each = functools.partial(ft_memory.linear_log_probs, targets=batch.targets, compile=self.compile)
+        return batch.through(model, each)
+
+    def count(self, examples: Sequence[Example]) -> int:
+        """What the sums over these examples are divided by."""
+        return count_targets(examples)
+
+    def prepare(self, run: Running) -> None:
+        """Called once, while the model has its base weights: before a checkpoint is loaded. Not in a trace."""
+
+    def start_step(self, step: int) -> None:
+        """Called before each step, which may be repeated."""
+
+    def finish(self, run: Running, folder: Path) -> dict[str, object]:
+        """Called on every process after the result is written. Returns entries for summary.json."""
+        return {}

@@ -1,0 +1,169 @@
+"""From a config to all that is known of a run before its weights load, with every check on the way.
+
+Running, validating, planning, profiling and a `Trainer` all start here, so they refuse the same things.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+import torch
+
+import ft_memory
+import ft_models
+from ft_recipes.build.added_tokens import starting_weights, with_room
+from ft_recipes.build.dtypes import NAMES, stored_dtype
+from ft_recipes.build.inputs import Inputs, read_architecture, read_inputs, read_tokenizer
+from ft_recipes.build.mechanics import Mechanics, choose_mechanics, choose_optimizer, optimizer_choice
+from ft_recipes.build.objective import Objective
+from ft_recipes.build.setup import Setup
+from ft_recipes.build.transforms import build_trainable
+from ft_recipes.build.untrained_tokens import untrained_tokens
+from ft_recipes.build.workload import Workload
+from ft_recipes.config import Config, Recipe
+from ft_recipes.config.rates import with_rate
+from ft_recipes.config.rules import check_rules
+from ft_recipes.data import Dataset
+from ft_recipes.data.schedule import Schedule
+from ft_recipes.errors import InputError
+from ft_recipes.machine.placement import Placement
+from ft_recipes.paths import user_path
+from ft_recipes.storage.checkpoint import UNTRAINED_TOKENS, Checkpoint, newest
+
+
+class Machine(NamedTuple):
+    """What a plan is made for."""
+
+    device: torch.device
+    processes: int
+    here: bool = True
+    """Whether this machine has the device."""
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A run on the meta device, which takes no memory."""
+
+    recipe: Recipe
+    architecture: ft_models.Architecture
+    tokenizer: ft_models.Tokenizer | None
+    """None only in a plan without data."""
+    setup: Setup
+    objective: Objective
+    optimizer: ft_memory.OptimizerChoice
+    workload: Workload
+    mechanics: Mechanics
+    """With every `auto` switch off, until the planner has chosen."""
+    weights: list[ft_models.Weights]
+    """Those of `setup.models`, if they were asked for."""
+    untrained_ids: tuple[int, ...]
+
+    @property
+    def config(self) -> Config:
+        return self.setup.config
+
+    @property
+    def placement(self) -> Placement:
+        return self.setup.placement
+
+    @property
+    def blocks(self) -> int:
+        return len(ft_memory.find_blocks(self.setup.model))
+
+
+def prepare(
+    recipe: Recipe,
+    config: Config,
+    placement: Placement,
+    *,
+    weights: Literal["download", "if local"] = "download",
+    planned_for: Machine | None = None,
+    progress: Callable[[int], None] | None = None,
+    reshape: Callable[[Dataset], Dataset] | None = None,
+) -> Prepared:
+    """Raises InputError or ModelError. Without data, every row is taken to be as long as it may be.
+
+    A plan is `planned_for` another machine than `placement`. It opens no weights, and shows the recipe no data.
+    """
+    check_rules(recipe, config)
+    config = with_rate(recipe, config)
+    device, processes, here = planned_for or Machine(placement.device, placement.world_size)
+    optimizer = optimizer_choice(config) if planned_for else choose_optimizer(config, device)
+
+    inputs = read_inputs(config, progress, pairs=recipe.pairs) if config.has_data else None
+    if inputs and reshape:
+        inputs = replace(inputs, train=reshape(inputs.train))
+    schedule = Schedule(config, len(inputs.train), processes) if inputs else None
+    architecture, tokenizer = _model_files(config, inputs, needs_tokenizer=not planned_for)
+
+    base, untrained = None, tuple[int, ...]()
+    if tokenizer and not planned_for and (weights == "download" or user_path(config.model).is_dir()):
+        base, earlier = starting_weights(ft_models.model_folder(config.model), tokenizer), _resumed(config)
+        if earlier:  # A run that goes on trains what it trained before, in the dtype that it had.
+            untrained = tuple(earlier.settings.get(UNTRAINED_TOKENS) or ())
+            config = _with_dtype_of(earlier, config, base.dtype, device)
+        elif config.lora:
+            untrained = untrained_tokens(architecture, tokenizer, inputs.train if inputs else None, base)
+
+    stored = base.dtype if base else architecture.dtype
+    rows = [*tokenizer.added_tokens, *untrained] if tokenizer else None
+    setup = set_up(config, architecture, stored_dtype(config, stored, device, here), placement, rows)
+    if not planned_for:
+        setup = replace(setup, inputs=inputs, schedule=schedule)
+    objective: Objective = recipe.load()(setup)
+    try:
+        optimizer.check(setup.model.parameters())
+    except ValueError as error:
+        raise InputError(f"optimizer: {error}.") from None
+
+    if inputs and schedule:
+        workload = Workload.of(config, inputs.train, schedule, objective, processes).validating(inputs.val)
+    else:
+        length = min(config.max_seq_len, architecture.max_position_embeddings)
+        workload = Workload.of_full_rows(config, length, objective, processes)
+    blocks = len(ft_memory.find_blocks(setup.model))
+    mechanics = choose_mechanics(config, architecture, stored, device, workload, blocks=blocks, here=here)
+    every = [base, *(each.weights() for each in setup.frozen)] if base and weights == "download" else []
+    return Prepared(
+        recipe, architecture, tokenizer, setup, objective, optimizer, workload, mechanics, every, untrained
+    )
+
+
+def set_up(
+    config: Config,
+    architecture: ft_models.Architecture,
+    dtype: torch.dtype,
+    placement: Placement,
+    trained_rows: Sequence[int] | None = None,
+) -> Setup:
+    """The model that trains, ready for a recipe's function. Without `trained_rows`, the last ones stand in."""
+    if trained_rows is None:
+        trained_rows = range(architecture.vocab_size - len(config.added_tokens), architecture.vocab_size)
+    return Setup(config, None, build_trainable(architecture, config, dtype, list(trained_rows)), placement)
+
+
+def _model_files(
+    config: Config, inputs: Inputs | None, *, needs_tokenizer: bool
+) -> tuple[ft_models.Architecture, ft_models.Tokenizer | None]:
+    if inputs:
+        return inputs.architecture, inputs.tokenizer
+    if not needs_tokenizer:
+        return read_architecture(config), None
+    tokenizer = read_tokenizer(config)
+    return with_room(read_architecture(config), tokenizer), tokenizer
+
+
+def _resumed(config: Config) -> Checkpoint | None:
+    if config.resume_from_checkpoint and config.output_dir is not None:
+        return newest(user_path(config.output_dir) / "checkpoints")
+    return None
+
+
+def _with_dtype_of(earlier: Checkpoint, config: Config, stored: torch.dtype, device: torch.device) -> Config:
+    """What `auto` makes of an fp16 checkpoint depends on the device."""
+    before = getattr(torch, earlier.settings["dtype"])
+    if (config.dtype, stored) == ("auto", torch.float16) and before != stored_dtype(
+        config, stored, device, True
+    ):
+        return config.model_copy(update={"dtype": NAMES[before]})
+    return config

@@ -1,0 +1,49 @@
+"""Writing a run's result: an adapter for PEFT, or a whole model for transformers and vLLM."""
+
+import collections
+from collections.abc import Iterable
+from pathlib import Path
+
+from torch import Tensor, nn
+
+import ft_models
+import ft_peft
+from ft_recipes.build import vision
+from ft_recipes.config import Config
+from ft_recipes.machine.placement import Placement
+from ft_recipes.paths import absolute
+from ft_recipes.storage import atomic
+
+
+def export(
+    model: nn.Module,
+    tokenizer: ft_models.Tokenizer,
+    config: Config,
+    placement: Placement,
+    result: Path,
+) -> None:
+    saved = ((name, p) for name, p in model.named_parameters() if p.requires_grad or not config.lora)
+    weights = placement.gather(saved)
+    if placement.rank != 0:
+        collections.deque(weights, maxlen=0)  # Every process takes part in each gather.
+        return
+    partial = atomic.partial_path(result)
+    try:
+        if config.lora:
+            save_adapter(model, config, partial, weights)
+        else:
+            source = ft_models.model_folder(config.model)
+            ft_models.save_model(
+                model, partial, source=source, weights=weights, stop_ids=sorted(tokenizer.stop_ids)
+            )
+        tokenizer.save(partial)
+        atomic.publish(result)
+    finally:
+        atomic.remove(partial)
+
+
+def save_adapter(
+    model: nn.Module, config: Config, folder: Path, weights: Iterable[tuple[str, Tensor]]
+) -> None:
+    ft_peft.save_adapter(model, folder, base_model=absolute(config.model), weights=weights)
+    vision.save_processor(model, folder)

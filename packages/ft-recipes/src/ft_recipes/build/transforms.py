@@ -1,0 +1,185 @@
+"""From an architecture to a model that is ready to train: the one order of all transforms."""
+
+import itertools
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+import ft_memory
+import ft_models
+import ft_peft
+from ft_recipes.build import vision
+from ft_recipes.build.added_tokens import train_added_rows
+from ft_recipes.build.mechanics import Mechanics
+from ft_recipes.build.objective import Objective
+from ft_recipes.build.setup import Setup
+from ft_recipes.config import Config
+from ft_recipes.errors import InputError
+from ft_recipes.machine.budget import free_for_run
+from ft_recipes.machine.placement import Placement
+
+logger = logging.getLogger(__name__)
+
+# Of the memory that a run may take. Beyond it, the heap gives up speed to stay small.
+_ROOMY_SHARE = 0.9
+
+
+def transform(setup: Setup, objective: Objective, mechanics: Mechanics, scratch_dir: Path | None) -> None:
+    """Apply the memory and speed techniques to models that are still on the meta device."""
+    objective.compile = mechanics.compile
+    if mechanics.compile:
+        torch.compiler.set_stance("default")  # An earlier run may have fallen back to eager code.
+    for model, own in _with_mechanics(setup, mechanics):
+        apply_techniques(model, setup.config, own, setup.placement, scratch_dir)
+
+
+def load_weights(
+    setup: Setup, weights: list[ft_models.Weights], mechanics: Mechanics, scratch_dir: Path
+) -> None:
+    """Into transformed models. `weights` are in the order of `setup.models`."""
+    for (model, own), source in zip(_with_mechanics(setup, mechanics), weights, strict=True):
+        materialise(model, source, setup.config, own, setup.placement, scratch_dir)
+
+
+def _with_mechanics(setup: Setup, mechanics: Mechanics) -> list[tuple[ft_models.Model, Mechanics]]:
+    """Only frozen weights can be streamed, and a model that has no backward keeps no activations."""
+    trained = replace(mechanics, stream_weights=mechanics.stream_weights and setup.config.lora is not None)
+    forward_only = replace(mechanics, checkpointed_blocks=0, offloading=False)
+    return [(setup.model, trained), *((frozen.model, forward_only) for frozen in setup.frozen)]
+
+
+def build_trainable(
+    architecture: ft_models.Architecture, config: Config, dtype: torch.dtype, added_ids: Sequence[int] = ()
+) -> ft_models.Model:
+    """On the meta device, with `requires_grad` telling what trains."""
+    model = ft_models.build_model(architecture, dtype)
+    if lora := config.lora:
+        targets = vision.adapter_targets(model, config)
+        if lora.quantize_base:
+            ft_peft.quantize_nf4(model, vision.quantised_layers(model, config))
+        try:
+            ft_peft.add_lora(model, targets=targets, **lora.model_dump(exclude={"quantize_base", "targets"}))
+        except ValueError as error:
+            raise InputError(f"lora.targets: {error}") from None
+        train_added_rows(model, added_ids)
+    vision.set_trainable(model, config)
+    widen_trained(model)
+    return model
+
+
+def widen_trained(model: nn.Module) -> None:
+    """fp16 has too little range for gradients and moments, so what trains in an fp16 base is held in fp32."""
+    for parameter in model.parameters():
+        if parameter.requires_grad and parameter.dtype == torch.float16:
+            parameter.data = parameter.data.float()
+
+
+def apply_techniques(
+    model: ft_models.Model,
+    config: Config,
+    mechanics: Mechanics,
+    placement: Placement,
+    scratch_dir: Path | None,
+) -> None:
+    """To a model from `build_trainable`."""
+    blocks = ft_memory.find_blocks(model)
+    stored = model.get_output_embeddings().weight.dtype
+    trains = any(parameter.requires_grad for parameter in model.parameters())
+    if config.float8 and trains and placement.device.type == "cuda":  # A trace only claims to be on a GPU.
+        _use_float8(model, blocks)
+    if mechanics.compute_dtype == torch.float16:
+        # The loop turns fp16 on for training passes alone, where it can see an overflow and recover.
+        ft_memory.compute_in(model, torch.float32)
+    elif mechanics.compute_dtype != stored or (stored == torch.bfloat16 and placement.device.type == "cpu"):
+        ft_memory.compute_in(model, mechanics.compute_dtype)
+    if mechanics.mlp_tile_tokens:
+        tile_mlps(blocks, mechanics.mlp_tile_tokens)
+    ft_memory.checkpoint_blocks(
+        blocks[: mechanics.checkpointed_blocks], selective=config.selective_checkpointing
+    )
+    if mechanics.compile:
+        _check_compilable(blocks, placement.device)
+        ft_memory.compile_blocks(blocks)
+    if mechanics.cuda_graphs and trains:
+        ft_models.replay_blocks(model)
+    if mechanics.offloading:
+        use_stream = config.offload_with_stream is not False
+        ft_memory.offload_activations(model, blocks, use_stream=use_stream, scratch_dir=scratch_dir)
+    placement.shard(model, blocks)
+
+
+def _check_compilable(blocks: Sequence[nn.Module], device: torch.device) -> None:
+    holds_bf16 = any(weight.dtype == torch.bfloat16 for block in blocks for weight in block.parameters())
+    if holds_bf16 and not ft_memory.compiles_bf16(device):
+        raise InputError(
+            "compile=true cannot take effect: torch compiles nothing that reads bf16 on a GPU without it, and "
+            "these weights, or NF4's scales, are bf16. Remove it."
+        )
+
+
+def tile_mlps(blocks: Sequence[nn.Module], tile_tokens: int) -> None:
+    mlps = [mlp for block in blocks if isinstance(mlp := getattr(block, "mlp", None), nn.Module)]
+    ft_memory.tile_over_tokens(mlps, tile_tokens)
+
+
+def _use_float8(model: nn.Module, blocks: Sequence[nn.Module]) -> None:
+    inside = {module for block in blocks for module in block.modules() if isinstance(module, nn.Linear)}
+    paths = [path for path, module in model.named_modules() if module in inside]
+    try:
+        odd = ft_peft.use_float8(model, paths)
+    except ValueError as error:
+        raise InputError(f"float8: {error}") from None
+    if odd:
+        logger.warning(
+            "float8 leaves out %d layers, such as %s: 16 does not divide their sizes.", len(odd), odd[0]
+        )
+
+
+def materialise(
+    model: ft_models.Model,
+    weights: ft_models.Weights,
+    config: Config,
+    mechanics: Mechanics,
+    placement: Placement,
+    scratch_dir: Path,
+) -> None:
+    """Give memory and values to a model that has its techniques."""
+    blocks = ft_memory.find_blocks(model)
+    if placement.device.type == "cpu":
+        _tune_heap(model, config, mechanics, placement)
+    stream = ft_peft.quantized_weights(model, _own_rows(weights, placement), placement.device)
+    mapped: frozenset[str] = frozenset()
+    adapters = itertools.chain(
+        _own_rows(ft_peft.initial_factors(model, config.seed), placement),
+        _own_rows(ft_peft.initial_rows(model, weights.__getitem__), placement),
+        ft_peft.initial_magnitudes(model, placement.local),
+    )
+    stream = itertools.chain(stream, adapters)
+    if mechanics.stream_weights:
+        streamed = ft_memory.stream_weights(
+            model, blocks, device=placement.device, files=weights.files, scratch_dir=scratch_dir
+        )
+        stream, mapped = streamed.loading(stream), streamed.mapped
+    ft_models.allocate(model, placement.storage)
+    ft_models.fill(model, stream, filled=mapped, local=placement.local)
+
+
+def _tune_heap(model: ft_models.Model, config: Config, mechanics: Mechanics, placement: Placement) -> None:
+    blocks, sharded = ft_memory.find_blocks(model), placement.world_size > placement.replicas
+    if sharded:  # The embedding is gathered before any block runs, on top of the last step's freed gradients.
+        model.register_forward_pre_hook(lambda *_: ft_memory.trim_heap(), prepend=True)
+    if mechanics.saves_memory or sharded:
+        ft_memory.return_freed_memory([model.get_input_embeddings(), *blocks])
+    else:
+        room = config.budget_bytes or free_for_run(placement.device)
+        ft_memory.reuse_freed_memory(blocks, ceiling=int(_ROOMY_SHARE * room))
+
+
+def _own_rows(weights: Iterable[tuple[str, Tensor]], placement: Placement) -> Iterator[tuple[str, Tensor]]:
+    for name, whole in weights:
+        rows = placement.own_range(len(whole))
+        yield name, whole[rows.start : rows.stop]

@@ -1,0 +1,127 @@
+"""How many tokens a process runs at once."""
+
+import functools
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from ft_recipes.build.objective import Objective
+from ft_recipes.config import Config
+from ft_recipes.data import Dataset
+from ft_recipes.data.batches import deal_sizes
+from ft_recipes.data.schedule import Schedule
+
+# A longer run is sure to have a step that is nearly as bad as the worst possible.
+_MOST_ROWS_READ = 4096
+
+
+class Pass(NamedTuple):
+    """A step's largest micro-batch."""
+
+    tokens: int
+    alone: bool
+    """Whether it is the step's only one, so that it meets no gradients of an earlier one."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    longest_row: int
+    step_tokens: int
+    """The average for one process."""
+    processes: int
+    steps: int = 1
+    rows_per_step: int = 1
+    sizes: tuple[tuple[int, ...], ...] = ()
+    """For each step, the tokens of each run of documents that is not split. Empty if not known."""
+    documents_per_row: int = 1
+    """How many documents stay together."""
+    rows_apart: bool = False
+    longest_held_out: int = 0
+    held_out_tokens: int = 0
+
+    @classmethod
+    def of(
+        cls, config: Config, data: Dataset, schedule: Schedule, objective: Objective, processes: int
+    ) -> "Workload":
+        rows = min(config.batch_size * config.gradient_accumulation_steps, len(data) / processes)
+        sizes = set()
+        if schedule.steps * min(schedule.global_batch, len(data)) <= _MOST_ROWS_READ:
+            for step in range(1, schedule.steps + 1):
+                lengths = [[len(example.ids) for example in data[row]] for row in schedule.rows(step)]
+                groups = map(sum, lengths) if objective.whole_rows else (n for row in lengths for n in row)
+                sizes.add(tuple(sorted(groups)))
+        together = len(data[0]) if objective.whole_rows else 1
+        packed = any(dataset.packed for dataset in config.train_sets)
+        per_row = config.max_seq_len / data.longest if packed else data.most_examples / together
+        return cls(
+            longest_row=max(map(max, sizes)) if sizes else data.longest * together,
+            step_tokens=round(data.tokens / len(data) * rows),
+            processes=processes,
+            steps=schedule.steps,
+            rows_per_step=math.ceil(rows * per_row),
+            sizes=tuple(sorted(sizes)),
+            documents_per_row=together,
+            rows_apart=objective.rows_apart,
+        )
+
+    @classmethod
+    def of_full_rows(cls, config: Config, length: int, objective: Objective, processes: int) -> "Workload":
+        """Without data: every document has `length` tokens."""
+        rows, together = (
+            config.batch_size * config.gradient_accumulation_steps,
+            2 if objective.whole_rows else 1,
+        )
+        size = length * together
+        sizes = ((size,) * rows * processes,)
+        steps = config.max_steps or 1
+        return cls(size, size * rows, processes, steps, rows, sizes, together, objective.rows_apart)
+
+    def validating(self, data: Dataset | None) -> "Workload":
+        if not data:
+            return self
+        longest = data.longest
+        if self.documents_per_row > 1:
+            longest = max(sum(len(example.ids) for example in row) for row in data)
+        return replace(self, longest_held_out=longest, held_out_tokens=data.tokens)
+
+    def cut_to(self, length: int) -> "Workload":
+        """As with a lower `max_seq_len`."""
+        most = length * self.documents_per_row
+        sizes = tuple(tuple(min(size, most) for size in step) for step in self.sizes)
+        return replace(
+            self,
+            longest_row=min(most, self.longest_row),
+            longest_held_out=min(most, self.longest_held_out),
+            sizes=sizes,
+        )
+
+    @property
+    def longest_of_all(self) -> int:
+        return max(self.longest_row, self.longest_held_out)
+
+    def held_out_pass(self, micro_batch_tokens: int) -> int:
+        """The most tokens that validation runs at once."""
+        return max(self.longest_held_out, min(micro_batch_tokens, self.held_out_tokens))
+
+    @property
+    def largest_step(self) -> int:
+        """For one process."""
+        return max(each.tokens for each in self.passes(2**62, 2**62))
+
+    @functools.cache  # noqa: B019  (a process plans few workloads)
+    def passes(self, micro_batch_tokens: int, one_pass_tokens: int) -> frozenset[Pass]:
+        """The largest pass of the steps that run whole, and of those that are cut."""
+        if not self.sizes:
+            most = self.longest_row * self.rows_per_step
+            cut = Pass(max(micro_batch_tokens, self.longest_row), alone=False)
+            whole = Pass(max(min(most, one_pass_tokens), self.longest_row), alone=True)
+            return frozenset([whole] if most <= one_pass_tokens or self.rows_per_step == 1 else [whole, cut])
+        largest: dict[bool, int] = {}
+        for sizes in self.sizes:
+            shares = deal_sizes(sizes, one_pass_tokens, self.processes)
+            if len(shares[0]) > 1:
+                shares = deal_sizes(sizes, micro_batch_tokens, self.processes)
+            alone = len(shares[0]) == 1
+            tokens = max(sum(sizes[index] for index in batch) for share in shares for batch in share)
+            largest[alone] = max(tokens, largest.get(alone, 0))
+        return frozenset(Pass(tokens, alone) for alone, tokens in largest.items())

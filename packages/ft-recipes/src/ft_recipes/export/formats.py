@@ -1,0 +1,115 @@
+"""The two exports. Each checks all that it can first, and holds one tensor at a time."""
+
+import importlib.util
+import logging
+import os
+import re
+from pathlib import Path
+
+import ft_models
+import ft_peft
+from ft_recipes.build.dtypes import DTYPES
+from ft_recipes.errors import InputError
+from ft_recipes.export import staging
+from ft_recipes.export.card import model_card
+from ft_recipes.export.modelfile import modelfile
+from ft_recipes.results.loading import Source, Stream
+from ft_recipes.results.result import Result
+
+logger = logging.getLogger(__name__)
+
+
+def export_hf(
+    result: Result, output: Path, *, dtype: str = "auto", base_weights: str = "trained"
+) -> list[Path]:
+    """Write a folder in Hugging Face layout, and return its path. Raises InputError and RunError."""
+    staging.check_free(output, folder=True)
+    tokenizer, source = result.tokenizer, Source.open(result)
+    weights, origin = _weights(source, base_weights)
+    layout = ft_models.build_model(source.merged_architecture, DTYPES.get(dtype, source.dtype))
+    with staging.staging(output) as stage:
+        folder = stage / "model"
+        ft_models.save_model(
+            layout,
+            folder,
+            source=result.folder,
+            weights=(
+                (name, ft_peft.round_stochastically(tensor, layout.get_parameter(name).dtype, name))
+                for name, tensor in weights
+            ),
+            stop_ids=sorted(tokenizer.stop_ids),
+        )
+        tokenizer.save(folder)
+        (folder / "README.md").write_text(model_card(result, output.resolve().name, origin), encoding="utf-8")
+        staging.publish_folder(folder, output)
+    return [output]
+
+
+def export_gguf(
+    result: Result, output: Path, *, quantize: str = "f16", base_weights: str = "trained"
+) -> list[Path]:
+    """Write a GGUF file and its Modelfile, and return their paths. Raises InputError and RunError.
+
+    An `output` that does not end in .gguf is a folder for both.
+    """
+    if importlib.util.find_spec("gguf") is None:
+        raise InputError("GGUF export needs a library that is missing. Run `pip install gguf`.")
+    from ft_recipes.export import gguf_model, gguf_vocabulary
+
+    is_file = output.suffix.lower() == ".gguf"
+    staging.check_free(output, folder=not is_file)
+    file = output if is_file else output / f"model-{quantize}.gguf"
+    if not file.name.isprintable():
+        raise InputError(
+            f"--output {output}: a Modelfile cannot name this file. Use only printable characters."
+        )
+    companion = file.with_name("Modelfile")
+    if os.path.lexists(companion):
+        companion = file.with_suffix(".Modelfile")
+        staging.check_free(companion, folder=False)
+    gguf_model.check_architecture(result.architecture)
+    vocabulary, source = gguf_vocabulary.Vocabulary(result.tokenizer), Source.open(result)
+    weights, _ = _weights(source, base_weights)
+    config = source.merged_architecture
+    name = re.sub(r"[^\w.-]", "-", output.resolve().stem if is_file else output.resolve().name)
+    instructions = modelfile(
+        result.tokenizer,
+        file.name,
+        gguf_model.context_length(config),
+        vocabulary.added_start,
+        result.system_prompt,
+        vocabulary.template,
+    )
+    with staging.staging(output) as stage:
+        gguf_model.write_gguf(stage / "model", config, vocabulary, weights, quantize=quantize, name=name)
+        (stage / "Modelfile").write_bytes(instructions.encode())
+        staging.publish({stage / "model": file, stage / "Modelfile": companion})
+    return [file, companion]
+
+
+def _weights(source: Source, base_weights: str) -> tuple[Stream, str]:
+    """The plain weights, and a sentence on what they are, which is also logged."""
+    result = source.result
+    if base_weights == "original" and not result.on_nf4:
+        raise InputError(
+            "--base-weights chooses between two bases of a QLoRA run, and this is none. Remove it."
+        )
+    on_nf4 = result.on_nf4 and base_weights == "trained"
+    if on_nf4:
+        origin = "The adapter is merged into the decoded NF4 base, which is what it was trained against."
+    elif result.on_nf4:
+        origin = "The adapter is merged into the original base, though it was trained against its NF4 form."
+    elif result.adapter:
+        origin = "The adapter is merged into its base."
+    elif result.quantized:
+        origin = (
+            "These are the int4 weights of quantisation-aware training, decoded; activations are not rounded."
+        )
+    else:
+        origin = "These are the model's own weights, with no adapter to merge."
+    logger.info(origin)
+    if result.system_prompt:
+        logger.info(
+            "It was trained with dataset.system_prompt, which no model file holds. Send it with each chat."
+        )
+    return source.merged(on_nf4=on_nf4), origin

@@ -1,0 +1,8 @@
+"""Prompting and measuring a model: `ft generate`, `ft chat`, `ft eval` and a `Trainer`'s samples."""
+
+from ft_recipes.inference.conversation import Reply, Speaker
+from ft_recipes.inference.dialogue import Dialogue, read_tools_file
+from ft_recipes.inference.evaluation import evaluate, load_eval_config
+from ft_recipes.inference.sampling import Sampling
+
+__all__ = ["Dialogue", "Reply", "Sampling", "Speaker", "evaluate", "load_eval_config", "read_tools_file"]

@@ -1,0 +1,159 @@
+"""Prompting a result, and reading its reply as it is written."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+import ft_models
+from ft_models.text import ChatError
+from ft_recipes.build.mechanics import choose_device
+from ft_recipes.data.messages import Message
+from ft_recipes.errors import InputError, RunError
+from ft_recipes.inference.decoding import decode_stream
+from ft_recipes.inference.image_prompt import image_prompt
+from ft_recipes.inference.replies import THOUGHT_TOKENS, read_reply
+from ft_recipes.inference.sampling import Sampling
+from ft_recipes.results.loading import load_result
+from ft_recipes.results.result import Result
+
+logger = logging.getLogger(__name__)
+
+_ANSWER_TOKENS = 512
+
+
+class Reply:
+    """Iterate over it, once, for its text in pieces."""
+
+    def __init__(
+        self,
+        tokenizer: ft_models.Tokenizer,
+        prompt: list[int],
+        tokens: Iterator[int],
+        most: int,
+        tools: Sequence[Message],
+    ) -> None:
+        self._tokenizer, self._tokens, self._most, self._tools = tokenizer, tokens, most, tools
+        self.prompt = prompt
+        self.ids: list[int] = []
+        self.text = ""
+
+    def __iter__(self) -> Iterator[str]:
+        for piece in decode_stream(self._tokenizer, self._recorded(), self.prompt):
+            self.text += piece
+            yield piece
+
+    def _recorded(self) -> Iterator[int]:
+        try:
+            for token in self._tokens:
+                self.ids.append(token)
+                yield token
+        except FloatingPointError as error:
+            raise RunError(str(error)) from None
+
+    @property
+    def cut(self) -> bool:
+        """Whether it met max_new_tokens or the end of the context, and no stop token."""
+        return len(self.ids) == self._most
+
+    def message(self, first_call: int = 0) -> Message:
+        """What has been written so far, as a turn of the conversation."""
+        prompt = self._tokenizer.decode(self.prompt)
+        return read_reply(self._tokenizer, prompt, self.text, self._tools, first_call)
+
+
+class Speaker:
+    """The weights load at the first reply, so a bad prompt is refused before them. Raises InputError."""
+
+    def __init__(
+        self,
+        result: Result,
+        *,
+        tools: Sequence[Message] = (),
+        device: str = "auto",
+        dtype: str = "auto",
+        compute_dtype: str = "auto",
+    ) -> None:
+        self.result, self._device = result, choose_device(device)
+        self._dtypes = {"dtype": dtype, "compute_dtype": compute_dtype}
+        self._model: nn.Module | None = None
+        self.tokenizer, self._tools = result.tokenizer, tools
+        self.context: int = result.architecture.max_position_embeddings
+
+    def load(self) -> nn.Module:
+        if self._model is None:
+            self._model = load_result(self.result, self._device, for_generation=True, **self._dtypes)
+        return self._model
+
+    def text_prompt(self, text: str) -> list[int]:
+        """For the model to continue, with no chat template."""
+        return self._fitting(
+            [*self.tokenizer.render_text(_checked(text)).first_ids, *self.tokenizer.encode(text)]
+        )
+
+    def chat_prompt(self, messages: Sequence[Message], *, room: int | None = 0) -> list[int]:
+        """The oldest exchanges are left out, where that makes `room`; None is as in `Sampling`."""
+        system = [message for message in messages[:1] if message["role"] == "system"]
+        starts = [index for index, message in enumerate(messages) if message["role"] == "user"]
+        for message in messages:
+            _checked(message["content"])
+        prompt, forgotten = self._encoded(messages, self._tools), 0
+        room = min(self._usual_length(prompt) if room is None else room, self.context // 2)
+        while len(prompt) + room > self.context and forgotten + 1 < len(starts):
+            forgotten += 1
+            prompt = self._encoded([*system, *messages[starts[forgotten] :]], self._tools)
+        if forgotten:
+            logger.warning("The context is full, so the first %d exchanges are left out.", forgotten)
+        return self._fitting(prompt)
+
+    def image_prompt(self, messages: Sequence[Message], images: Sequence[Path]) -> list[int]:
+        for message in messages:
+            _checked(message["content"])
+        return self._fitting(image_prompt(self.result, messages, images, self._tools))
+
+    def shows_tools(self) -> bool:
+        """Whether the chat template tells the model of its tools."""
+        question = [{"role": "user", "content": "Hello"}]
+        return self._encoded(question, self._tools) != self._encoded(question, ())
+
+    def _encoded(self, messages: Sequence[Message], tools: Sequence[Message]) -> list[int]:
+        try:
+            return self.tokenizer.encode_prompt(messages, tools)
+        except ChatError as error:
+            raise InputError(f"The prompt cannot be used: {error}") from None
+
+    def _usual_length(self, prompt: list[int]) -> int:
+        return _ANSWER_TOKENS + THOUGHT_TOKENS * self.tokenizer.thinks(self.tokenizer.decode(prompt))
+
+    def _fitting(self, prompt: list[int]) -> list[int]:
+        if not prompt:
+            raise InputError("The prompt is empty. Give the model some text to continue.")
+        if len(prompt) > self.context:
+            raise InputError(
+                f"The prompt has {len(prompt):,} tokens, and the model takes {self.context:,}. Shorten it."
+            )
+        return prompt
+
+    def reply(self, prompt: list[int], sampling: Sampling, images: Sequence[Path] = ()) -> Reply:
+        model, most = self.load(), sampling.max_new_tokens or self._usual_length(prompt)
+        options: dict[str, Any] = asdict(sampling) | {"max_new_tokens": most}
+        try:
+            tokens = ft_models.generate(
+                model, prompt, stop_ids=self.tokenizer.stop_ids, images=images, **options
+            )
+        except ValueError as error:
+            raise InputError(str(error)) from None
+        return Reply(self.tokenizer, prompt, tokens, min(most, self.context + 1 - len(prompt)), self._tools)
+
+
+def _checked(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise InputError(
+            "The prompt is not valid Unicode. Check the terminal's encoding, or the file's."
+        ) from None
+    return text

@@ -1,0 +1,42 @@
+"""Direct preference optimisation: its keys, its rules and its recipe."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from ft_recipes.config import Config, MethodSection, Recipe
+from ft_recipes.config.schema import NonNegative, Positive
+
+
+class DpoConfig(MethodSection):
+    beta: Positive = 0.1
+    loss: Literal["sigmoid", "ipo"] = "sigmoid"
+    label_smoothing: Annotated[NonNegative, Field(lt=0.5)] = 0.0
+
+    pairs = True
+
+    def rules(self, config: Config) -> list[tuple[bool, str]]:
+        return [
+            (
+                self.loss == "ipo" and self.label_smoothing > 0,
+                "dpo.loss=ipo would ignore dpo.label_smoothing. Remove it, or use dpo.loss=sigmoid.",
+            ),
+            (
+                config.float8,
+                "float8 does not combine with DPO, whose reference would be rounded otherwise than the model. "
+                "Remove it.",
+            ),
+        ]
+
+
+RECIPE = Recipe(
+    "dpo",
+    "Direct preference optimisation",
+    uses_lora=True,
+    function=f"{__name__}.objective:dpo",
+    lora_optional=True,
+    keys=("dpo",),
+    pairs=True,
+    lora_lr=5e-5,
+    full_lr=1e-6,
+)

@@ -1,0 +1,45 @@
+"""The folder that a QAT run converts its model to: int4 weights, with the model's settings and tokenizer."""
+
+import collections
+import logging
+from pathlib import Path
+
+import ft_models
+import ft_peft
+from ft_recipes.build.setup import Setup
+from ft_recipes.errors import InputError
+from ft_recipes.storage import atomic
+
+logger = logging.getLogger(__name__)
+
+_WORTH_A_WARNING = 0.1
+
+
+def check_convertible(setup: Setup) -> None:
+    """A mixture of experts keeps most of its weights in stacks, which are not linear layers."""
+    sizes = [parameter.shape for parameter in ft_models.build_model(setup.model.config).parameters()]
+    share = sum(size.numel() for size in sizes if len(size) == 3) / sum(size.numel() for size in sizes)
+    if share and setup.config.lora and setup.config.lora.quantize_base:
+        raise InputError("QAT cannot convert experts that are held in NF4. Set lora.quantize_base=null.")
+    if share > _WORTH_A_WARNING:
+        logger.warning(
+            "QAT covers linear layers. The %.0f%% of this model in its experts stays as it is.", 100 * share
+        )
+
+
+def write_quantized_model(setup: Setup, folder: Path) -> None:
+    """Every process must call it."""
+    assert setup.inputs is not None
+    model, placement, tokenizer = setup.model, setup.placement, setup.inputs.tokenizer
+    weights = placement.gather(model.named_parameters())
+    if placement.rank != 0:
+        collections.deque(weights, maxlen=0)  # Every process takes part in each gather.
+        return
+    partial, source = atomic.partial_path(folder), ft_models.model_folder(setup.config.model)
+    try:
+        ft_peft.save_quantized(model, partial, weights=weights, device=placement.device)
+        ft_models.save_settings(model, partial, source=source, stop_ids=sorted(tokenizer.stop_ids))
+        tokenizer.save(partial)
+        atomic.publish(folder)
+    finally:
+        atomic.remove(partial)

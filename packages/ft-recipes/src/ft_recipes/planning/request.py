@@ -1,0 +1,68 @@
+"""What a plan is requested for, and what the planner chooses."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import ft_models
+from ft_recipes.build.mechanics import Mechanics
+from ft_recipes.build.objective import Objective
+from ft_recipes.build.prepare import Prepared, set_up
+from ft_recipes.build.setup import Setup
+from ft_recipes.build.workload import Workload
+from ft_recipes.config import Config, Recipe
+from ft_recipes.machine.placement import Placement
+
+Simulate = Callable[[int, int, Any, bool], AbstractContextManager[Placement]]
+"""Gives rank 0 of a simulated process group, from its processes, shards, kind of sharding and use of GPUs."""
+
+KINDS = ("weights", "gradients", "optimizer", "activations", "overhead")
+
+
+@dataclass(frozen=True)
+class PlanRequest:
+    recipe: Recipe
+    config: Config
+    architecture: ft_models.Architecture
+    mechanics: Mechanics
+    """With every `auto` switch off."""
+    blocks: int
+    workload: Workload
+    device_type: str
+    budget: int
+    resident: int
+    """What the process holds before it loads a model."""
+    may_compile: bool
+    shards: int = 1
+    host_free: int | None = None
+    """This process's share of the host's free memory. None for another machine."""
+    imagine: Simulate | None = None
+
+    @classmethod
+    def of(cls, prepared: Prepared, **machine: Any) -> "PlanRequest":
+        run = prepared.recipe, prepared.config, prepared.architecture, prepared.mechanics
+        return cls(*run, prepared.blocks, prepared.workload, **machine)
+
+    def set_up(
+        self, placement: Placement, blocks: int | None = None, frozen_blocks: int | None = None
+    ) -> tuple[Setup, Objective]:
+        """The run's models on the meta device, perhaps with only so many blocks."""
+        architecture = replace(self.architecture, num_hidden_layers=blocks) if blocks else self.architecture
+        setup = replace(
+            set_up(self.config, architecture, self.mechanics.dtype, placement), most_blocks=frozen_blocks
+        )
+        return setup, self.recipe.load()(setup)
+
+
+@dataclass(frozen=True)
+class Choice:
+    mechanics: Mechanics
+    breakdown: dict[str, int]
+    """The predicted peak, by kind."""
+    host_bytes: int = 0
+    """What a GPU's streamed weights and offloaded activations take of the host's memory."""
+
+    @property
+    def peak(self) -> int:
+        return sum(self.breakdown.values())

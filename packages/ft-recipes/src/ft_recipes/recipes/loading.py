@@ -1,0 +1,114 @@
+"""From a recipe's defaults, a YAML file and `key=value` overrides to a checked config."""
+
+import copy
+import difflib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from ft_recipes.compat.named import config_names
+from ft_recipes.compat.translation import their_config, translate
+from ft_recipes.config import Config, Recipe
+from ft_recipes.config.files import named_configs, read_settings
+from ft_recipes.config.messages import explain
+from ft_recipes.config.migration import keep_stored_split, migrated
+from ft_recipes.config.overrides import apply_override
+from ft_recipes.config.rates import with_rate
+from ft_recipes.config.relocation import choose_folder, is_runs_own
+from ft_recipes.config.rules import check_rules
+from ft_recipes.config.schema import NO_DATA, FsdpConfig, OptimizerConfig
+from ft_recipes.config.warning_log import WarningLog
+from ft_recipes.errors import InputError
+from ft_recipes.methods import SECTIONS, FullConfig
+from ft_recipes.paths import user_path
+from ft_recipes.recipes.catalogue import find_recipe
+
+
+def load_config(
+    recipe: str,
+    config: str | Path | None = None,
+    overrides: Iterable[str] = (),
+    *,
+    needs_data: bool = True,
+    keys: Mapping[str, Any] | None = None,
+) -> Config:
+    """Apply a named config or a file, then each override in turn, to the defaults. Raises InputError.
+
+    `keys` are further overrides as Python values, such as `{"lora": {"rank": 4}}`.
+    """
+    found, path = find_recipe(recipe), None
+    settings = their_config(recipe, config) or {}
+    if config is not None and not settings:
+        path = _find_file(config)
+        settings = read_settings(path)
+        _drop_leftovers(settings, found)
+    said = WarningLog()
+    with said.listening():
+        settings, overrides = translate(recipe, settings, overrides)
+    typed = [apply_override(settings, override) for override in overrides]
+    for key, value in copy.deepcopy(dict(keys or {})).items():
+        merges = isinstance(value, dict) and isinstance(settings.get(key), dict)
+        settings[key] = settings[key] | value if merges else value
+        typed.append(key)
+    if path is not None and is_runs_own(path) and "output_dir" not in typed:
+        choose_folder(settings, path.parent)
+    if not needs_data and settings.get("dataset") is None:
+        settings["dataset"] = {}
+    if not needs_data and isinstance(settings["dataset"], dict):
+        settings["dataset"].setdefault("path", NO_DATA)
+    settings = migrated(settings, "The config")
+    if "val_fraction" in typed and "val_split" not in typed and not settings["val_fraction"]:
+        settings.pop("val_split", None)
+    if settings.get("resume_from_checkpoint") and isinstance(folder := settings.get("output_dir"), str):
+        stored = user_path(folder) / "config.yaml"
+        keep_stored_split(settings, read_settings(stored) if is_runs_own(stored) and stored.is_file() else {})
+    loaded = _validate(found, settings)
+    loaded.warnings.extend(said.messages)
+    return loaded
+
+
+def _find_file(config: str | Path) -> Path:
+    path, named = user_path(config), named_configs()
+    if path.exists() and not path.is_dir():
+        return path
+    if str(config) in named:
+        return named[str(config)]
+    likely = difflib.get_close_matches(str(config), [*named, *config_names()], n=1)
+    advice = f"Did you mean {likely[0]}?" if likely else "`ft ls` lists the names."
+    raise InputError(f"The config {config} is neither a file nor a named config. {advice}")
+
+
+def _drop_leftovers(settings: dict[str, Any], recipe: Recipe) -> None:
+    """A file that spells out every default serves the single-device recipes too."""
+    if not recipe.distributed and settings.get("fsdp") == FsdpConfig().model_dump():
+        del settings["fsdp"]
+
+
+def _validate(recipe: Recipe, settings: dict[str, Any]) -> Config:
+    for section in {*SECTIONS, "options"}.intersection(recipe.keys):
+        if settings.get(section) is None:
+            settings[section] = {}
+    if recipe.uses_lora:
+        settings.setdefault("lora", {})
+    if recipe.distributed and settings.get("fsdp") is None:
+        settings["fsdp"] = {}
+    optimizer = settings.setdefault("optimizer", {})
+    if isinstance(optimizer, dict):  # null removes an option that a config set for another optimizer.
+        settings["optimizer"] = {
+            key: value
+            for key, value in optimizer.items()
+            if value is not None or key in OptimizerConfig.model_fields
+        }
+    config = validated(settings)
+    check_rules(recipe, config)
+    return with_rate(recipe, config)
+
+
+def validated(settings: dict[str, Any], place: Path | None = None) -> Config:
+    """Checks the keys and their types, but not how they combine. `place` is the file that they came from."""
+    try:
+        return FullConfig.model_validate(settings)
+    except ValidationError as error:
+        raise InputError((f"{place}: " if place else "") + explain(error, FullConfig)) from None

@@ -1,0 +1,195 @@
+"""report.html, made from the other files in a run's folder."""
+
+import datetime
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from ft_recipes.reporting.chart import Point, Series, line_chart
+from ft_recipes.reporting.html import escape, page, table
+from ft_recipes.storage import atomic, records
+from ft_recipes.storage.sharing import shareable
+
+logger = logging.getLogger(__name__)
+
+SAMPLES_FILE = "samples.json"
+_GIB = 2**30
+# Every other number in metrics.jsonl gets a chart under its own name.
+_KNOWN_FIGURES = {
+    "step",
+    "loss",
+    "lr",
+    "grad_norm",
+    "tokens",
+    "target_tokens",
+    "seconds",
+    "peak_memory_bytes",
+}
+_STYLE = """
+.tiles, .charts, .answers, .columns { display: grid; gap: .75rem; }
+.tiles { grid-template-columns: repeat(auto-fit, minmax(10rem, 1fr)); margin-top: 1.25rem; }
+.tiles b { display: block; font-size: 1.3rem; }
+.charts { grid-template-columns: repeat(auto-fill, minmax(min(15rem, 100%), 1fr)); }
+.wide { grid-column: 1 / -1; overflow-x: auto; }
+.wide svg { min-width: 40rem; }
+figcaption { margin-bottom: .5rem; }
+.key { margin-left: 1rem; color: var(--faint); white-space: nowrap; }
+.key i { display: inline-block; width: .7em; height: .7em; border-radius: 50%; margin-right: .35em; }
+.sample + .sample, .warning + .warning { margin-top: .75rem; }
+.warning { border-left: 3px solid var(--series-1); white-space: pre-wrap; }
+.answers { grid-template-columns: repeat(auto-fit, minmax(14rem, 1fr)); margin-top: .75rem; }
+.answers > div { border-left: 3px solid var(--rule); padding-left: .7rem; }
+.answers > .after { border-color: var(--series-0); }
+h3 { font-size: .85rem; font-weight: 500; color: var(--faint); margin: 0 0 .2rem; }
+pre { margin: 0; white-space: pre-wrap; font: 13px/1.5 ui-monospace, monospace; max-height: 18rem; overflow: auto; }
+.columns { grid-template-columns: repeat(auto-fit, minmax(min(22rem, 100%), 1fr)); align-items: start; }
+table { font-size: 13px; table-layout: fixed; }
+td { padding-block: .15rem; }
+td:first-child { color: var(--faint); width: 60%; }
+"""
+
+
+def write_report(run: Path) -> Path | None:
+    """For the end of a run, whose result matters more: a failure is only a warning."""
+    try:
+        return save_report(run)
+    except Exception as error:
+        logger.warning("The report could not be written (%s). `ft report %s` tries again.", error, run)
+        return None
+
+
+def save_report(run: Path) -> Path:
+    path, text = run / "report.html", _render(run)
+    try:
+        atomic.write_text(path, text)
+    finally:
+        atomic.remove(atomic.partial_path(path))
+    return path
+
+
+def held_out_samples(run: Path) -> int:
+    """How many held-out rows the report quotes."""
+    return len(records.read_object(run / SAMPLES_FILE).get("samples", []))
+
+
+def _render(run: Path) -> str:
+    settings, steps = records.read_settings(run), records.read_steps(run)
+    summary, name = records.read_object(run / "summary.json"), run.resolve().name
+    settings, summary = shareable([settings, summary], settings)
+    warnings = summary.pop("warnings", [])
+    about = f"{summary.get('recipe', 'An unfinished run')} on {settings.get('model')}"
+    sections = [
+        f'<h1>{escape(name)}</h1><div class="faint">{escape(about)}</div>',
+        _tiles(summary, steps),
+        _warnings(warnings),
+        f'<h2>Curves by step</h2><div class="charts">{_charts(summary, steps)}</div>',
+        f"<h2>Held-out samples</h2>{_samples(run)}",
+        f'<h2>Settings and machine</h2><div class="columns">{_facts(settings)}{_facts(summary)}</div>',
+    ]
+    return page(f"{name}: training report", "\n".join(sections), _STYLE)
+
+
+def _tiles(summary: dict[str, Any], steps: list[dict[str, Any]]) -> str:
+    if not steps:
+        return '<p class="faint">No step has been taken yet.</p>'
+    tokens, seconds = (sum(step[key] for step in steps) for key in ("tokens", "seconds"))
+    before, after = summary.get("val_loss_before"), summary.get("val_loss")
+    tiles = []
+    if before is not None and after is not None:
+        kept = summary.get("result_step")
+        note = "before and after" if kept == summary.get("steps") else f"before, and at the best step, {kept}"
+        tiles.append(("Held-out loss", f"{before:.3f} → {after:.3f}", note))
+    early = ", stopped early" if summary.get("stopped_early") else ""
+    tiles += [
+        ("Training loss", f"{steps[0]['loss']:.3f} → {steps[-1]['loss']:.3f}", "first and last step"),
+        ("Steps", f"{steps[-1]['step']:,}", f"{tokens:,} tokens{early}"),
+        (
+            "Speed",
+            f"{tokens / seconds if seconds else 0:,.0f} tokens/s",
+            f"{datetime.timedelta(seconds=round(seconds))} of training",
+        ),
+        (
+            "Peak memory",
+            f"{summary.get('peak_memory_bytes', steps[-1]['peak_memory_bytes']) / _GIB:.2f} GiB",
+            summary.get("hardware", {}).get("device", ""),
+        ),
+    ]
+    cards = (
+        f'<div class="card"><h3>{label}</h3><b>{escape(value)}</b><span class="faint">{escape(note)}</span></div>'
+        for label, value, note in tiles
+    )
+    return f'<div class="tiles">{"".join(cards)}</div>'
+
+
+def _warnings(warnings: list[str]) -> str:
+    cards = "".join(f'<div class="card warning">{escape(warning)}</div>' for warning in warnings)
+    return cards and f"<h2>Warnings</h2>{cards}"
+
+
+def _charts(summary: dict[str, Any], steps: list[dict[str, Any]]) -> str:
+    columns: dict[str, list[Point]] = {}
+    if summary.get("val_loss_before") is not None:
+        columns["val_loss"] = [(0, summary["val_loss_before"])]
+    for step in steps:
+        for key, value in records.flattened(step).items():
+            if isinstance(value, int | float):
+                columns.setdefault(key, []).append((step["step"], value))
+
+    def with_held_out(key: str) -> list[Series]:
+        return [
+            Series("training", columns.get(key, []), True),
+            Series("held out", columns.get(f"val_{key}", [])),
+        ]
+
+    further = dict.fromkeys(key.removeprefix("val_") for key in columns)
+    speed = [(step["step"], step["tokens"] / step["seconds"]) for step in steps if step["seconds"]]
+    memory = [(step, size / _GIB) for step, size in columns.get("peak_memory_bytes", [])]
+    charts = [
+        line_chart("Loss", with_held_out("loss"), wide=True),
+        *(
+            line_chart(key.replace("_", " ").capitalize(), with_held_out(key))
+            for key in further
+            if key not in _KNOWN_FIGURES
+        ),
+        line_chart("Tokens per second", [Series("speed", speed, True)], from_zero=True),
+        line_chart("Peak memory, GiB", [Series("peak", memory)], from_zero=True),
+        line_chart("Learning rate", [Series("rate", columns.get("lr", []))], from_zero=True),
+        line_chart("Gradient norm", [Series("norm", columns.get("grad_norm", []), True)], from_zero=True),
+    ]
+    return "".join(charts)
+
+
+def _samples(run: Path) -> str:
+    stored = records.read_object(run / SAMPLES_FILE)
+    note = stored.get("note") or ("" if stored else "This run took no samples.")
+
+    def cell(title: str, part: dict[str, Any] | None) -> str:
+        if part is None:
+            return f'<div><h3>{title}</h3><span class="faint">Not sampled.</span></div>'
+        cut = '<span class="faint"> […]</span>' if part["cut"] else ""
+        return f'<div class="{title.lower()}"><h3>{title}</h3><pre>\n{escape(part["text"])}{cut}</pre></div>'
+
+    cards = (
+        f'<div class="card sample"><h3>Prompt</h3><pre>\n{escape(sample["prompt"].rstrip())}</pre><div class="answers">'
+        + "".join(cell(part.capitalize(), sample.get(part)) for part in ("before", "after", "reference"))
+        + "</div></div>"
+        for sample in stored.get("samples", [])
+    )
+    return (f'<p class="faint">{escape(note)}</p>' if note else "") + "".join(cards)
+
+
+def _facts(facts: dict[str, Any]) -> str:
+    def shown(key: str, value: Any) -> str:
+        if key.endswith("_bytes") and isinstance(value, int):
+            return f"{value:,} ({value / _GIB:.2f} GiB)"
+        if key.endswith(".log_dir"):  # It is stored as it was typed, which may be relative.
+            return Path(str(value)).name
+        if isinstance(value, float):
+            return f"{value:.6g}"
+        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+    rows = [
+        (key, shown(key, value)) for key, value in records.flattened(facts).items() if value not in (None, [])
+    ]
+    return f'<div class="card">{table(rows)}</div>' if rows else ""

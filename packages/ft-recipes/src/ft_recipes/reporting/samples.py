@@ -1,0 +1,127 @@
+"""What the model answers to a few held-out prompts before and after training, for the report."""
+
+import contextlib
+import itertools
+import json
+import logging
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+import ft_models
+from ft_recipes.build.mechanics import Mechanics
+from ft_recipes.build.sample_limits import LONGEST_PROMPT, NEW_TOKENS
+from ft_recipes.config import Config
+from ft_recipes.data import Dataset
+from ft_recipes.inference.answers import Question, examples_of, question_of
+from ft_recipes.inference.decoding import decode_after
+from ft_recipes.reporting.report import SAMPLES_FILE
+from ft_recipes.storage import atomic
+from ft_recipes.storage.records import read_object
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+# An answer gets this long or, on a slow model, this many times what its first token took.
+_SECONDS_EACH, _PROMPT_TIMES = 3.0, 5
+_EXAMPLES_SEARCHED = 1000
+_TEXT_OPENING = 32
+_INSTEAD = "`ft generate RUN PROMPT --compare` shows the base model and the result side by side."
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """Greedy, so it draws no random numbers. A failure is a warning, never the end of the run."""
+
+    run: Path
+    config: Config
+    tokenizer: ft_models.Tokenizer
+    val: Dataset | None
+    mechanics: Mechanics
+    rank: int
+
+    def before(self, model: nn.Module) -> None:
+        """For a fresh start. The answers wait in the run's folder, where a resumed run finds them."""
+        self._sample(model, "before")
+
+    def after(self, model: nn.Module) -> None:
+        self._sample(model, "after")
+
+    def _sample(self, model: nn.Module, stage: str) -> None:
+        if self.rank != 0:
+            return
+        path = self.run / SAMPLES_FILE
+        try:
+            if stage == "before":
+                atomic.remove(path)
+            earlier = read_object(path).get("samples", [])
+            note, samples = self._obstacle(), []
+            if not note:
+                known: Iterator[dict[str, Any]] = itertools.chain(earlier, itertools.repeat({}))
+                samples = [self._answered(each, model, stage, next(known)) for each in self._questions()]
+            if not (note or samples):
+                note = f"No held-out prompt has at most {LONGEST_PROMPT} tokens. {_INSTEAD}"
+            stored = {"format_version": FORMAT_VERSION, "note": note, "samples": samples}
+            atomic.write_text(path, json.dumps(stored, indent=2) + "\n")
+        except Exception as error:
+            logger.warning("The report will lack the samples from %s training (%s).", stage, error)
+            with contextlib.suppress(OSError):
+                atomic.remove(atomic.partial_path(path))
+
+    def _obstacle(self) -> str:
+        if not self.config.report_samples:
+            return "None were taken, since report_samples is 0."
+        if self.val is None:
+            return "This run has no held-out rows. Set val_fraction=0.05 or dataset_val.path to get samples."
+        if self.config.fsdp is not None:
+            return f"None were taken: under sharding, every token would gather the whole model. {_INSTEAD}"
+        if self.mechanics.stream_weights:
+            return (
+                f"None were taken: with streamed weights, every token would read the whole model. {_INSTEAD}"
+            )
+        return ""
+
+    def _questions(self) -> Iterator[Question]:
+        assert self.val is not None
+        seen: list[tuple[list[int], tuple[Path, ...]]] = []
+        examples = examples_of(self.val, pairs=self.val.pairs)
+        for example in itertools.islice(examples, _EXAMPLES_SEARCHED):
+            ids = example.ids.tolist()
+            opening = min(_TEXT_OPENING, len(ids) // 2)
+            question = question_of(example) or Question(ids[:opening], ids[opening:], ())
+            if len(question.prompt) <= LONGEST_PROMPT and (question.prompt, question.images) not in seen:
+                seen.append((question.prompt, question.images))
+                yield question
+            if len(seen) == self.config.report_samples:
+                return
+
+    def _answered(
+        self, question: Question, model: nn.Module, stage: str, earlier: dict[str, Any]
+    ) -> dict[str, Any]:
+        prompt, answer, images = question
+        asked = {"prompt": self.tokenizer.decode(prompt), "images": [image.name for image in images]}
+        # The held-out data may have changed before a resume.
+        names = [Path(image).name for image in earlier.get("images", [])]
+        known = earlier if asked == {"prompt": earlier.get("prompt"), "images": names} else {}
+        tokens, started, allowed = [], time.monotonic(), 0.0
+        cut = False
+        stops = self.tokenizer.stop_ids
+        for token in ft_models.generate(
+            model, prompt, max_new_tokens=NEW_TOKENS, stop_ids=stops, images=images
+        ):
+            tokens.append(token)
+            spent = time.monotonic() - started
+            allowed = allowed or max(_SECONDS_EACH, _PROMPT_TIMES * spent)
+            if cut := len(tokens) == NEW_TOKENS or spent > allowed:
+                break
+        shown = answer[: 2 * NEW_TOKENS]
+        return {
+            **known,
+            **asked,
+            "reference": {"text": decode_after(self.tokenizer, shown, prompt), "cut": shown != answer},
+            stage: {"text": decode_after(self.tokenizer, tokens, prompt), "cut": cut},
+        }

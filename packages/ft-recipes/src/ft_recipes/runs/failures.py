@@ -1,0 +1,69 @@
+"""Ending a run well: signals wait for the step, and known failures get a message."""
+
+import contextlib
+import logging
+import signal
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from types import FrameType
+
+from ft_recipes.errors import RunError
+from ft_recipes.machine.exhaustion import is_disk_full, is_out_of_memory
+from ft_recipes.storage.checkpoint import newest
+
+logger = logging.getLogger(__name__)
+
+
+@contextlib.contextmanager
+def deferred_signals(impatient: bool) -> Iterator[threading.Event]:
+    """Turn Ctrl-C, SIGTERM and SIGHUP into a request to stop. If `impatient`, a second Ctrl-C stops at once."""
+    requested = threading.Event()
+
+    def request(number: int, _: FrameType | None) -> None:
+        if not requested.is_set():
+            requested.set()
+            with contextlib.suppress(OSError):  # After a hang-up there is no terminal to tell.
+                logger.warning("Stopping after this step, with a checkpoint.")
+        elif impatient and number == signal.SIGINT:
+            raise KeyboardInterrupt
+
+    # Only the main thread may handle signals.
+    names = ("SIGINT", "SIGTERM", "SIGHUP") if threading.current_thread() is threading.main_thread() else ()
+    numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
+    # nohup ignores hang-ups on purpose.
+    heeded = [n for n in numbers if n.name != "SIGHUP" or signal.getsignal(n) != signal.SIG_IGN]
+    previous = {number: signal.signal(number, request) for number in heeded}
+    try:
+        yield requested
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+
+
+@contextlib.contextmanager
+def explained(checkpoints: Path) -> Iterator[None]:
+    """Raise RunError, with the way to go on, for the failures that a user can mend."""
+    try:
+        yield
+    except RunError as error:
+        raise RunError(f"{error} {_way_back(checkpoints)}") from None
+    except Exception as error:
+        if is_disk_full(error):
+            cause = f"The disk that holds {checkpoints.parent} is full. Free some space."
+        elif is_out_of_memory(error):
+            cause = (
+                "The run is out of memory. These save memory and change no result: "
+                "enable_activation_checkpointing=true, enable_activation_offloading=true, a lower "
+                "micro_batch_tokens, stream_weights=true (LoRA) and optimizer_in_bwd=true (full)."
+            )
+        else:
+            raise
+        raise RunError(f"{cause} {_way_back(checkpoints)}") from error
+
+
+def _way_back(checkpoints: Path) -> str:
+    whole = newest(checkpoints)
+    if whole is None:
+        return "No checkpoint had been saved yet."
+    return f"To continue from {whole.path}, add output_dir={checkpoints.parent} resume_from_checkpoint=true."

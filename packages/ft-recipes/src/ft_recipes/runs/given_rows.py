@@ -1,0 +1,110 @@
+"""The rows and prompts that a `Trainer` is given, as tokens that all of its processes have."""
+
+import functools
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+import ft_models
+from ft_recipes.build.prepare import Prepared
+from ft_recipes.data import IGNORE, Example
+from ft_recipes.data.batches import Rows
+from ft_recipes.data.encoding import Encoding
+from ft_recipes.data.in_memory import RowReader
+from ft_recipes.data.template_defaults import KwargsCount, template_defaults
+from ft_recipes.errors import InputError
+from ft_recipes.inference.answers import Question, question_of
+from ft_recipes.inference.sampling import Prompt, Sample
+
+Row = Mapping[str, Any] | Sample
+
+_ANY_ANSWER = {"role": "assistant", "content": "."}
+
+
+class GivenRows:
+    def __init__(self, prepared: Prepared) -> None:
+        assert prepared.tokenizer is not None
+        self._placement, self._reading = prepared.placement, prepared.config.train_sets[0]
+        self._encoding = Encoding(
+            prepared.tokenizer, False, getattr(prepared.architecture, "image_tokens", None)
+        )
+        self._limit = min(prepared.config.max_seq_len, prepared.architecture.max_position_embeddings)
+        self._kwargs = KwargsCount()
+        self._with_defaults = functools.cache(
+            lambda pairs: self._encoding.tokenizer.with_defaults(dict(pairs))
+        )
+
+    @functools.cached_property
+    def _reader(self) -> RowReader:
+        return RowReader(self._limit)
+
+    @property
+    def tokenizer(self) -> ft_models.Tokenizer:
+        defaults = template_defaults([(self._kwargs.as_json(), 1)], self._encoding.tokenizer.thinking_switch)
+        return self._with_defaults(tuple(defaults.items()))
+
+    def read(self, rows: Iterable[Row], *, trains: bool) -> tuple[Rows, slice]:
+        """The rows of all processes, and where this one's are among them."""
+        shared, own = self._shared(rows, "rows")
+        for row in shared:
+            if not isinstance(row, Mapping | Sample):
+                raise InputError(
+                    f"A row is a dict, as in a data file, or a Sample. This is a {type(row).__name__}."
+                )
+        written = [row for row in shared if not isinstance(row, Sample)]
+        examples, report = self._reader.read(written, self._reading, self._encoding) if written else ([], {})
+        if written and trains:
+            self._kwargs.merge(report["template_kwargs"])
+        remaining = iter(examples)
+        return [_example_of(row) if isinstance(row, Sample) else next(remaining) for row in shared], own
+
+    def questions(self, prompts: Iterable[Prompt]) -> tuple[list[Question], slice]:
+        """As `read`. Of a row that has an answer, the prompt is that of its last one."""
+        shared, own = self._shared(prompts, "prompts")
+        encoding = self._encoding._replace(tokenizer=self.tokenizer, questions=True)
+        return [self._question(prompt, encoding) for prompt in shared], own
+
+    def _question(self, prompt: Prompt, encoding: Encoding) -> Question:
+        reading = self._reading.model_copy(update={"train_on_input": False, "skip_bad_rows": False})
+        if isinstance(prompt, Mapping):
+            row = dict(prompt)
+        else:
+            row = {
+                "messages": [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+            }
+            reading = reading.model_copy(
+                update={"column_map": None, "format": "auto", "ignore_columns": None}
+            )
+        # Rows are read only with an answer, so one is made up where there is none.
+        turns, answer = row.get("messages"), (reading.column_map or {}).get("output", "completion")
+        if isinstance(turns, list) and turns and turns[-1].get("role") != "assistant":
+            row["messages"] = [*turns, _ANY_ANSWER]
+        try:
+            (examples,), _ = self._reader.read([row], reading, encoding)
+        except InputError:
+            if turns or answer in row:
+                raise
+            (examples,), _ = self._reader.read([row | {answer: _ANY_ANSWER["content"]}], reading, encoding)
+        if not examples or (question := question_of(examples[-1])) is None:
+            raise InputError(
+                f"A prompt is plain text, or is longer than max_seq_len={self._limit}: {prompt!r:.200}"
+            )
+        return question
+
+    def _shared(self, items: Iterable[Any], name: str) -> tuple[Sequence[Any], slice]:
+        if isinstance(items, str | Mapping | Sample):
+            raise InputError(f"The {name} must be a list. Put a single one in brackets.")
+        first, *others = every = self._placement.exchange(list(items))
+        if all(other == first for other in others):
+            return first, slice(None)
+        edges = [0, *itertools.accumulate(map(len, every))]
+        return list(itertools.chain(*every)), slice(*edges[self._placement.rank :][:2])
+
+
+def _example_of(sample: Sample) -> list[Example]:
+    """With the ids that were drawn, which its text need not give again."""
+    ids = np.array([*sample.prompt_ids, *sample.ids], dtype=np.int64)
+    labels = np.where(np.arange(len(ids)) < len(sample.prompt_ids), IGNORE, ids)
+    return [Example(ids, labels, sample.images)] if sample.ids else []

@@ -1,0 +1,75 @@
+"""What a run is about to do, for showing before it starts."""
+
+from dataclasses import dataclass
+
+import ft_models
+from ft_recipes.build.dtypes import DTYPES
+from ft_recipes.build.inputs import Inputs
+from ft_recipes.build.prepare import Prepared
+from ft_recipes.data.schedule import Schedule
+
+
+@dataclass(frozen=True)
+class Overview:
+    model: str
+    parameters: int
+    trainable_parameters: int
+    rows: int
+    tokens: int
+    target_tokens: int
+    val_rows: int
+    steps: int
+    rows_per_step: int
+    device: str
+    processes: int
+    dtype: str
+    compute_dtype: str
+    techniques: tuple[str, ...]
+    optimizer: str
+    lr: float
+    """The peak of the schedule."""
+
+
+def describe(prepared: Prepared, inputs: Inputs, schedule: Schedule) -> Overview:
+    config, mechanics, placement, model = (
+        prepared.config,
+        prepared.mechanics,
+        prepared.placement,
+        prepared.setup.model,
+    )
+    names = {dtype: name for name, dtype in DTYPES.items()}
+    techniques = {
+        "NF4 base": config.lora and config.lora.quantize_base,
+        "DoRA": config.lora and config.lora.dora,
+        "checkpointing": mechanics.checkpointed_blocks,
+        "tiled MLP": mechanics.mlp_tile_tokens,
+        "offloading": mechanics.offloading,
+        "compile": mechanics.compile,
+        "CUDA graphs": mechanics.cuda_graphs,
+        "float8": config.float8,
+        "optimizer in backward": mechanics.optimizer_in_bwd,
+        "streamed weights": mechanics.stream_weights,
+    }
+    assert config.optimizer.lr is not None
+    return Overview(
+        model=config.model,
+        parameters=sum(
+            parameter.numel() for parameter in ft_models.build_model(inputs.architecture).parameters()
+        ),
+        trainable_parameters=sum(
+            parameter.numel() for parameter in model.parameters() if parameter.requires_grad
+        ),
+        rows=len(inputs.train),
+        tokens=inputs.train.tokens,
+        target_tokens=inputs.train.target_tokens,
+        val_rows=len(inputs.val) if inputs.val else 0,
+        steps=schedule.steps,
+        rows_per_step=schedule.global_batch,
+        device=placement.device.type,
+        processes=placement.world_size,
+        dtype=names[mechanics.dtype],
+        compute_dtype=names[mechanics.compute_dtype],
+        techniques=tuple(name for name, used in techniques.items() if used),
+        optimizer=config.optimizer.name,
+        lr=config.optimizer.lr,
+    )

@@ -1,0 +1,195 @@
+"""`Trainer`: a model, its optimizer and the mechanics, with no dataset and no folder. Every recipe runs on it."""
+
+import math
+import time
+from collections.abc import Callable, Generator, Iterable
+from pathlib import Path
+from typing import Any, Self
+
+from torch import Tensor, nn
+
+import ft_memory
+import ft_models
+from ft_recipes.build.prepare import Prepared
+from ft_recipes.build.saving import export
+from ft_recipes.data.batches import Rows, count_targets
+from ft_recipes.errors import InputError, RunError
+from ft_recipes.inference.sampling import Prompt, Sample, Sampling, draw
+from ft_recipes.machine.placement import Placer
+from ft_recipes.paths import private_cache, user_path
+from ft_recipes.runs.given_rows import GivenRows, Row
+from ft_recipes.runs.trainer_settings import prepare_trainer
+from ft_recipes.storage.checkpoint import Checkpoint
+from ft_recipes.storage.own_files import is_own
+from ft_recipes.training.learning_rate import learning_rate
+from ft_recipes.training.loading import load
+from ft_recipes.training.log_probs import Loss, log_probs, with_slopes
+from ft_recipes.training.record import StepRecord
+
+
+class Trainer:
+    """For a training loop of your own. Keywords are config keys; `lora=None` trains all weights.
+
+    Under torchrun, every process must make the same calls in the same order. They may all give the same rows, or
+    each its own; the work is spread evenly either way. Wrong input raises InputError or ft_models.ModelError.
+    """
+
+    def __init__(self, model: str | Path, *, place: Placer | None = None, **keys: Any) -> None:
+        prepared = prepare_trainer(model, keys, place)
+        self._start(prepared, private_cache("scratch"), None, prepared.config.max_steps)
+
+    @classmethod
+    def of(cls, prepared: Prepared, scratch_dir: Path, checkpoint: Checkpoint | None, steps: int) -> Self:
+        """For a recipe's run of so many `steps`."""
+        trainer = cls.__new__(cls)
+        trainer._start(prepared, scratch_dir, checkpoint, steps)
+        return trainer
+
+    def _start(
+        self, prepared: Prepared, scratch_dir: Path, checkpoint: Checkpoint | None, steps: int | None
+    ) -> None:
+        self._config, self._placement, self._last_step = prepared.config, prepared.placement, steps
+        self._given = GivenRows(prepared)
+        self.stepper = load(prepared, scratch_dir, checkpoint)
+        self.steps = checkpoint.progress.step if checkpoint else 0
+        """How many have been taken."""
+        self._batch: list[Any] = []
+        self._own_loss = 0.0
+        self._samplings = 0
+        self._saved: set[Path] = set()
+
+    @property
+    def model(self) -> nn.Module:
+        return self.stepper.model
+
+    @property
+    def tokenizer(self) -> ft_models.Tokenizer:
+        """It prompts the model as the rows so far were trained."""
+        return self._given.tokenizer
+
+    def forward_backward(self, rows: Iterable[Row], loss: Loss | None = None) -> None:
+        """Add rows, as in a data file or from `sample`, to the next step.
+
+        `loss` is called here, with what `log_probs(rows)` gives, and returns a sum. The default is minus the sum of
+        them all. The passes themselves run in `optim_step`, where the whole batch is known.
+        """
+        shared, own = self._given.read(rows, trains=True)
+        if loss is not None:
+            values = log_probs(self.stepper, shared)
+            weighted = with_slopes(shared[own], values[own], loss)
+            parts = [weighted] if own == slice(None) else self._placement.exchange(weighted)
+            shared = [row for part, _ in parts for row in part]
+            self._own_loss += sum(value for _, value in parts)
+        self.add(shared)
+
+    def add(self, rows: Rows) -> None:
+        """`forward_backward` for rows that are tokenised, and the same on every process."""
+        self._batch += filter(None, rows)
+
+    def optim_step(
+        self, lr: float | None = None, *, meanwhile: Callable[[], object] | None = None
+    ) -> StepRecord:
+        """Take one step on all rows since the last. Its loss is their sum, divided by their target tokens.
+
+        `lr` takes the place of the scheduled rate. `meanwhile` is called while a GPU is still busy with the step.
+        """
+        started, number = time.perf_counter(), self.steps + 1
+        if not self._batch:
+            raise InputError(
+                "optim_step has no token to train on. Call forward_backward with some rows first."
+            )
+        if lr is None and number > (self._last_step or number):
+            raise InputError(f"The schedule ended with max_steps={self._last_step}. Raise it, or pass lr=.")
+        lr = learning_rate(self._config, number, self._last_step) if lr is None else lr
+        rows, own_loss = self._batch, self._own_loss
+        self._batch, self._own_loss = [], 0.0
+        sums = self.stepper.step(rows, number, lr)
+        self.steps = number
+        examples = [example for row in rows for example in row]
+        targets = count_targets(examples)
+        if meanwhile:
+            meanwhile()
+        grad_norm, loss, *figures = sums.tolist()  # The only time that the host waits for the device.
+        record = StepRecord(
+            *(number, loss + own_loss / targets, lr, grad_norm),
+            tokens=sum(len(example.ids) for example in examples),
+            target_tokens=targets,
+            peak_memory_bytes=max(
+                self._placement.exchange(ft_memory.peak_memory_bytes(self._placement.device))
+            ),
+            seconds=time.perf_counter() - started,
+            figures=dict(zip(self.stepper.objective.figures, figures, strict=True)),
+        )
+        check_finite(record, "loss", "grad_norm")
+        return record
+
+    def log_probs(self, rows: Iterable[Row]) -> list[Tensor]:
+        """For each row, the log-probabilities of its target tokens under the current weights, on the CPU."""
+        shared, own = self._given.read(rows, trains=False)
+        return log_probs(self.stepper, shared)[own]
+
+    def sample(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        n: int = 1,
+        max_new_tokens: int = 512,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+    ) -> list[list[Sample]]:
+        """`n` answers to each prompt, from the current weights. A prompt is a text, a list of messages or a row.
+
+        Without `seed`, the draws follow from the config's seed and from how often this has been called.
+        """
+        questions, own = self._given.questions(prompts)
+        self._samplings += 1
+        entropy = [self._config.seed, self._samplings] if seed is None else [seed]
+        sampling = Sampling(max_new_tokens, temperature, top_k, top_p)
+        # A sharded model runs only when all processes do, so each of them draws every answer.
+        return draw(self.model, self.tokenizer, questions, n, sampling, entropy, self._placement.device)[own]
+
+    def save(self, folder: str | Path, *, overwrite: bool = False) -> Path:
+        """Write an adapter or, if all weights train, a model, with its tokenizer. It holds no optimizer state.
+
+        What this trainer saved there before is replaced. With `overwrite`, so is any other result.
+        """
+        path = user_path(folder).absolute()
+        source = ft_models.model_folder(self._config.model)
+        held = [file for file in path.rglob("*") if not file.is_dir()] if path.is_dir() else []
+        may_replace = (overwrite or path in self._saved) and path.resolve() != source.resolve()
+        is_free = not path.is_file() and (not held or (may_replace and all(map(is_own, held))))
+        if not all(self._placement.exchange(is_free)):
+            raise InputError(
+                f"{folder} is not empty. Choose another folder or, if it holds only an earlier result that this "
+                "model does not start from, pass overwrite=True."
+            )
+        export(self.stepper.model, self.tokenizer, self._config, self._placement, path)
+        self._placement.exchange(None)
+        self._saved.add(path)
+        return path
+
+
+def train_on(trainer: Trainer, batches: Iterable[Rows]) -> Generator[StepRecord, None, None]:
+    """The loop of every recipe. Each batch is fetched while the device works on the one before."""
+    waiting = iter(batches)
+    has_rows = True
+
+    def fetch() -> None:
+        nonlocal has_rows
+        trainer.add(rows := next(waiting, ()))
+        has_rows = bool(rows)
+
+    fetch()
+    while has_rows:
+        yield trainer.optim_step(meanwhile=fetch)
+
+
+def check_finite(record: StepRecord, *names: str) -> None:
+    for name in names:
+        if not math.isfinite(getattr(record, name) or 0):
+            raise RunError(
+                f"The {name} of step {record.step} is non-finite ({getattr(record, name)}), so its weights "
+                "are of no use. Lower optimizer.lr, or set clip_grad_norm=1."
+            )

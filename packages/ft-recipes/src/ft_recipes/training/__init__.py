@@ -1,0 +1,1 @@
+"""One optimizer step, with every memory technique."""
