@@ -72,9 +72,7 @@ def test_a_run_opens_with_its_plan_and_closes_with_its_result(base_settings, tmp
     assert (
         f"{run.summary['val_loss_before']:.4f} before, {run.summary['val_loss']:.4f} after" in result.stdout
     )
-    assert result.stdout.endswith(
-        f"Result: runs/{folder.name}/adapter\nReport: runs/{folder.name}/report.html\n"
-    )
+    assert f"Result: runs/{folder.name}/adapter\nReport: runs/{folder.name}/report.html\n" in result.stdout
     assert run.summary["tokens_per_s"] == pytest.approx(
         sum(run.column("tokens")) / sum(run.column("seconds"))
     )

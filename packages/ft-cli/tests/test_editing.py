@@ -42,7 +42,7 @@ def test_completions(line, expected):
 
 @pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
 @pytest.mark.parametrize(
-    ("line", "expected"), [("ft run lora-single epochs=2 dtype=f", "fp32"), ("ft sch", "schema")]
+    ("line", "expected"), [("ft run lora-single epochs=2 dtype=f", "fp16 fp32"), ("ft sch", "schema")]
 )
 def test_bash_completes_without_torch(line, expected):
     script = f"""{printed("completion", "bash")}

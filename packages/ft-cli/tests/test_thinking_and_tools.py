@@ -146,7 +146,7 @@ def test_a_thought_enters_the_history_as_reasoning(template_model, scripted, nam
 def test_exact_match_compares_whole_answers_after_the_thought(template_model, scripted, tmp_path):
     folder = template_model("qwen3_thinking_2507")
     rows = write(tmp_path / "rows.jsonl", *[[QUESTION, answer(ANSWER)]] * 2, [QUESTION, answer("")])
-    keys = "eval", folder, f"dataset.path={rows}", "exact_match=true"
+    keys = "eval", folder, f"dataset.path={rows}", "dataset.keep_empty_answers=true", "exact_match=true"
     prompts = scripted(folder, f"{'Hm. ' * 200}</think>\n\n{ANSWER}", ANSWER, "Hm.")
     assert [each["match"] for each in printed(*keys)["answers"]] == [True, False, False]
     assert prompts == [their_prompt(folder, [QUESTION])] * 3

@@ -16,7 +16,8 @@ from ft_recipes.storage.sharing import shareable
 @pytest.mark.parametrize(
     ("address", "expected"),
     [
-        ("https://me:s3@c/r?et@tracker:5000/a", "https://***@tracker:5000/a"),
+        ("https://me:s3@c/ret@tracker:5000/a", "https://***@tracker:5000/a"),
+        ("https://tracker:5000/a?token=x@y", "https://***@***"),
         ("postgresql+psycopg://me:two words@db/runs?sslpassword=x", "postgresql+psycopg://***@db/runs?***"),
         ("https://token@tracker", "https://***@tracker"),
         ("https://tracker:5000/a", "https://tracker:5000/a"),

@@ -30,7 +30,7 @@ class Trained:
         self.tokenizer, self.data, self.val = tokenizer.with_defaults(data.template_defaults), data, val
         self.examples = [example for row in data for example in row]
         self.prompts, self.targets = [], []
-        for ids, labels, _ in self.examples:
+        for ids, labels, *_ in self.examples:
             start = 0
             for is_target, run in groupby((labels >= 0).tolist()):
                 end = start + len(list(run))

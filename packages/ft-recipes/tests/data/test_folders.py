@@ -64,13 +64,13 @@ def test_files_can_be_chosen(folder, load, files):
 
 @pytest.mark.parametrize("pattern", ["", "**/*.json*"])
 def test_runs_and_the_cache_are_not_data(pattern, folder, write, load, files, monkeypatch):
-    path = folder("a.jsonl", "metrics.jsonl", "adapter/b.json", "out/metrics.jsonl", "out/export/c.json")
+    path = folder("a.jsonl", "metrics.jsonl", "adapter/b.json", "out/metrics.jsonl", "out/adapter/c.json")
     write("", "data/.ft-run")
     write("", "data/out/.ft-run")
     for cache in ("cache", "cache", "other"):
         monkeypatch.setenv("FT_CACHE_DIR", str(path / cache))
         assert files(load(path / pattern)) == ["a.jsonl"]
-    assert path / "out/export/c.json" in input_files(DatasetConfig(path=path / pattern))
+    assert path / "out/adapter/c.json" in input_files(DatasetConfig(path=path / pattern))
     assert input_files(DatasetConfig(path="owner/name")) == []
 
 

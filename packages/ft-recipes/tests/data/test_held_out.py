@@ -27,7 +27,7 @@ def held_out(tiny_model, tmp_path):
 
     def first(config):
         inputs = read_inputs(config)
-        ids, labels, _ = inputs.val[0][0]
+        ids, labels, *_ = inputs.val[0][0]
         return inputs.tokenizer.decode(ids.tolist()), inputs.tokenizer.decode(ids[labels >= 0].tolist())
 
     def read(training, validation, *keys):
