@@ -3,7 +3,6 @@
 `CausalLM` and `ForeignLM` both follow it, so callers ask what a model can do, and not which class it has.
 """
 
-import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
@@ -70,8 +69,6 @@ class Head(NamedTuple):
             return loss_fn.function(hidden, self)
         weight, options = self.weight, {} if self.softcap is None else {"softcap": self.softcap}
         if weight is not None and self.rows is not None:
-            if "head_rows" in inspect.signature(loss_fn).parameters:
-                return loss_fn(hidden, weight, head_rows=self.rows, **options)
             weight = weight.to(hidden.dtype).index_copy(0, *self.rows)
         return loss_fn(hidden, weight, **options)
 

@@ -5,7 +5,7 @@ import logging
 import torch
 
 import ft_memory
-from ft_models import Architecture, ModelConfig
+from ft_models import Architecture
 from ft_recipes.config import Config
 from ft_recipes.errors import InputError
 
@@ -82,6 +82,6 @@ def _scaling_obstacle(config: Config) -> str | None:
 
 def _widening_norms(model: Architecture, dtype: torch.dtype, compute: torch.dtype) -> str | None:
     """transformers' norms multiply by their weight, and a product of two different dtypes is fp32."""
-    if isinstance(model, ModelConfig) or dtype == compute:
+    if model.capabilities.norms_keep_dtype or dtype == compute:
         return None
     return f"with {NAMES[dtype]} weights this model's norms turn {NAMES[compute]} activations to fp32"

@@ -10,7 +10,7 @@ import torch.utils.checkpoint
 
 import ft_memory
 import ft_peft
-from ft_models import Architecture, ModelConfig, build_model, replay_obstacle
+from ft_models import Architecture, build_model, replay_obstacle
 from ft_recipes.build import dtypes
 from ft_recipes.build.workload import Workload
 from ft_recipes.config import Config
@@ -154,7 +154,7 @@ def choose_mechanics(
         )
     if config.float8 and getattr(model, "experts", None):
         logger.warning("float8 leaves out the experts, which hold most of this model's weights.")
-    if isinstance(config.mlp_tile_tokens, int) and not isinstance(model, ModelConfig):
+    if isinstance(config.mlp_tile_tokens, int) and not model.capabilities.tiles_mlps:
         raise InputError(
             f"mlp_tile_tokens works on ft's own model families, and transformers builds {config.model}. Remove it."
         )

@@ -1,13 +1,13 @@
 """What a run minimises."""
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Protocol
 
 from torch import Tensor, nn
 
 import ft_memory
+import ft_models
 from ft_recipes.data import Example
 from ft_recipes.data.batches import MicroBatch, Rows, count_targets
 from ft_recipes.machine.placement import Placement
@@ -40,13 +40,20 @@ class Objective:
 
         Every process must run the same models in the same order, whatever its batch holds.
         """
-        loss = functools.partial(ft_memory.linear_cross_entropy, targets=batch.targets, compile=self.compile)
-        return batch.through(model, loss)
+        return self._fused(ft_memory.linear_cross_entropy, model, batch)
 
     def log_probs(self, model: nn.Module, batch: MicroBatch) -> Tensor:
         """That of each position's target, and zero where it has none."""
-        each = functools.partial(ft_memory.linear_log_probs, targets=batch.targets, compile=self.compile)
-        return batch.through(model, each)
+        return self._fused(ft_memory.linear_log_probs, model, batch)
+
+    def _fused(self, fused_loss: Callable[..., Tensor], model: nn.Module, batch: MicroBatch) -> Tensor:
+        def loss(hidden: Tensor, head: ft_models.Head) -> Tensor:
+            weight, softcap, rows = head
+            return fused_loss(
+                hidden, weight, batch.targets, softcap=softcap, head_rows=rows, compile=self.compile
+            )
+
+        return batch.through(model, ft_models.HeadLoss(loss))
 
     def count(self, examples: Sequence[Example]) -> int:
         """What the sums over these examples are divided by."""

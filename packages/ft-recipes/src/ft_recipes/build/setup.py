@@ -59,7 +59,6 @@ class Setup:
             built = dataclasses.replace(architecture, num_hidden_layers=self.most_blocks)
         model = ft_models.build_model(built, teacher_dtype(self.config, architecture.dtype))
         if quantize:
-            layers = model.adaptable_layers() if isinstance(model, ft_models.ForeignLM) else "all"
-            ft_peft.quantize_nf4(model, layers)
+            ft_peft.quantize_nf4(model, model.adaptable_layers())
         self.frozen.append(Frozen(name, architecture, model.requires_grad_(False).eval(), quantize))
         return model

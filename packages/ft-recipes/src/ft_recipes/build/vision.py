@@ -4,8 +4,6 @@ import dataclasses
 import logging
 from pathlib import Path
 
-from torch import nn
-
 import ft_models
 from ft_recipes.config import Config
 from ft_recipes.errors import InputError
@@ -17,7 +15,7 @@ _PARTS = ("encoder", "connector", "decoder")
 
 def configure(architecture: ft_models.Architecture, config: Config) -> ft_models.Architecture:
     """Check the `vision` keys against the model, and apply `vision.image_size`."""
-    if not isinstance(architecture, ft_models.ForeignConfig) or architecture.image_tokens is None:
+    if architecture.image_tokens is None:
         if config.vision is not None:
             raise InputError(
                 f"The vision keys are for Llama 3.2 Vision and SmolVLM, and {config.model} is neither. "
@@ -61,14 +59,13 @@ def _check_modes(modes: dict[str, str], config: Config, tied: bool) -> None:
         )
 
 
-def adapter_targets(model: nn.Module, config: Config) -> str | list[str]:
+def adapter_targets(model: ft_models.Model, config: Config) -> str | list[str]:
     """`lora.targets`, narrowed to the layers that can and should carry adapters."""
     assert config.lora is not None
-    names = config.lora.targets
-    if not isinstance(model, ft_models.ForeignLM):
+    names, layers = config.lora.targets, model.adaptable_layers()
+    if layers == "all":
         return names if isinstance(names, str) else list(names)
-    layers = model.adaptable_layers()
-    if isinstance(model, ft_models.VisionLM):
+    if model.config.image_tokens:
         modes = _modes(config)
         layers = [path for path in layers if modes[model.part_of(path)] == "lora"]
     if names == "all":
@@ -82,7 +79,7 @@ def adapter_targets(model: nn.Module, config: Config) -> str | list[str]:
                 f"lora.targets: no layer named {name!r} can take an adapter. Choose from: {known}."
             )
         chosen.update(matches)
-    if isinstance(model, ft_models.VisionLM):
+    if model.config.image_tokens:
         for part in _PARTS:
             if getattr(config.vision, part, None) == "lora" and part not in set(map(model.part_of, chosen)):
                 raise InputError(
@@ -91,12 +88,12 @@ def adapter_targets(model: nn.Module, config: Config) -> str | list[str]:
     return [path for path in layers if path in chosen]
 
 
-def quantised_layers(model: nn.Module, config: Config) -> str | list[str]:
+def quantised_layers(model: ft_models.Model, config: Config) -> str | list[str]:
     """The layers to hold in NF4: none of a part that trains in full."""
-    if not isinstance(model, ft_models.ForeignLM):
-        return "all"
     layers = model.adaptable_layers()
-    if isinstance(model, ft_models.VisionLM):
+    if layers == "all":
+        return layers
+    if model.config.image_tokens:
         modes = _modes(config)
         return [path for path in layers if modes[model.part_of(path)] != "full"]
     if any(parameter.ndim == 3 and "experts" in name for name, parameter in model.named_parameters()):
@@ -106,16 +103,16 @@ def quantised_layers(model: nn.Module, config: Config) -> str | list[str]:
     return layers
 
 
-def set_trainable(model: nn.Module, config: Config) -> None:
+def set_trainable(model: ft_models.Model, config: Config) -> None:
     """Freeze or release the parts of a vision model that have no adapters. Call it after adding those."""
-    if isinstance(model, ft_models.VisionLM):
+    if model.config.image_tokens:
         modes = _modes(config)
         for name, parameter in model.named_parameters():
             if (mode := modes[model.part_of(name)]) != "lora":
                 parameter.requires_grad_(mode == "full")
 
 
-def save_processor(model: nn.Module, folder: Path) -> None:
+def save_processor(model: ft_models.Model, folder: Path) -> None:
     """Put a vision model's settings for images beside its result."""
-    if isinstance(model, ft_models.ForeignLM) and model.config.image_tokens:
+    if model.config.image_tokens:
         model.config.image_tokens.save(folder)

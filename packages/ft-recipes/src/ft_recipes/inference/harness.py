@@ -168,7 +168,8 @@ class _Model(TemplateLM):  # type: ignore[misc]
             score = functools.partial(
                 _token_scores, rows=rows, targets=[t for _, tokens in batch for t in tokens]
             )
-            scored = network(torch.tensor(ids, device=next(network.parameters()).device), lengths, score)
+            input_ids = torch.tensor(ids, device=next(network.parameters()).device)
+            scored = network(input_ids, lengths, ft_models.HeadLoss(score))
             scores += [
                 (part[:, 0].sum().item(), bool(part[:, 1].all())) for part in scored.cpu().split(counts)
             ]
@@ -189,22 +190,12 @@ def _batches(pairs: list[Pair]) -> Iterator[list[Pair]]:
         yield batch
 
 
-def _token_scores(
-    hidden: Tensor,
-    weight: Tensor | None,
-    softcap: float | None = None,
-    *,
-    rows: list[int],
-    targets: list[int],
-) -> Tensor:
+def _token_scores(hidden: Tensor, head: ft_models.Head, *, rows: list[int], targets: list[int]) -> Tensor:
     """For each of `rows`: its target's log-probability, and 1 if that is the likeliest token."""
     scores = []
     wanted = torch.tensor(targets, dtype=torch.long, device=hidden.device)
     for states, chosen in zip(hidden[rows].split(_LOGIT_ROWS), wanted.split(_LOGIT_ROWS), strict=True):
-        logits = states
-        if weight is not None:
-            logits = torch.cat([states @ tile.to(states.dtype).T for tile in weight.split(_HEAD_ROWS)], 1)
-        logits = logits.float() if softcap is None else (logits.float() / softcap).tanh() * softcap
+        logits = head.logits(states, torch.float32, _HEAD_ROWS)
         chances = logits.log_softmax(1).gather(1, chosen[:, None])[:, 0]
         scores.append(torch.stack([chances, (logits.argmax(1) == chosen).float()], 1))
     return torch.cat(scores)

@@ -63,7 +63,7 @@ def may_compile(config: Config, architecture: ft_models.Architecture, device: to
     """Another library's model may not compile whole. That compiled dropout draws alike is known only on a CPU."""
     return (
         config.compile == "auto"
-        and isinstance(architecture, ft_models.ModelConfig)
+        and architecture.capabilities.compiles
         and not (config.lora and config.lora.dropout)
         and (device is None or ft_memory.compiles_bf16(device))
         and (device is None or (device.type in ("cpu", "cuda") and not ft_memory.missing_compiler(device)))
@@ -111,10 +111,11 @@ def _generous_bound(request: PlanRequest, setup: Setup) -> int:
     layers = architecture.num_hidden_layers
     kept = 2 * activations_per_token(architecture, max(0, checkpointed - request.blocks + layers))
     per_token = (kept + 2 * activations_per_token(architecture, layers)) * mechanics.compute_dtype.itemsize
-    if isinstance(architecture, ft_models.ForeignConfig):  # It may keep every attention score and logit.
+    linear_memory = architecture.capabilities.linear_memory
+    if not linear_memory:  # It may keep every attention score and logit.
         scores = layers * architecture.hidden_size // _SMALLEST_HEAD * workload.longest_of_all
         per_token += _BYTES_PER_SCORE * scores
-    logits = tokens if isinstance(architecture, ft_models.ForeignConfig) else min(tokens, _MOST_LOGIT_ROWS)
+    logits = min(tokens, _MOST_LOGIT_ROWS) if linear_memory else tokens
     logit_bytes = (1 + len(setup.frozen)) * _BYTES_PER_SCORE * logits * architecture.vocab_size
     return request.resident + _MOST_OVERHEAD + held + tokens * per_token + logit_bytes
 

@@ -24,8 +24,7 @@ def longest_row(
     with_rows: Callable[[int], PlanRequest], architecture: ft_models.Architecture, context: int, start: int
 ) -> LongestRow | None:
     """It fits, and unless the limit is another than memory, one 2% or 16 tokens longer does not."""
-    foreign = isinstance(architecture, ft_models.ForeignConfig)
-    most = min(context, _MOST_FOREIGN_TOKENS) if foreign else context
+    most = context if architecture.capabilities.linear_memory else min(context, _MOST_FOREIGN_TOKENS)
     request = with_rows(most)
     lean = leanest(request)
     if fits(lean.peak, request.budget):

@@ -6,7 +6,6 @@ import itertools
 import math
 from collections.abc import Iterator
 
-import ft_models
 from ft_recipes.build.mechanics import SWITCHES, Mechanics, steps_piecemeal
 from ft_recipes.planning.costs import Costs
 from ft_recipes.planning.prediction import Predictor
@@ -39,8 +38,8 @@ def leanest(request: PlanRequest) -> Choice:
 def _tiled(request: PlanRequest) -> PlanRequest | None:
     """The last resort for long rows, as it runs each MLP once more."""
     base, longest = request.mechanics, request.workload.longest_of_all
-    native = isinstance(request.architecture, ft_models.ModelConfig)
-    allowed = request.config.mlp_tile_tokens == "auto" and native and not (base.compile or base.cuda_graphs)
+    can_tile = request.architecture.capabilities.tiles_mlps
+    allowed = request.config.mlp_tile_tokens == "auto" and can_tile and not (base.compile or base.cuda_graphs)
     if not allowed or longest < _SHORTEST_TILED_ROW:
         return None
     tiled = dataclasses.replace(base, mlp_tile_tokens=math.ceil(longest / _TILES))

@@ -68,7 +68,7 @@ class Result:
     def architecture(self) -> Any:
         architecture = ft_models.read_config(self.folder)
         size = (self.settings.get("vision") or {}).get("image_size")
-        if size and isinstance(architecture, ft_models.ForeignConfig) and architecture.image_tokens:
+        if size and architecture.image_tokens is not None:
             return dataclasses.replace(architecture, image_tokens=architecture.image_tokens.with_size(size))
         return architecture
 

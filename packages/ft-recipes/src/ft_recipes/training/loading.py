@@ -4,7 +4,6 @@ import functools
 import logging
 from pathlib import Path
 
-import ft_models
 from ft_recipes.build.prepare import Prepared
 from ft_recipes.build.transforms import load_weights, transform
 from ft_recipes.storage.checkpoint import Checkpoint
@@ -22,8 +21,8 @@ def load(prepared: Prepared, scratch_dir: Path, checkpoint: Checkpoint | None = 
     # Waits for the slowest loader with more patience than training's collectives have.
     setup.placement.exchange(None)
     for model in setup.models:
-        if isinstance(model, ft_models.ForeignLM):
-            logger.info("%s", model.check_paths())
+        if paths := model.check_paths():
+            logger.info("%s", paths)
     optimizer = prepared.optimizer.build(setup.model.named_parameters())
     leaner = functools.partial(recover, longest_row=prepared.workload.longest_row, scratch_dir=scratch_dir)
     stepper = Stepper(setup.model, optimizer, objective, setup.placement, setup.config, mechanics, leaner)

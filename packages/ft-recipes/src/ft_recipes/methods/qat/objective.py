@@ -5,7 +5,6 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-import ft_models
 import ft_peft
 from ft_recipes.build.objective import Objective, Running
 from ft_recipes.build.setup import Setup
@@ -19,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 def qat(setup: Setup) -> Objective:
     settings, model = setup.section(QatConfig), setup.model
-    targets = model.adaptable_layers() if isinstance(model, ft_models.ForeignLM) else "all"
+    targets = model.adaptable_layers()
     try:
         uneven = ft_peft.prepare_qat(
             model, scheme=settings.scheme, group_size=settings.group_size, targets=targets
