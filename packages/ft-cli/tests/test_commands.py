@@ -47,14 +47,6 @@ def test_a_single_device_run_imports_nothing_distributed_and_no_compiler(base_se
     }
 
 
-def test_a_single_device_run_starts_no_process_group(train):
-    import torch.distributed
-
-    states = []
-    train(on_step=lambda _: states.append(torch.distributed.is_initialized()))
-    assert states == [False] * 3
-
-
 def test_a_run_opens_with_its_plan_and_closes_with_its_result(base_settings, tmp_path, finished):
     result = ft("run", "lora-single", *base_settings, "val_fraction=0.2")
     (folder,) = (tmp_path / "runs").iterdir()

@@ -283,3 +283,11 @@ def test_every_public_file_trains(train, shared_data, tiny_model, tmp_path, file
 
     assert all(step["target_tokens"] > 0 and 0 < step["grad_norm"] < math.inf for step in run.steps)
     assert run.summary["skipped"] == 0
+
+
+def test_a_single_device_run_starts_no_process_group(train):
+    import torch.distributed
+
+    states = []
+    train(on_step=lambda _: states.append(torch.distributed.is_initialized()))
+    assert states == [False] * 3
