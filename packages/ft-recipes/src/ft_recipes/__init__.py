@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from ft_recipes.inference.sampling import Sample
     from ft_recipes.planning.plan import Plan, plan
     from ft_recipes.runs.checking import check_config, preview_data
+    from ft_recipes.runs.one_call import train
     from ft_recipes.runs.overview import Overview
     from ft_recipes.runs.run import Run
     from ft_recipes.runs.trainer import Trainer
@@ -52,6 +53,7 @@ __all__ = [
     "plan",
     "preview_data",
     "recipe_names",
+    "train",
     "user_path",
 ]
 
@@ -69,6 +71,7 @@ _MODULES = {
     "check_config": "runs.checking",
     "plan": "planning.plan",
     "preview_data": "runs.checking",
+    "train": "runs.one_call",
 }
 
 

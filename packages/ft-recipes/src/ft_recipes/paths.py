@@ -8,6 +8,8 @@ from platformdirs import user_cache_path
 
 # Marks a folder as a run's. Hidden, so that it is not copied along with config.yaml.
 RUN_MARKER = ".ft-run"
+# Where a run keeps the rows that a program gave it.
+GIVEN_ROWS = "given-rows"
 
 
 def user_path(text: str | Path) -> Path:

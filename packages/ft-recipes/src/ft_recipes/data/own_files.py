@@ -6,11 +6,11 @@ from functools import cache
 from pathlib import Path
 
 from ft_recipes.data import cache_folder
-from ft_recipes.paths import RUN_MARKER
+from ft_recipes.paths import GIVEN_ROWS, RUN_MARKER
 
 _IN_A_RUN = re.compile(
     r"(config\.yaml|metrics\.jsonl|(summary|samples|loggers)\.json|report\.html|checkpoints|adapter|model|quantized"
-    r"|earlier-result-\d+|traces|tensorboard|wandb)(\.removed)?(\.partial)?"
+    rf"|{GIVEN_ROWS}|earlier-result-\d+|traces|tensorboard|wandb)(\.removed)?(\.partial)?"
 )
 
 

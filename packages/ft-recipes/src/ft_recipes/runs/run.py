@@ -77,6 +77,11 @@ class Run:
         """The content of summary.json, once `train()` has ended."""
 
     @property
+    def rank(self) -> int:
+        """Which of the run's processes this is. The first, 0, writes the files."""
+        return self._placement.rank
+
+    @property
     def mechanics(self) -> Mechanics:
         """The settings that decide time and memory, with every `auto` resolved."""
         return (self._trainer.stepper if self._trainer else self._prepared).mechanics

@@ -18,7 +18,7 @@ from ft_recipes.config import Config, yaml_text
 from ft_recipes.config.files import as_yaml
 from ft_recipes.data.sources import input_files
 from ft_recipes.errors import InputError
-from ft_recipes.paths import RUN_MARKER, user_path
+from ft_recipes.paths import GIVEN_ROWS, RUN_MARKER, user_path
 from ft_recipes.storage import atomic
 from ft_recipes.storage.checkpoint import MANIFEST, newest_first
 from ft_recipes.storage.own_files import is_own, remove_checkpoint, remove_result
@@ -68,7 +68,7 @@ class RunFolder:
         if (self.path / _LOCK).exists() and not self._lock.is_locked:
             self._acquire()
             self.release()
-        names = {entry.name for entry in self.path.iterdir()} - {_LOCK, RUN_MARKER}
+        names = {entry.name for entry in self.path.iterdir()} - {_LOCK, RUN_MARKER, GIVEN_ROWS}
         if names and not (config.overwrite or config.resume_from_checkpoint):
             raise InputError(
                 f"output_dir={self.path} is not empty. Choose another folder, continue its run with "

@@ -1,0 +1,53 @@
+"""`train`: a whole run in one call, from a script or a notebook."""
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from ft_recipes.errors import InputError
+from ft_recipes.recipes import find_recipe, load_config
+from ft_recipes.runs.run import Run
+from ft_recipes.runs.stored_rows import StoredRows
+from ft_recipes.runs.trainer_settings import sharded
+
+_DATA = ("dataset", "dataset_val")
+
+
+def train(
+    recipe: str, config: str | Path | None = None, *, progress: bool = True, **keys: Any
+) -> dict[str, Any]:
+    """Run a recipe as `ft run` does, and return the content of its summary.json.
+
+    Keywords are config keys. A dataset may also be a path, a list of rows or a `datasets.Dataset`.
+    Wrong input raises InputError or ft_models.ModelError, and a run that fails raises RunError.
+    """
+    run = _make_run(recipe, config, keys)
+    shown = progress and run.rank == 0
+    with tqdm(total=run.overview.steps, desc=recipe, unit="step", disable=not shown) as bar:
+        latest: dict[str, float] = {}
+        with contextlib.closing(run.train()) as records:
+            for record in records:
+                latest |= {key: value for key, value in record.as_line().items() if key.endswith("loss")}
+                bar.set_postfix(latest, refresh=False)
+                bar.update(record.step - bar.n)
+    assert run.summary is not None
+    return run.summary
+
+
+def _make_run(recipe: str, file: str | Path | None, keys: dict[str, Any]) -> Run:
+    data = {key: keys[key] for key in _DATA if keys.get(key) is not None}
+    # Without the rows at first, to learn where they go.
+    stored = StoredRows(recipe, load_config(recipe, file, keys=keys | {key: {"path": key} for key in data}))
+    try:
+        keys |= {key: stored.entry(key, value) for key, value in data.items()}
+        keys |= {"output_dir": stored.run} if stored.keys else {}
+        place = sharded() if find_recipe(recipe).distributed else None
+        return Run(recipe, load_config(recipe, file, keys=keys), place=place)
+    except BaseException as error:
+        stored.take_back()
+        if isinstance(error, InputError):
+            for path, key in stored.keys.items():
+                error.args = (str(error).replace(path, key),)
+        raise

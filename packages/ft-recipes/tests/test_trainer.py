@@ -1,0 +1,148 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import ft_recipes
+from ft_recipes import InputError
+
+ROWS = [{"input": f"Say {number}.", "output": "ab" * number} for number in (1, 9, 4, 20, 2, 6)]
+OPTIMIZER = {"lr": 1e-2, "eps": 1e-3}
+OWN_LOOP = Path(__file__).parent / "sharded" / "own_loop.py"
+
+
+@pytest.fixture
+def make(tiny_model):
+    return lambda **keys: ft_recipes.Trainer(tiny_model(), **{"device": "cpu", "optimizer": OPTIMIZER} | keys)
+
+
+def weights(trainer):
+    return {name: weight for name, weight in trainer.model.named_parameters() if weight.requires_grad}
+
+
+def preference(log_probs):
+    """Relates rows that run in different passes, and is not linear."""
+    first, *_, last = log_probs
+    return -torch.nn.functional.logsigmoid((first.sum() - last.sum()) / 100) + log_probs[1].exp().sum()
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_a_loop_of_ones_own_trains_as_the_recipe(processes, base_settings, train, tmp_path):
+    assert len(OWN_LOOP.read_text().splitlines()) < 25
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    model, data = (setting.partition("=")[2] for setting in base_settings[:2])
+    subprocess.run([sys.executable, *torchrun * (processes > 1), OWN_LOOP, model, data, tmp_path], check=True)
+    recipe = train("shuffle=false")
+    limits = dict.fromkeys(("rtol", "atol"), 0 if processes == 1 else 2e-5)
+    torch.testing.assert_close(
+        json.loads((tmp_path / "losses.json").read_text()), recipe.column("loss"), **limits
+    )
+    torch.testing.assert_close(
+        load_file(tmp_path / "adapter/adapter_model.safetensors"), recipe.weights, **limits
+    )
+
+
+@pytest.mark.parametrize("loss", [None, lambda each: sum(row.square().sum() for row in each)])
+def test_two_calls_equal_one(make, loss):
+    once, twice = make(), make()
+    once.forward_backward(ROWS, loss=loss)
+    twice.forward_backward(ROWS[:2], loss=loss)
+    twice.forward_backward(ROWS[2:], loss=loss)
+    first, second = once.optim_step(), twice.optim_step()
+    assert (first.loss, first.grad_norm) == pytest.approx((second.loss, second.grad_norm), rel=1e-5)
+    torch.testing.assert_close(weights(once), weights(twice))
+
+
+def test_log_probs_and_a_losss_gradient_are_those_of_transformers(make, tiny_model):
+    from transformers import AutoModelForCausalLM
+
+    trainer = make(lora=None, micro_batch_tokens=1, optimizer={"name": "sgd", "lr": 1.0, "weight_decay": 0})
+    reference = AutoModelForCausalLM.from_pretrained(tiny_model(), dtype=torch.float32)
+    samples = [answers[0] for answers in trainer.sample(["One", "And two", "Three"], max_new_tokens=7)]
+    expected = []
+    for sample in samples:
+        logits = reference(torch.tensor([sample.prompt_ids + sample.ids])).logits[
+            0, len(sample.prompt_ids) - 1 : -1
+        ]
+        expected.append(logits.log_softmax(-1)[range(len(sample.ids)), sample.ids])
+    torch.testing.assert_close(trainer.log_probs(samples), expected)
+
+    mean = preference(expected) / sum(map(len, expected))
+    mean.backward()
+    trainer.forward_backward(samples, loss=preference)
+    assert trainer.optim_step().loss == pytest.approx(mean.item(), rel=1e-5)
+    for name, weight in reference.named_parameters():
+        moved = weight - weights(trainer)[name]
+        torch.testing.assert_close(moved, weight.grad, rtol=1e-3, atol=2e-7)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"micro_batch_tokens": 1},
+        {"enable_activation_checkpointing": True, "enable_activation_offloading": True, "mlp_tile_tokens": 8},
+        {"optimizer_in_bwd": True},
+        {"stream_weights": True},
+        {"memory_budget": "100GiB", "batch_size": 6},
+    ],
+    ids=lambda keys: next(iter(keys)),
+)
+def test_a_technique_changes_nothing(make, keys):
+    plain, lean = make(), make(**keys)
+    for trainer in (plain, lean) * 2:
+        trainer.forward_backward(ROWS, loss=preference)
+        trainer.forward_backward(ROWS[:2])
+        trainer.optim_step()
+    torch.testing.assert_close(weights(lean), weights(plain))
+    assert lean.sample(["Hi"], max_new_tokens=4) == plain.sample(["Hi"], max_new_tokens=4)
+
+
+def test_samples_come_from_the_current_weights(make):
+    trainer, row = make(lora=None), {"input": "Say it.", "output": "yes"}
+    prompts = ["Say it.", [{"role": "user", "content": "Say it."}], row, {"input": "Say it."}]
+    before = trainer.sample(prompts, n=2, max_new_tokens=5, seed=1)
+    assert len({tuple(sample.prompt_ids) for answers in before for sample in answers}) == 1
+    assert before[0][0] != before[0][1]
+    assert before == trainer.sample(prompts, n=2, max_new_tokens=5, seed=1)
+    assert trainer.sample(prompts, max_new_tokens=5) != trainer.sample(prompts, max_new_tokens=5)
+    for _ in range(20):
+        trainer.forward_backward([row])
+        trainer.optim_step()
+    ((sample,),) = trainer.sample(["Say it."], temperature=0)
+    assert (sample.text, sample.cut) == ("yes", False)
+    torch.testing.assert_close(*trainer.log_probs([sample, row]))
+
+
+def test_save_replaces_only_its_own(make, tmp_path):
+    trainer, folder = make(), tmp_path / "result"
+    trainer.save(folder)
+    trainer.save(folder)
+    with pytest.raises(InputError, match="overwrite=True"):
+        make().save(folder)
+    (folder / "notes.txt").write_text("Mine")
+    with pytest.raises(InputError, match="not empty"):
+        trainer.save(folder, overwrite=True)
+    assert (folder / "notes.txt").exists()
+
+
+@pytest.mark.parametrize(
+    ("misuse", "message"),
+    [
+        (lambda make: make(epochs=2), "epochs cannot take effect"),
+        (lambda make: make(batch_size=2), "the rows that you give it"),
+        (lambda make: make(lora={"rnak": 2}), "rank"),
+        (lambda make: make(lr_scheduler={"name": "cosine"}), "Set max_steps"),
+        (lambda make: make().optim_step(), "Call forward_backward"),
+        (lambda make: make().forward_backward(ROWS[0]), "must be a list"),
+        (lambda make: make().forward_backward([ROWS[0], {"input": "Hi"}]), "index 1"),
+        (lambda make: make().forward_backward(ROWS, loss=lambda each: each[0]), "one number"),
+        (lambda make: make().sample(["Hi"], temperature=-1), "temperature"),
+    ],
+)
+def test_a_misuse_is_explained(make, misuse, message):
+    with pytest.raises(InputError, match=message):
+        misuse(make)
