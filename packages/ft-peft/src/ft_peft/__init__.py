@@ -1,5 +1,6 @@
 """LoRA, DoRA, NF4 and QAT for any torch model, with merging and PEFT-format files."""
 
+from ft_peft.continuing import add_saved_lora, saved_values
 from ft_peft.files import save_adapter
 from ft_peft.float8 import has_float8, use_float8
 from ft_peft.loading import adapted_tables, load_adapter
@@ -15,6 +16,7 @@ __all__ = [
     "adapted_tables",
     "adapters_off",
     "add_lora",
+    "add_saved_lora",
     "dequantized_weights",
     "has_float8",
     "initial_factors",
@@ -31,6 +33,7 @@ __all__ = [
     "round_stochastically",
     "save_adapter",
     "save_quantized",
+    "saved_values",
     "set_fake_quantization",
     "train_rows",
     "use_float8",

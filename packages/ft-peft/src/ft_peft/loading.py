@@ -25,7 +25,7 @@ def load_adapter(model: nn.Module, folder: str | Path) -> None:
     """
     check_no_adapters(model)
     adapter = Adapter(folder, model)
-    _check_fit(adapter, model)
+    check_fit(adapter, model)
     factors, rows = _kept_factors(adapter, model), _kept_rows(adapter)
     layers = select_layers(model, factors) if factors else {}
 
@@ -64,7 +64,7 @@ class AdaptedTables(NamedTuple):
 def adapted_tables(model: Any, folder: str | Path) -> AdaptedTables:
     """Changes nothing, and `model` may be on the meta device. Raises ValueError if the adapter does not fit."""
     adapter = Adapter(folder, model)
-    _check_fit(adapter, model)
+    check_fit(adapter, model)
     if adapter.tables is None:
         raise ValueError("The model has no embedding and head.")
     kept = bool(_kept_rows(adapter))
@@ -85,7 +85,7 @@ def _weights(model: nn.Module) -> dict[str, Tensor]:
     return dict(first_names.values())
 
 
-def _check_fit(adapter: Adapter, model: Any) -> None:
+def check_fit(adapter: Adapter, model: Any) -> None:
     shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict(keep_vars=True).items()}
     for path, layer in model.named_modules():
         if isinstance(layer, AdaptedLinear) and layer.quantized:
@@ -130,9 +130,14 @@ def _overwrite(name: str, weight: Tensor, change: Change) -> None:
         weight.copy_(values).requires_grad_(isinstance(weight, nn.Parameter) and weight.is_floating_point())
 
 
-def _attach(linear: nn.Linear, factors: LowRank, dropout: float) -> None:
+def adapt_like(linear: nn.Linear, factors: LowRank, dropout: float) -> AdaptedLinear:
+    """Whatever rule gave the scale, such as rsLoRA's, it becomes the alpha that plain LoRA needs for it."""
     rank = len(factors.a)
-    layer = adapt(linear, rank, factors.scale * rank, dropout, dora=factors.magnitudes is not None)
+    return adapt(linear, rank, round(factors.scale * rank, 12), dropout, dora=factors.magnitudes is not None)
+
+
+def _attach(linear: nn.Linear, factors: LowRank, dropout: float) -> None:
+    layer = adapt_like(linear, factors, dropout)
     layer.lora_A.weight.copy_(factors.a)
     layer.lora_B.weight.copy_(factors.b)
     if factors.magnitudes is not None:

@@ -293,3 +293,21 @@ def test_real_smolvlm_learns_what_only_the_image_tells(train, processor_of, tmp_
     assert loss_in_transformers(model, processor, held_out, "<end_of_utterance>") == pytest.approx(
         after, abs=2e-3
     )
+
+
+@pytest.mark.parametrize(
+    ("kind", "modes"),
+    [
+        ("gpt2", []),
+        ("idefics3", ["vision.encoder=lora", "vision.connector=full", "vision.image_size=16", NF4]),
+    ],
+)
+def test_a_second_stage_starts_where_the_first_ended(train, keys, kind, modes):
+    data = [*keys(kind), "val_fraction=0.3", "dataset_val=null", "max_steps=1", "report_samples=0"]
+    one = train(*data, *modes)
+    two = train(*data, f"model={one.folder}")
+    assert two.summary["val_loss_before"] == one.summary["val_loss"]
+    assert two.weights.keys() == one.weights.keys()
+    if modes:
+        with pytest.raises(ft_recipes.InputError, match="in which that part is lora"):
+            train(*data, f"model={one.folder}", "vision.encoder=frozen")

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -13,9 +13,9 @@ import ft_peft
 from ft_recipes.errors import InputError
 
 
-def with_room(architecture: ft_models.Architecture, tokenizer: ft_models.Tokenizer) -> ft_models.Architecture:
-    """The architecture with a row for each added token. A padded table's spare rows are used first."""
-    if not tokenizer.added_tokens:
+def with_room(architecture: ft_models.Architecture, ids: Collection[int]) -> ft_models.Architecture:
+    """The architecture with a row for each of these tokens. A padded table's spare rows are used first."""
+    if not ids:
         return architecture
     model = ft_models.build_model(architecture)
     if len(model.get_input_embeddings().weight) != len(model.get_output_embeddings().weight):
@@ -23,19 +23,24 @@ def with_room(architecture: ft_models.Architecture, tokenizer: ft_models.Tokeniz
             "added_tokens cannot be used with this model, whose head has fewer rows than its embedding. "
             "Remove it."
         )
-    size = max(architecture.vocab_size, max(tokenizer.added_tokens) + 1)
+    size = max(architecture.vocab_size, max(ids) + 1)
     return dataclasses.replace(architecture, vocab_size=size)
 
 
-def starting_weights(source: Path, tokenizer: ft_models.Tokenizer) -> ft_models.Weights:
-    """The weights in `source`, in the shapes of `with_room` and with each added token's rows set."""
+def starting_weights(
+    source: Path, tokenizer: ft_models.Tokenizer, earlier: Collection[int] = ()
+) -> ft_models.Weights:
+    """The weights in `source`, in the shapes of `with_room` and with each added token's rows set.
+
+    The `earlier` tokens only get room: their rows are in the adapter that the run starts from.
+    """
     published = ft_models.read_config(source)
     model = ft_models.build_model(published)
     weights = ft_models.Weights(source, model)
-    added = tokenizer.added_tokens.items()
-    if all(spelling == (index,) and index < published.vocab_size for index, spelling in added):
+    added = {index: (index,) for index in earlier} | tokenizer.added_tokens
+    if all(spelling == (index,) and index < published.vocab_size for index, spelling in added.items()):
         return weights
-    grown = dict(ft_models.build_model(with_room(published, tokenizer)).named_parameters())
+    grown = dict(ft_models.build_model(with_room(published, added)).named_parameters())
     tables = (model.get_input_embeddings().weight, model.get_output_embeddings().weight)
     for name, parameter in model.named_parameters():
         is_table = any(parameter is table for table in tables)

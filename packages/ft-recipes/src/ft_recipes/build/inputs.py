@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import ft_models
@@ -14,6 +15,7 @@ from ft_recipes.data import Dataset, load_data
 from ft_recipes.data.dataset import parts_of
 from ft_recipes.data.held_out import like_training
 from ft_recipes.errors import InputError
+from ft_recipes.storage.stages import ADAPTER_CONFIG, adapter_in, base_of, has_tokenizer, trained_ids
 
 logger = logging.getLogger(__name__)
 
@@ -31,15 +33,28 @@ class Inputs:
         return {"formats": formats, "chat_template_kwargs": self.tokenizer.template_kwargs}
 
 
-def read_architecture(config: Config) -> ft_models.Architecture:
-    return vision.configure(
-        ft_models.read_config(ft_models.model_folder(config.model, weights=False)), config
-    )
+def read_architecture(config: Config, base: str | None = None) -> ft_models.Architecture:
+    """`base` takes the place of the config's."""
+    architecture = vision.configure(ft_models.read_config(_base_folder(config, base)), config)
+    return with_room(architecture, trained_ids(config.model))
 
 
-def read_tokenizer(config: Config) -> ft_models.Tokenizer:
+def _base_folder(config: Config, base: str | None) -> Path:
+    try:
+        return ft_models.model_folder(base or base_of(config.model), weights=False)
+    except ft_models.ModelError as error:
+        if base or not (adapter := adapter_in(config.model)):
+            raise
+        raise InputError(
+            f"The adapter's base model is missing. {error} If it has moved, change base_model_name_or_path in "
+            f"{adapter / ADAPTER_CONFIG}."
+        ) from None
+
+
+def read_tokenizer(config: Config, base: str | None = None) -> ft_models.Tokenizer:
+    adapter = adapter_in(config.model)
     return ft_models.load_tokenizer(
-        ft_models.model_folder(config.model, weights=False),
+        adapter if adapter and has_tokenizer(adapter) else _base_folder(config, base),
         chat_template=config.chat_template,
         added_tokens=config.added_tokens,
         chat_template_kwargs=config.chat_template_kwargs,
@@ -51,7 +66,7 @@ def read_inputs(
 ) -> Inputs:
     """Downloads no weights. `progress` gets the number of rows tokenised so far."""
     architecture, tokenizer = read_architecture(config), read_tokenizer(config)
-    architecture = with_room(architecture, tokenizer)
+    architecture = with_room(architecture, tokenizer.added_tokens)
     max_seq_len = min(config.max_seq_len, architecture.max_position_embeddings)
     if max_seq_len < config.max_seq_len and config.max_seq_len != Config.model_fields["max_seq_len"].default:
         logger.warning(

@@ -60,7 +60,7 @@ class Objective:
         return count_targets(examples)
 
     def prepare(self, run: Running) -> None:
-        """Called once, while the model has its base weights: before a checkpoint is loaded. Not in a trace."""
+        """Called once, while the model has its starting weights: before a checkpoint is loaded. Not in a trace."""
 
     def start_step(self, step: int) -> None:
         """Called before each step, which may be repeated."""

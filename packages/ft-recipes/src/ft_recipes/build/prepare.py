@@ -5,6 +5,7 @@ Running, validating, planning, profiling and a `Trainer` all start here, so they
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 import torch
@@ -29,6 +30,8 @@ from ft_recipes.errors import InputError
 from ft_recipes.machine.placement import Placement
 from ft_recipes.paths import user_path
 from ft_recipes.storage.checkpoint import UNTRAINED_TOKENS, Checkpoint, newest
+from ft_recipes.storage.identity import is_other_base
+from ft_recipes.storage.stages import adapter_in, base_of, run_of, trained_ids, with_start
 
 
 class Machine(NamedTuple):
@@ -85,6 +88,7 @@ def prepare(
 
     A plan is `planned_for` another machine than `placement`. It opens no weights, and shows the recipe no data.
     """
+    config = with_start(config)
     check_rules(recipe, config)
     config = with_rate(recipe, config)
     device, processes, here = planned_for or Machine(placement.device, placement.world_size)
@@ -97,8 +101,8 @@ def prepare(
     architecture, tokenizer = _model_files(config, inputs, needs_tokenizer=not planned_for)
 
     base, untrained = None, tuple[int, ...]()
-    if tokenizer and not planned_for and (weights == "download" or user_path(config.model).is_dir()):
-        base, earlier = starting_weights(ft_models.model_folder(config.model), tokenizer), _resumed(config)
+    if tokenizer and not planned_for and (weights == "download" or user_path(base_of(config.model)).is_dir()):
+        base, earlier = _base_weights(config.model, tokenizer), _resumed(config)
         if earlier:  # A run that goes on trains what it trained before, in the dtype that it had.
             untrained = tuple(earlier.settings.get(UNTRAINED_TOKENS) or ())
             config = _with_dtype_of(earlier, config, base.dtype, device)
@@ -107,7 +111,8 @@ def prepare(
 
     stored = base.dtype if base else architecture.dtype
     rows = [*tokenizer.added_tokens, *untrained] if tokenizer else None
-    setup = set_up(config, architecture, stored_dtype(config, stored, device, here), placement, rows)
+    dtype = stored_dtype(config, stored, device, here)
+    setup = set_up(config, architecture, dtype, placement, rows, adapter_in(config.model))
     if not planned_for:
         setup = replace(setup, inputs=inputs, schedule=schedule)
     objective: Objective = recipe.load()(setup)
@@ -135,11 +140,26 @@ def set_up(
     dtype: torch.dtype,
     placement: Placement,
     trained_rows: Sequence[int] | None = None,
+    adapter: Path | None = None,
 ) -> Setup:
-    """The model that trains, ready for a recipe's function. Without `trained_rows`, the last ones stand in."""
+    """The model that trains, ready for a recipe's function.
+
+    Without `trained_rows`, the last ones stand in. Without the `adapter` that it starts from, the lora keys do.
+    """
     if trained_rows is None:
         trained_rows = range(architecture.vocab_size - len(config.added_tokens), architecture.vocab_size)
-    return Setup(config, None, build_trainable(architecture, config, dtype, list(trained_rows)), placement)
+    return Setup(config, None, build_trainable(architecture, config, dtype, trained_rows, adapter), placement)
+
+
+def _base_weights(model: str, tokenizer: ft_models.Tokenizer) -> ft_models.Weights:
+    base, adapter = base_of(model), adapter_in(model)
+    weights = starting_weights(ft_models.model_folder(base), tokenizer, trained_ids(model))
+    if adapter and (run := run_of(adapter)) and is_other_base(run, weights):
+        raise InputError(
+            f"The weights or the config of {base} are not those that {adapter} was trained on. Restore them or, "
+            "to use these all the same, start from a copy of that folder outside its run."
+        )
+    return weights
 
 
 def _model_files(
@@ -150,7 +170,7 @@ def _model_files(
     if not needs_tokenizer:
         return read_architecture(config), None
     tokenizer = read_tokenizer(config)
-    return with_room(read_architecture(config), tokenizer), tokenizer
+    return with_room(read_architecture(config), tokenizer.added_tokens), tokenizer
 
 
 def _resumed(config: Config) -> Checkpoint | None:

@@ -13,6 +13,7 @@ from ft_recipes.config import Config
 from ft_recipes.machine.placement import Placement
 from ft_recipes.paths import absolute
 from ft_recipes.storage import atomic
+from ft_recipes.storage.stages import base_of
 
 
 def export(
@@ -30,7 +31,7 @@ def export(
     partial = atomic.partial_path(result)
     try:
         if config.lora:
-            save_adapter(model, config, partial, weights)
+            save_adapter(model, base_of(config.model), partial, weights)
         else:
             source = ft_models.model_folder(config.model)
             ft_models.save_model(
@@ -42,8 +43,6 @@ def export(
         atomic.remove(partial)
 
 
-def save_adapter(
-    model: nn.Module, config: Config, folder: Path, weights: Iterable[tuple[str, Tensor]]
-) -> None:
-    ft_peft.save_adapter(model, folder, base_model=absolute(config.model), weights=weights)
+def save_adapter(model: nn.Module, base: str, folder: Path, weights: Iterable[tuple[str, Tensor]]) -> None:
+    ft_peft.save_adapter(model, folder, base_model=absolute(base), weights=weights)
     vision.save_processor(model, folder)

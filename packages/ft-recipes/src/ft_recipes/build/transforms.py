@@ -18,9 +18,11 @@ from ft_recipes.build.mechanics import Mechanics
 from ft_recipes.build.objective import Objective
 from ft_recipes.build.setup import Setup
 from ft_recipes.config import Config
+from ft_recipes.config.schema import LoraConfig
 from ft_recipes.errors import InputError
 from ft_recipes.machine.budget import free_for_run
 from ft_recipes.machine.placement import Placement
+from ft_recipes.storage.stages import adapter_in, trained_ids
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +44,8 @@ def load_weights(
 ) -> None:
     """Into transformed models. `weights` are in the order of `setup.models`."""
     for (model, own), source in zip(_with_mechanics(setup, mechanics), weights, strict=True):
-        materialise(model, source, setup.config, own, setup.placement, scratch_dir)
+        adapter = adapter_in(setup.config.model) if model is setup.model else None
+        materialise(model, source, setup.config, own, setup.placement, scratch_dir, adapter)
 
 
 def _with_mechanics(setup: Setup, mechanics: Mechanics) -> list[tuple[ft_models.Model, Mechanics]]:
@@ -53,22 +56,41 @@ def _with_mechanics(setup: Setup, mechanics: Mechanics) -> list[tuple[ft_models.
 
 
 def build_trainable(
-    architecture: ft_models.Architecture, config: Config, dtype: torch.dtype, added_ids: Sequence[int] = ()
+    architecture: ft_models.Architecture,
+    config: Config,
+    dtype: torch.dtype,
+    added_ids: Sequence[int] = (),
+    adapter: Path | None = None,
 ) -> ft_models.Model:
-    """On the meta device, with `requires_grad` telling what trains."""
+    """On the meta device, with `requires_grad` telling what trains: with an `adapter`, what trained in that."""
     model = ft_models.build_model(architecture, dtype)
     if lora := config.lora:
-        targets = vision.adapter_targets(model, config)
         if lora.quantize_base:
             ft_peft.quantize_nf4(model, vision.quantised_layers(model, config))
-        try:
-            ft_peft.add_lora(model, targets=targets, **lora.model_dump(exclude={"quantize_base", "targets"}))
-        except ValueError as error:
-            raise InputError(f"lora.targets: {error}") from None
-        train_added_rows(model, added_ids)
-    vision.set_trainable(model, config)
+        if adapter:
+            _continue_adapter(model, adapter, lora.dropout)
+            vision.check_trained_parts(model, config)
+        else:
+            _add_adapter(model, vision.adapter_targets(model, config), lora)
+        train_added_rows(model, list(dict.fromkeys([*trained_ids(config.model), *added_ids])))
+    if not adapter:
+        vision.set_trainable(model, config)
     widen_trained(model)
     return model
+
+
+def _add_adapter(model: nn.Module, targets: str | list[str], lora: LoraConfig) -> None:
+    try:
+        ft_peft.add_lora(model, targets=targets, **lora.model_dump(exclude={"quantize_base", "targets"}))
+    except ValueError as error:
+        raise InputError(f"lora.targets: {error}") from None
+
+
+def _continue_adapter(model: nn.Module, adapter: Path, dropout: float) -> None:
+    try:
+        ft_peft.add_saved_lora(model, adapter, dropout=dropout)
+    except ValueError as error:
+        raise InputError(f"{error} A run can also start from a merged model, as `ft export` makes.") from None
 
 
 def widen_trained(model: nn.Module) -> None:
@@ -146,19 +168,22 @@ def materialise(
     mechanics: Mechanics,
     placement: Placement,
     scratch_dir: Path,
+    adapter: Path | None = None,
 ) -> None:
     """Give memory and values to a model that has its techniques."""
     blocks = ft_memory.find_blocks(model)
     if placement.device.type == "cpu":
         _tune_heap(model, config, mechanics, placement)
-    stream = ft_peft.quantized_weights(model, _own_rows(weights, placement), placement.device)
+    saved = dict(ft_peft.saved_values(model, adapter, weights.__getitem__)) if adapter else {}
+    base = ((name, tensor) for name, tensor in weights if name not in saved)
+    stream = ft_peft.quantized_weights(model, _own_rows(base, placement), placement.device)
     mapped: frozenset[str] = frozenset()
-    adapters = itertools.chain(
+    new = itertools.chain(
         _own_rows(ft_peft.initial_factors(model, config.seed), placement),
         _own_rows(ft_peft.initial_rows(model, weights.__getitem__), placement),
         ft_peft.initial_magnitudes(model, placement.local),
     )
-    stream = itertools.chain(stream, adapters)
+    stream = itertools.chain(stream, _own_rows(saved.items(), placement) if adapter else new)
     if mechanics.stream_weights:
         streamed = ft_memory.stream_weights(
             model, blocks, device=placement.device, files=weights.files, scratch_dir=scratch_dir

@@ -112,6 +112,21 @@ def set_trainable(model: ft_models.Model, config: Config) -> None:
                 parameter.requires_grad_(mode == "full")
 
 
+def check_trained_parts(model: ft_models.Model, config: Config) -> None:
+    """An adapter that trains further has decided how each part trains."""
+    if model.config.image_tokens:
+        trained = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
+        found: dict[str, str] = {
+            model.part_of(name): "lora" if ".lora_" in name else "full" for name in trained
+        }
+        for part in _PARTS:
+            if (mode := getattr(config.vision, part, None)) and mode != found.get(part, "frozen"):
+                raise InputError(
+                    f"vision.{part}={mode} cannot take effect: the run goes on training the adapter in "
+                    f"{config.model}, in which that part is {found.get(part, 'frozen')}. Remove it."
+                )
+
+
 def save_processor(model: ft_models.Model, folder: Path) -> None:
     """Put a vision model's settings for images beside its result."""
     if model.config.image_tokens:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ft_recipes.config import yaml_text
 from ft_recipes.results.result import Result
+from ft_recipes.storage.checkpoint import START
 from ft_recipes.storage.records import flattened
 from ft_recipes.storage.sharing import shareable
 
@@ -21,8 +22,10 @@ def model_card(result: Result, name: str, origin: str) -> str:
     if result.base and _HUB_ID.fullmatch(result.base) and not Path(result.base).exists():
         header["base_model"] = result.base
     settings, summary = flattened(result.settings), result.summary
+    is_later_stage = result.checkpoint and result.checkpoint.settings.get(START)
     facts = {
         "Base model": result.base and _public(result.base),
+        "Earlier stage": "an adapter, which this run trained further" if is_later_stage else None,
         "Recipe": summary.get("recipe"),
         "Teacher": settings.get("teacher") and _public(settings["teacher"]),
         "Data": ", ".join(_public(path) for key, path in settings.items() if _DATA.fullmatch(key)) or None,

@@ -7,6 +7,7 @@ from ft_recipes.build.mechanics import SWITCHES
 from ft_recipes.planning.request import Choice, PlanRequest
 from ft_recipes.planning.search import budget_for, fits, lean_peak
 from ft_recipes.sizes import gib
+from ft_recipes.storage.stages import adapter_in
 
 _SHORTEST_ROW = 128
 
@@ -62,7 +63,8 @@ def _changes_of_maths(request: PlanRequest, least: Choice) -> list[str]:
 def _changes(request: PlanRequest) -> dict[str, dict[str, Any]]:
     config, workload = request.config, request.workload
     changes: dict[str, dict[str, Any]] = {}
-    if config.lora and not config.lora.quantize_base and not config.method.rounds_weights:
+    is_fixed = config.method.rounds_weights or adapter_in(config.model)
+    if config.lora and not config.lora.quantize_base and not is_fixed:
         changes["lora.quantize_base=nf4"] = {"lora": config.lora.model_copy(update={"quantize_base": "nf4"})}
     for name, section in config.method_sections.items():
         for key, value in section.leaner().items():

@@ -28,6 +28,7 @@ from ft_recipes.profiling.job import Job
 from ft_recipes.profiling.report import Candidate, Kind, Measurement, Profile, Row
 from ft_recipes.profiling.supervising import supervise
 from ft_recipes.recipes import find_recipe, load_config
+from ft_recipes.storage.stages import base_of
 
 logger = logging.getLogger(__name__)
 
@@ -278,6 +279,6 @@ def _rehearsed(config: Config) -> Config:
 
 def _file_sizes(model: str) -> dict[str, Any]:
     """The weights' values do not matter to speed or memory, but their architecture and dtype do."""
-    folder = ft_models.model_folder(model)
+    folder = ft_models.model_folder(base_of(model))
     sizes = {file.name: file.stat().st_size for file in sorted(folder.glob("*.safetensors"))}
     return sizes | {"config.json": json.loads((folder / "config.json").read_bytes())}

@@ -24,6 +24,7 @@ from ft_recipes.errors import InputError
 from ft_recipes.methods import SECTIONS, FullConfig
 from ft_recipes.paths import user_path
 from ft_recipes.recipes.catalogue import find_recipe
+from ft_recipes.storage.stages import with_start
 
 
 def load_config(
@@ -101,7 +102,7 @@ def _validate(recipe: Recipe, settings: dict[str, Any]) -> Config:
             for key, value in optimizer.items()
             if value is not None or key in OptimizerConfig.model_fields
         }
-    config = validated(settings)
+    config = with_start(validated(settings))
     check_rules(recipe, config)
     return with_rate(recipe, config)
 

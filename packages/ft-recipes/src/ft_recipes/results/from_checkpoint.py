@@ -16,6 +16,7 @@ from ft_recipes.config import Config
 from ft_recipes.errors import InputError
 from ft_recipes.storage.checkpoint import MODEL, UNTRAINED_TOKENS, Checkpoint
 from ft_recipes.storage.identity import identity
+from ft_recipes.storage.stages import adapter_in
 
 logger = logging.getLogger(__name__)
 
@@ -27,23 +28,24 @@ def open_checkpoint(folder: Path) -> Checkpoint:
     return checkpoint
 
 
-def write_result(checkpoint: Checkpoint, config: Config, folder: Path) -> None:
+def write_result(checkpoint: Checkpoint, config: Config, base: str, folder: Path) -> None:
     """An adapter's folder or, if all weights trained, a model's folder without them; see `weights_of`."""
-    tokenizer = read_tokenizer(config)
+    tokenizer = read_tokenizer(config, base)
     chosen = checkpoint.about.get("chat_template_kwargs", {})
     tokenizer = tokenizer.with_defaults(
         {k: v for k, v in chosen.items() if k not in tokenizer.template_kwargs}
     )
-    architecture = with_room(read_architecture(config), tokenizer)
+    architecture = with_room(read_architecture(config, base), tokenizer.added_tokens)
     rows = [*tokenizer.added_tokens, *(checkpoint.settings.get(UNTRAINED_TOKENS) or ())]
-    model = build_trainable(architecture, config, getattr(torch, checkpoint.settings["dtype"]), rows)
+    dtype = getattr(torch, checkpoint.settings["dtype"])
+    model = build_trainable(architecture, config, dtype, rows, adapter_in(config.model))
     weights = checkpoint.weights()
     if weights.keys() != {name for name, parameter in model.named_parameters() if parameter.requires_grad}:
         raise InputError(
             f"{checkpoint.path} does not fit the run's config.yaml or its base model. Restore them."
         )
     if config.lora:
-        save_adapter(model, config, folder, ((name, read()) for name, read in weights.items()))
+        save_adapter(model, base, folder, ((name, read()) for name, read in weights.items()))
     else:
         source = ft_models.model_folder(config.model, weights=False)
         ft_models.save_settings(model, folder, source=source, stop_ids=sorted(tokenizer.stop_ids))

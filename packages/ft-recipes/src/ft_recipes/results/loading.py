@@ -22,8 +22,7 @@ from ft_recipes.recipes.loading import validated
 from ft_recipes.results.from_checkpoint import weights_of
 from ft_recipes.results.one_token import spread_over_threads
 from ft_recipes.results.result import Result
-from ft_recipes.storage.checkpoint import MODEL
-from ft_recipes.storage.identity import identity, sampled_identity
+from ft_recipes.storage.identity import is_other_base
 
 logger = logging.getLogger(__name__)
 
@@ -153,15 +152,10 @@ def load_result(
 
 
 def _check_base(result: Result, weights: ft_models.Weights) -> None:
-    """An adapter fits any model of the right shapes, and a folder or a hub id can come to hold another."""
-    if not (result.adapter and (checkpoint := result.checkpoint)):
-        return
-    recorded = checkpoint.settings.get(MODEL)
-    is_same = recorded == (identity(weights) if isinstance(recorded, dict) else sampled_identity(weights))
-    other = f"The weights or the config of {result.model} are not those that the adapter was trained on."
-    if not (is_same or result.is_base_given):
-        raise InputError(f"{other} Name those with --base, or these to use them all the same.")
-    if not is_same:
+    if result.adapter and result.run and is_other_base(result.run, weights):
+        other = f"The weights or the config of {result.model} are not those that the adapter was trained on."
+        if not result.is_base_given:
+            raise InputError(f"{other} Name those with --base, or these to use them all the same.")
         logger.warning("%s", other)
 
 

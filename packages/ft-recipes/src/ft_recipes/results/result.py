@@ -18,12 +18,16 @@ from ft_recipes.paths import user_path
 from ft_recipes.recipes.loading import validated
 from ft_recipes.results import from_checkpoint
 from ft_recipes.storage import records
-from ft_recipes.storage.checkpoint import MANIFEST, Checkpoint, newest
-
-_ADAPTER_CONFIG = "adapter_config.json"
-_ORIGIN = "ft_adapter.json"
-_RESULTS = ("quantized", "adapter", "model")
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model")
+from ft_recipes.storage.checkpoint import MANIFEST, START, Checkpoint, newest
+from ft_recipes.storage.stages import (
+    ADAPTER_CONFIG,
+    ORIGIN,
+    adapter_in,
+    base_of,
+    has_tokenizer,
+    result_in,
+    run_of,
+)
 
 
 @dataclass(frozen=True)
@@ -91,8 +95,7 @@ class Result:
     @cached_property
     def tokenizer(self) -> ft_models.Tokenizer:
         """With the chat template, its arguments and the added tokens that were trained with."""
-        has_own = self.adapter and any((self.adapter / name).is_file() for name in _TOKENIZER_FILES)
-        folder = self.adapter if self.adapter and has_own else self.folder
+        folder = self.adapter if self.adapter and has_tokenizer(self.adapter) else self.folder
         tokenizer = ft_models.load_tokenizer(folder, chat_template=self.chat_template)
         unused = tokenizer.unused_kwargs(self._kwargs)
         if kwargs := {name: value for name, value in self._kwargs.items() if name not in unused}:
@@ -163,22 +166,21 @@ def find_result(name: str | Path, base: str | None = None) -> Result:
     folder, is_base_given = user_path(name), base is not None
     if (folder / MANIFEST).is_file():
         return _checkpoint_result(folder, base)
-    if not (folder / "config.json").is_file() and not (folder / _ADAPTER_CONFIG).is_file():
-        if not records.is_run(folder):
-            return Result(str(name), base=base)
-        folder = _result_of(folder)
-    parent = folder.absolute().parent
-    run = parent if folder.absolute().name in _RESULTS and records.is_run(parent) else None
+    # After QAT, the quantised model is what the run's held-out loss measured.
+    folder = result_in(folder, quantized=True)
+    if not (folder / "config.json").is_file() and not adapter_in(folder) and not run_of(folder):
+        return Result(str(name), base=base)
+    run = run_of(folder)
     settings = records.read_settings(run) if run else {}
     summary = records.read_object(run / "summary.json") if run else {}
-    if not (folder / _ADAPTER_CONFIG).is_file():
+    if not adapter_in(folder):
         return Result(
             str(folder), base=base or settings.get("model"), run=run, settings=settings, summary=summary
         )
-    base = base or records.read_object(folder / _ADAPTER_CONFIG).get("base_model_name_or_path")
+    base = base or records.read_object(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
     if not isinstance(base, str) or not base:
-        raise InputError(f"{folder / _ADAPTER_CONFIG} names no base model. Name it with --base.")
-    origin = records.read_object(folder / _ORIGIN)
+        raise InputError(f"{folder / ADAPTER_CONFIG} names no base model. Name it with --base.")
+    origin = records.read_object(folder / ORIGIN)
     return Result(base, folder, origin, base, run, settings, summary, is_base_given=is_base_given)
 
 
@@ -187,29 +189,19 @@ def _checkpoint_result(folder: Path, base: str | None) -> Result:
     if not (run / "config.yaml").is_file():
         raise InputError(f"{folder} is not in its run's folder, whose config.yaml it needs. Move it back.")
     checkpoint, settings = from_checkpoint.open_checkpoint(folder), records.read_settings(run)
-    settings["model"] = base or settings.get("model")
+    if not checkpoint.settings.get(START):
+        settings["model"] = base or settings.get("model")
     config = validated(settings, run / "config.yaml")
+    if checkpoint.settings.get(START) and not adapter_in(config.model):
+        raise InputError(f"{folder} needs the adapter that its run started from. Restore {config.model}.")
+    weights = base or base_of(config.model)
     scratch = TemporaryDirectory(prefix="ft-checkpoint-")
-    from_checkpoint.write_result(checkpoint, config, files := Path(scratch.name))
+    from_checkpoint.write_result(checkpoint, config, weights, files := Path(scratch.name))
     summary = from_checkpoint.summary_of(checkpoint, records.read_object(run / "summary.json"))
-    result = Result(
-        str(files), None, {}, config.model, run, settings, summary, step=checkpoint, scratch=scratch
-    )
+    result = Result(str(files), None, {}, weights, run, settings, summary, step=checkpoint, scratch=scratch)
     if not config.lora:
         return result
-    origin = records.read_object(files / _ORIGIN)
+    origin = records.read_object(files / ORIGIN)
     return dataclasses.replace(
-        result, model=config.model, adapter=files, origin=origin, step=None, is_base_given=base is not None
+        result, model=weights, adapter=files, origin=origin, step=None, is_base_given=base is not None
     )
-
-
-def _result_of(run: Path) -> Path:
-    """After QAT, the quantised model, which is what the run's held-out loss measured."""
-    settings = records.read_settings(run)
-    name = "quantized" if settings.get("qat") else "adapter" if settings.get("lora") else "model"
-    if not (run / name).is_dir():
-        raise InputError(
-            f"{run} has no {name}/ yet, so its run has not finished. Name one of its checkpoints, or continue it with "
-            f"`ft run RECIPE --config {run / 'config.yaml'} resume_from_checkpoint=true`."
-        )
-    return run / name

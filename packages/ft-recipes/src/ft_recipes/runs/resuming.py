@@ -10,8 +10,17 @@ from ft_recipes.credentials import masked
 from ft_recipes.data.schedule import Schedule
 from ft_recipes.errors import InputError
 from ft_recipes.machine.placement import Placement
-from ft_recipes.storage.checkpoint import DATA, MODEL, TEACHER, UNTRAINED_TOKENS, VALIDATION, Checkpoint
-from ft_recipes.storage.identity import identity
+from ft_recipes.storage.checkpoint import (
+    DATA,
+    MODEL,
+    START,
+    TEACHER,
+    UNTRAINED_TOKENS,
+    VALIDATION,
+    Checkpoint,
+)
+from ft_recipes.storage.identity import adapter_identity, identity
+from ft_recipes.storage.stages import adapter_in
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +42,7 @@ def result_settings(prepared: Prepared, inputs: Inputs, schedule: Schedule) -> d
     config, mechanics, models = prepared.config, prepared.mechanics, list(map(identity, prepared.weights))
     settings: dict[str, Any] = {
         MODEL: models[0],
+        START: adapter_identity(adapter) if (adapter := adapter_in(config.model)) else None,
         TEACHER: models[1:] or None,
         DATA: inputs.train.fingerprint,
         VALIDATION: inputs.val.fingerprint if inputs.val else None,
@@ -89,6 +99,6 @@ def _difference(key: str, before: Any, now: Any) -> str:
         then, edited = before["config"], now["config"]
         name = next(name for name in then | edited if then.get(name, ...) != edited.get(name, ...))
         return f"{name} in the base model's config.json was {then.get(name)} and is {edited.get(name)}"
-    if key in (MODEL, TEACHER, DATA, VALIDATION):
+    if key in (MODEL, START, TEACHER, DATA, VALIDATION):
         return f"the {key} changed"
     return f"{key} was {before} and is {now}"

@@ -22,6 +22,7 @@ from ft_recipes.paths import GIVEN_ROWS, RUN_MARKER, user_path
 from ft_recipes.storage import atomic
 from ft_recipes.storage.checkpoint import MANIFEST, newest_first
 from ft_recipes.storage.own_files import is_own, remove_checkpoint, remove_result
+from ft_recipes.storage.stages import adapter_in, base_of
 from ft_recipes.training.record import StepRecord
 
 _LOCK = ".lock"
@@ -60,6 +61,9 @@ class RunFolder:
     def check(self) -> None:
         """Refuse a folder that the run could not use, or in which it would destroy something."""
         config = self._config
+        starts = (user_path(place).resolve() for place in (config.model, base_of(config.model)))
+        if adapter_in(config.model) and self.path.resolve() in starts:
+            raise InputError(f"output_dir={self.path} is an input of this run. Choose another folder.")
         existing = next(path for path in (self.path, *self.path.absolute().parents) if os.path.lexists(path))
         if not existing.is_dir() or not os.access(existing, os.W_OK):
             raise InputError(f"output_dir={self.path}: {existing} is not a writable folder. Choose another.")
@@ -94,7 +98,8 @@ class RunFolder:
             ways = (path.resolve(), path.absolute().parent.resolve() / path.name)
             return any(way.is_relative_to(target) for way in ways for target in replaced)
 
-        for place in filter(None, (config.model, config.teacher, config.chat_template)) if names else ():
+        places = config.model, base_of(config.model), config.teacher, config.chat_template
+        for place in filter(None, places) if names else ():
             if any(map(is_inside, (user_path(place), *user_path(place).glob("*")))):
                 yield place
         for dataset in config.train_sets + config.val_sets if names else ():

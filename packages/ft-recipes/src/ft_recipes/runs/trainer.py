@@ -21,6 +21,7 @@ from ft_recipes.runs.given_rows import GivenRows, Row
 from ft_recipes.runs.trainer_settings import prepare_trainer
 from ft_recipes.storage.checkpoint import Checkpoint
 from ft_recipes.storage.own_files import is_own
+from ft_recipes.storage.stages import base_of
 from ft_recipes.training.learning_rate import learning_rate
 from ft_recipes.training.loading import load
 from ft_recipes.training.log_probs import Loss, log_probs, with_slopes
@@ -156,9 +157,10 @@ class Trainer:
         What this trainer saved there before is replaced. With `overwrite`, so is any other result.
         """
         path = user_path(folder).absolute()
-        source = ft_models.model_folder(self._config.model)
+        sources = map(ft_models.model_folder, (self._config.model, base_of(self._config.model)))
+        holds_source = any(source.resolve().is_relative_to(path.resolve()) for source in sources)
         held = [file for file in path.rglob("*") if not file.is_dir()] if path.is_dir() else []
-        may_replace = (overwrite or path in self._saved) and path.resolve() != source.resolve()
+        may_replace = (overwrite or path in self._saved) and not holds_source
         is_free = not path.is_file() and (not held or (may_replace and all(map(is_own, held))))
         if not all(self._placement.exchange(is_free)):
             raise InputError(

@@ -23,14 +23,16 @@ from xxhash import xxh3_128
 
 from ft_recipes.errors import InputError, RunError
 from ft_recipes.machine.placement import Placement
+from ft_recipes.storage import records
 
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
-MANIFEST = "checkpoint.json"
+MANIFEST = records.MANIFEST
 WEIGHTS, OPTIMIZER = "weights/", "optimizer/"
 # Keys of a checkpoint's settings, as a message names them.
 MODEL, TEACHER, DATA, VALIDATION = "base model", "teacher", "training data", "validation data"
+START = "adapter that the run starts from"
 UNTRAINED_TOKENS = "tokens that the base model had never learnt"
 _READERS = 8
 

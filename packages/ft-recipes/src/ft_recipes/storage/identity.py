@@ -12,8 +12,11 @@ from filelock import FileLock
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
 import ft_models
+from ft_recipes.errors import InputError, RunError
 from ft_recipes.paths import private_cache
-from ft_recipes.storage.records import flattened
+from ft_recipes.storage.checkpoint import MODEL, newest
+from ft_recipes.storage.records import flattened, read_object
+from ft_recipes.storage.stages import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +36,21 @@ def identity(weights: ft_models.Weights) -> dict[str, Any]:
     config = flattened(json.loads((files[0].parent / "config.json").read_bytes()))
     settings = {key: value for key, value in config.items() if not key.endswith(_WITHOUT_EFFECT)}
     return {"weights": f"{sum(_checksums(files)) % 2**128:032x}", "config": settings}
+
+
+def adapter_identity(adapter: Path) -> dict[str, Any]:
+    """Its base may move, and is known by its own identity."""
+    config = read_object(adapter / ADAPTER_CONFIG) | {"base_model_name_or_path": None}
+    return {"weights": f"{_checksums([adapter / ADAPTER_WEIGHTS])[0]:032x}", "config": config}
+
+
+def is_other_base(run: Path, weights: ft_models.Weights) -> bool:
+    """An adapter fits any model of the right shapes, and a folder or a hub id can come to hold another."""
+    with contextlib.suppress(InputError, RunError):
+        if checkpoint := newest(run / "checkpoints"):
+            recorded = checkpoint.settings.get(MODEL)
+            return bool(recorded != (identity if isinstance(recorded, dict) else sampled_identity)(weights))
+    return False
 
 
 def sampled_identity(weights: ft_models.Weights) -> str:

@@ -9,6 +9,8 @@ from ft_recipes.config.migration import migrated
 from ft_recipes.config.relocation import relocated
 from ft_recipes.errors import InputError
 
+MANIFEST = "checkpoint.json"
+
 
 def is_run(folder: Path) -> bool:
     return (folder / "config.yaml").is_file() and (folder / "metrics.jsonl").is_file()

@@ -17,6 +17,7 @@ from ft_recipes.data.batches import MicroBatch, Rows, in_portions
 from ft_recipes.data.dataset import IGNORE
 from ft_recipes.methods.dpo import DpoConfig
 from ft_recipes.methods.dpo.dropout import remove_own_dropout, without_dropout
+from ft_recipes.storage.stages import adapter_in
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +28,9 @@ def dpo(setup: Setup) -> Objective:
     remove_own_dropout(setup.model)
     # A vision model may train whole parts beside its adapters, and those cannot be switched off.
     trained = [name for name, parameter in setup.model.named_parameters() if parameter.requires_grad]
-    if all(".lora_" in name or ".token_adapter." in name for name in trained):
+    only_adapters = all(".lora_" in name or ".token_adapter." in name for name in trained)
+    # Switching off an earlier stage's adapter would give its base, and not the model that this stage starts from.
+    if only_adapters and not adapter_in(setup.config.model):
         return Preference(settings)
     return PreferenceWithStoredReference(settings, setup)
 
@@ -72,7 +75,7 @@ class Preference(Objective):
 
 
 class PreferenceWithStoredReference(Preference):
-    """Scores every answer that the run will meet while the model still has its base weights."""
+    """Scores every answer that the run will meet while the model still has its starting weights."""
 
     def __init__(self, settings: DpoConfig, setup: Setup) -> None:
         super().__init__(settings)

@@ -9,6 +9,7 @@ import ft_peft
 from ft_recipes.build.setup import Setup
 from ft_recipes.errors import InputError
 from ft_recipes.storage import atomic
+from ft_recipes.storage.stages import base_of
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ def write_quantized_model(setup: Setup, folder: Path) -> None:
     if placement.rank != 0:
         collections.deque(weights, maxlen=0)  # Every process takes part in each gather.
         return
-    partial, source = atomic.partial_path(folder), ft_models.model_folder(setup.config.model)
+    partial, source = atomic.partial_path(folder), ft_models.model_folder(base_of(setup.config.model))
     try:
         ft_peft.save_quantized(model, partial, weights=weights, device=placement.device)
         ft_models.save_settings(model, partial, source=source, stop_ids=sorted(tokenizer.stop_ids))

@@ -1,0 +1,136 @@
+"""`model` as an earlier stage's result: where that lies, and what the next stage takes over from it.
+
+A stage that starts from an adapter goes on training that adapter, on the adapter's own base.
+"""
+
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from ft_recipes.config import Config
+from ft_recipes.config.schema import LoraConfig, VisionConfig
+from ft_recipes.errors import InputError
+from ft_recipes.paths import user_path
+from ft_recipes.storage import records
+
+ADAPTER_CONFIG, ADAPTER_WEIGHTS, ORIGIN = (
+    "adapter_config.json",
+    "adapter_model.safetensors",
+    "ft_adapter.json",
+)
+_RESULTS = ("quantized", "adapter", "model")
+
+
+def result_in(folder: Path, *, quantized: bool = False) -> Path:
+    """A finished run's adapter or model or, if asked for, what QAT made of it. Any other folder is itself."""
+    if (folder / "config.json").is_file() or adapter_in(folder) or not records.is_run(folder):
+        return folder
+    settings = records.read_settings(folder)
+    name = (
+        "quantized" if quantized and settings.get("qat") else "adapter" if settings.get("lora") else "model"
+    )
+    if not (folder / name).is_dir():
+        raise InputError(
+            f"{folder} has no {name}/ yet, so its run has not finished. Use one of its checkpoints, or continue it "
+            f"with `ft run RECIPE --config {folder / 'config.yaml'} resume_from_checkpoint=true`."
+        )
+    return folder / name
+
+
+def run_of(result: Path) -> Path | None:
+    folder = result.absolute()
+    return folder.parent if folder.name in _RESULTS and records.is_run(folder.parent) else None
+
+
+def adapter_in(model: str | Path) -> Path | None:
+    return user_path(model) if (user_path(model) / ADAPTER_CONFIG).is_file() else None
+
+
+def base_of(model: str) -> str:
+    """The hub id or folder of the weights: an adapter's base, or else `model` itself."""
+    if not (adapter := adapter_in(model)):
+        return model
+    base = records.read_object(adapter / ADAPTER_CONFIG).get("base_model_name_or_path")
+    if not isinstance(base, str) or not base:
+        raise InputError(
+            f"{adapter / ADAPTER_CONFIG} names no base model. Set base_model_name_or_path in it."
+        )
+    return base
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model"))
+
+
+def trained_ids(model: str) -> list[int]:
+    """The tokens whose rows an adapter holds."""
+    adapter = adapter_in(model)
+    ids = records.read_object(adapter / ADAPTER_CONFIG).get("trainable_token_indices") if adapter else None
+    tables = ids.values() if isinstance(ids, dict) else [ids or ()]
+    return list(dict.fromkeys(index for table in tables for index in table))
+
+
+def with_start(config: Config) -> Config:
+    """With a run's result in place of its folder, and with the keys that follow from it spelt out."""
+    changes: dict[str, Any] = {"model": _result("model", config.model)}
+    if config.teacher:
+        changes["teacher"] = _result("teacher", config.teacher)
+        if adapter_in(changes["teacher"]):
+            raise _needs_merging(f"teacher={config.teacher} is an adapter, and a teacher is a whole model")
+    run, adapter = run_of(user_path(changes["model"])), adapter_in(changes["model"])
+    earlier = records.read_settings(run) if run else {}
+    carried = {"chat_template_kwargs": config.chat_template is None, "dtype": adapter}
+    for key, applies in carried.items():
+        if applies and earlier.get(key) and key not in config.model_fields_set:
+            changes[key] = earlier[key]
+    vision = {k: v for k, v in (earlier.get("vision") or {}).items() if v and (adapter or k == "image_size")}
+    if vision and (config.vision or "vision" not in config.model_fields_set):
+        changes["vision"] = VisionConfig(
+            **vision | (config.vision.model_dump(exclude_unset=True) if config.vision else {})
+        )
+    if adapter:
+        if config.lora is None:
+            raise _needs_merging(f"model={config.model} is an adapter, and this run trains all weights")
+        changes["lora"] = _continued(config.lora, adapter, (earlier.get("lora") or {}).get("targets"))
+    return config.model_copy(update=changes)
+
+
+def _result(key: str, place: str) -> str:
+    folder = user_path(place)
+    if (folder / records.MANIFEST).is_file():
+        raise _needs_merging(f"{key}={place} is a checkpoint, and not a finished run")
+    return place if (result := result_in(folder)) == folder else str(result)
+
+
+def _needs_merging(cause: str) -> InputError:
+    return InputError(f"{cause}. Make a model of it with `ft export`, and name that.")
+
+
+def _continued(lora: LoraConfig, adapter: Path, earlier_targets: Any) -> LoraConfig:
+    saved, origin = records.read_object(adapter / ADAPTER_CONFIG), records.read_object(adapter / ORIGIN)
+    try:
+        with safe_open(adapter / ADAPTER_WEIGHTS, "numpy") as file:
+            keys = file.keys()
+        paths = [key.removesuffix(".lora_A.weight") for key in keys if key.endswith(".lora_A.weight")]
+        names = sorted({path.rpartition(".")[2] for path in paths})
+        shape = {"rank": saved["r"], "alpha": saved["lora_alpha"], "dora": bool(saved.get("use_dora"))}
+    except (OSError, SafetensorError, KeyError) as error:
+        raise InputError(
+            f"The adapter in {adapter} cannot be read ({error}). It needs a LoRA's {ADAPTER_CONFIG} and "
+            f"{ADAPTER_WEIGHTS} as PEFT writes them; a .bin file is a pickle, and is never opened."
+        ) from None
+    if origin:  # PEFT does not record what the base was held in.
+        shape["quantize_base"] = "nf4" if origin.get("trained_on") == "nf4" else None
+    shape["targets"] = names
+    given = lora.model_dump(exclude_unset=True)
+    if lora.targets == earlier_targets or sorted(lora.targets) == names:
+        given.pop("targets", None)
+    if wrong := [key for key in shape if given.get(key, shape[key]) != shape[key]]:
+        own = ", ".join(f"{key}: {shape[key]}" for key in wrong)
+        raise InputError(
+            f"{', '.join(f'lora.{key}' for key in wrong)} cannot take effect: the run goes on training the adapter "
+            f"in {adapter}, which has {own}. Remove that setting or, to train a new adapter, start from the "
+            "model that `ft export` makes of this one."
+        )
+    return lora.model_copy(update=shape)
