@@ -48,12 +48,19 @@ def refuse_options(recipe: str, options: dict[str, str]) -> None:
             raise find_recipe(recipe).refusal_of_processes(f"so --{name} {value} cannot take effect")
 
 
+def exit_status(error: BaseException) -> int | None:
+    """For an error whose message says all there is to say."""
+    models = sys.modules.get("ft_models")
+    if isinstance(error, InputError) or (models is not None and isinstance(error, models.ModelError)):
+        return 2
+    return 1 if isinstance(error, RunError) else None
+
+
 def run_distributed(
     train: Callable[[Any], None],
     config: "Config",
     options: dict[str, str],
     arguments: list[str],
-    exit_status: Callable[[BaseException], int | None],
 ) -> None:
     """Train if this process is one of a launcher's. Otherwise start processes that run `ft ARGUMENTS`."""
     import ft_distributed

@@ -2,7 +2,6 @@
 
 import difflib
 import json
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -21,15 +20,7 @@ from ft_cli import (
 from ft_cli.collection import without_collection
 from ft_cli.options import as_json, takes_config
 from ft_cli.terminal import err, out, plain, show_logs, write_utf8
-from ft_recipes import InputError, RunError, masked_text
-
-
-def exit_status(error: BaseException) -> int | None:
-    """For an error whose message says all there is to say."""
-    models = sys.modules.get("ft_models")
-    if isinstance(error, InputError) or (models is not None and isinstance(error, models.ModelError)):
-        return 2
-    return 1 if isinstance(error, RunError) else None
+from ft_recipes import InputError, masked_text
 
 
 class _Commands(click.Group):
@@ -39,7 +30,7 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except Exception as error:
-            status = exit_status(error)
+            status = launching.exit_status(error)
             if status is None:
                 raise
             err.print(f"Error: {plain(masked_text(str(error)))}", style="red")
@@ -76,7 +67,7 @@ def run(recipe: str, config: str | None, overrides: tuple[str, ...], **torchrun:
     options = {name: value for name, value in torchrun.items() if value is not None}
     if ft_recipes.find_recipe(recipe).distributed:
         arguments = ["run", recipe, *([f"--config={config}"] if config else []), "--", *overrides]
-        launching.run_distributed(train, settings, options, arguments, exit_status)
+        launching.run_distributed(train, settings, options, arguments)
     else:
         launching.refuse_options(recipe, options)
         train()

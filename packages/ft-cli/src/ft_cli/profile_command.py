@@ -143,7 +143,6 @@ def _choose_launcher(recipe: str, torchrun: dict[str, str]) -> list[str] | None:
 @launching.torchrun_options
 def candidate(folder: Path, **torchrun: str | None) -> None:
     """Measure the job that a sweep put in FOLDER."""
-    from ft_cli.main import exit_status
     from ft_recipes.profiling import worker
 
     options = {name: value for name, value in torchrun.items() if value is not None}
@@ -152,7 +151,6 @@ def candidate(folder: Path, **torchrun: str | None) -> None:
         worker.Job.read(folder).config(),
         options,
         [_CANDIDATE, str(folder)],
-        exit_status,
     )
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import ft_models
 import ft_peft
-from ft_models.text.template import default_template
+from ft_models.text import default_template
 from ft_recipes.errors import InputError, RunError
 from ft_recipes.paths import user_path
 from ft_recipes.recipes.loading import validated

@@ -12,12 +12,17 @@ from ft_recipes import InputError
 
 ROWS = [{"input": f"Say {number}.", "output": "ab" * number} for number in (1, 9, 4, 20, 2, 6)]
 OPTIMIZER = {"lr": 1e-2, "eps": 1e-3}
-OWN_LOOP = Path(__file__).parent / "sharded" / "own_loop.py"
+OWN_LOOP = Path(__file__).parents[1] / "sharded" / "own_loop.py"
 
 
 @pytest.fixture
 def make(tiny_model):
     return lambda **keys: ft_recipes.Trainer(tiny_model(), **{"device": "cpu", "optimizer": OPTIMIZER} | keys)
+
+
+def launch(script, processes, *arguments):
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    subprocess.run([sys.executable, *torchrun * (processes > 1), script, *arguments], check=True, timeout=600)
 
 
 def weights(trainer):
@@ -33,9 +38,8 @@ def preference(log_probs):
 @pytest.mark.parametrize("processes", [1, 2])
 def test_a_loop_of_ones_own_trains_as_the_recipe(processes, base_settings, train, tmp_path):
     assert len(OWN_LOOP.read_text().splitlines()) < 25
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     model, data = (setting.partition("=")[2] for setting in base_settings[:2])
-    subprocess.run([sys.executable, *torchrun * (processes > 1), OWN_LOOP, model, data, tmp_path], check=True)
+    launch(OWN_LOOP, processes, model, data, tmp_path)
     recipe = train("shuffle=false")
     limits = dict.fromkeys(("rtol", "atol"), 0 if processes == 1 else 2e-5)
     torch.testing.assert_close(
@@ -44,6 +48,17 @@ def test_a_loop_of_ones_own_trains_as_the_recipe(processes, base_settings, train
     torch.testing.assert_close(
         load_file(tmp_path / "adapter/adapter_model.safetensors"), recipe.weights, **limits
     )
+
+
+def test_processes_may_each_give_their_own_rows(tiny_model, finished, tmp_path):
+    for processes in (1, 2):
+        launch(OWN_LOOP.with_name("own_rows.py"), processes, tiny_model(), tmp_path)
+    alone, first, second = (
+        json.loads((tmp_path / f"{name}.json").read_text()) for name in ("1-0", "2-0", "2-1")
+    )
+    assert (len(first), len(second)) == (2, 1)
+    torch.testing.assert_close(first | second, alone, rtol=1e-4, atol=1e-4)
+    finished(tmp_path / "lora-distributed").assert_same_training(finished(tmp_path / "lora-single"))
 
 
 @pytest.mark.parametrize("loss", [None, lambda each: sum(row.square().sum() for row in each)])
