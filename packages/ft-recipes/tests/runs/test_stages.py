@@ -125,6 +125,16 @@ def test_a_later_stage_may_add_tokens(first, train, sft):
     assert loss_in_peft(two.folder / "adapter") == pytest.approx(two.summary["val_loss"], rel=1e-5)
 
 
+def test_rows_that_the_base_never_learnt_carry_over(train, sft, tiny_model, tmp_path):
+    base = shutil.copytree(tiny_model(), tmp_path / "base")
+    weights = load_file(tiny_model() / "model.safetensors")
+    weights["model.embed_tokens.weight"][257:] = 0
+    save_file(weights, base / "model.safetensors")
+    one = train(*sft, f"model={base}")
+    assert any("token_adapter" in name for name in one.weights)
+    assert train(*sft, f"model={one.folder}").summary["val_loss_before"] == one.summary["val_loss"]
+
+
 def test_a_full_run_is_a_model(train, sft):
     one = train(*sft, recipe="full-single")
     for recipe in ("full-single", "lora-single"):
