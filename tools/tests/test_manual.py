@@ -1,0 +1,103 @@
+"""The pages that teach are run, with a tiny random model in the real one's place."""
+
+import json
+import math
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from ft_cli.main import main
+
+ROOT = Path(__file__).parents[2]
+GUIDES = ROOT / "docs/guides"
+
+
+def blocks(page):
+    return re.findall(r"^```(sh|python)\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.M)
+
+
+def run_command(program, *arguments):
+    if program == "ft":
+        if "exact_match=true" in arguments:  # A random model never ends an answer, which takes long.
+            arguments = (*arguments, "max_new_tokens=2")
+        done = CliRunner().invoke(main, arguments, catch_exceptions=False)
+        assert done.exit_code == 0, done.stderr
+    else:
+        assert program == "torchrun"
+        launcher = [sys.executable, "-m", "torch.distributed.run"]
+        on_cpu = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+        done = subprocess.run([*launcher, *arguments], capture_output=True, text=True, env=on_cpu)
+        assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.fixture
+def follow(tiny_model, tmp_path, monkeypatch, capsys):
+    """Runs a page's blocks in order, and returns what each command or Python block printed."""
+    # A folder of this name is found before the hub is asked.
+    (tmp_path / "HuggingFaceTB").mkdir()
+    (tmp_path / "HuggingFaceTB/SmolLM2-135M-Instruct").symlink_to(tiny_model())
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    monkeypatch.chdir(tmp_path)
+
+    def run(page):
+        names, printed = {}, []
+        for language, code in blocks(page):
+            if language == "python":
+                exec(compile(code, page.name, "exec"), names)
+                printed.append(capsys.readouterr().out)
+            else:
+                printed += [run_command(*shlex.split(line)) for line in code.replace("\\\n", "").splitlines()]
+        return printed
+
+    return run
+
+
+def test_a_first_fine_tune(follow, finished):
+    follow(GUIDES / "first-fine-tune.md")
+    summary = finished(Path("runs/replies")).summary
+    assert summary["val_loss"] < summary["val_loss_before"]
+    assert Path("runs/replies-merged/model.safetensors").is_file()
+
+
+def test_a_classifier(follow):
+    printed = follow(GUIDES / "classifier.md")
+    (figures,) = [json.loads(text) for text in printed if '"answers"' in text]
+    assert len(figures["answers"]) == 16
+
+
+def test_sft_then_dpo(follow, finished):
+    follow(GUIDES / "sft-then-dpo.md")
+    assert finished(Path("runs/dpo")).column("loss")[0] == pytest.approx(math.log(2), abs=1e-4)
+    sft, dpo = (
+        json.loads(Path(f"runs/{run}/adapter/adapter_config.json").read_text()) for run in ("sft", "dpo")
+    )
+    assert dpo["base_model_name_or_path"] == sft["base_model_name_or_path"]
+
+
+def test_your_own_loop(follow):
+    page = GUIDES / "your-own-loop.md"
+    _, loop = blocks(page)[0]
+    assert len(loop.splitlines()) < 25
+    Path("loop.py").write_text(loop)
+    alone, *_, sharded = follow(page)
+    alone, sharded = (sorted(re.findall(r"step (\d+): loss (\d+\.\d\d)", text)) for text in (alone, sharded))
+    assert len(alone) == 10
+    assert [float(loss) for _, loss in sharded] == pytest.approx(
+        [float(loss) for _, loss in sorted(alone * 2)], abs=0.011
+    )
+
+
+@pytest.mark.parametrize("page", ["docs/python.md", "packages/ft-recipes/README.md"])
+def test_the_python_reference(follow, page):
+    printed = follow(ROOT / page)
+    assert printed
+    for text in printed:
+        (adapter,) = re.findall(r"\S+/adapter$", text, re.M)
+        assert Path(adapter, "adapter_model.safetensors").is_file()
