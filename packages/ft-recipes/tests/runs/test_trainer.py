@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import ft_recipes
-from ft_recipes import InputError
+from ft_recipes import InputError, RunError
 
 ROWS = [{"input": f"Say {number}.", "output": "ab" * number} for number in (1, 9, 4, 20, 2, 6)]
 OPTIMIZER = {"lr": 1e-2, "eps": 1e-3}
@@ -161,3 +161,74 @@ def test_save_replaces_only_its_own(make, tmp_path):
 def test_a_misuse_is_explained(make, misuse, message):
     with pytest.raises(InputError, match=message):
         misuse(make)
+
+
+def test_an_interrupted_step_leaves_nothing_behind(make):
+    whole, interrupted = make(micro_batch_tokens=1), make(micro_batch_tokens=1)
+    passes = iter(range(2, -1, -1))
+
+    def interrupt(*_):
+        if next(passes, None) == 0:
+            raise KeyboardInterrupt
+
+    interrupted.model.register_forward_pre_hook(interrupt)
+    interrupted.forward_backward(ROWS)
+    with pytest.raises(KeyboardInterrupt):
+        interrupted.optim_step()
+    for trainer in (whole, interrupted):
+        trainer.forward_backward(ROWS)
+    assert interrupted.optim_step().grad_norm == whole.optim_step().grad_norm
+
+
+def test_a_step_leaves_the_callers_random_numbers_alone(make):
+    trainer = make(lora={"dropout": 0.1})
+    before = torch.get_rng_state()
+    trainer.forward_backward(ROWS)
+    trainer.optim_step()
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_classes_are_not_taken_for_marks_in_small_calls(make):
+    trainer = make()
+    rows = [{"input": f"Review {n}", "output": ("poor", "fine")[n % 2], "label": n % 2} for n in range(4)]
+    trainer.forward_backward(rows[:1])
+    trainer.forward_backward(rows[1:3])
+    with pytest.raises(InputError, match="as from a class"):
+        trainer.forward_backward(rows[3:])
+
+
+def test_what_is_not_finite_is_neither_trained_on_nor_saved(make, tmp_path):
+    trainer = make()
+    with pytest.raises(InputError, match="not finite"):
+        trainer.forward_backward(ROWS, loss=lambda each: each[0].sum() / 0)
+    trainer.forward_backward(ROWS)
+    trainer.optim_step(lr=1e30)
+    trainer.forward_backward(ROWS)
+    with pytest.raises(RunError, match="non-finite"):
+        trainer.optim_step()
+    with pytest.raises(RunError, match="not saved"):
+        trainer.save(tmp_path)
+
+
+def test_out_of_memory_on_one_long_row_leads_to_checkpointing(make):
+    trainer = make()
+
+    def run_out(*_):
+        if not trainer.stepper.mechanics.checkpointed_blocks:
+            raise torch.OutOfMemoryError
+
+    trainer.model.register_forward_pre_hook(run_out)
+    trainer.forward_backward(ROWS)
+    assert trainer.optim_step().step == 1
+
+
+def test_a_result_inside_another_survives_and_so_does_a_change_of_folder(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tiny_model().parent)
+    trainer = ft_recipes.Trainer(tiny_model().name, device="cpu")
+    monkeypatch.chdir(tmp_path)
+    trainer.save("out")
+    trainer.save("out/best")
+    with pytest.raises(InputError, match="not empty"):
+        trainer.save("out")
+    saved = json.loads(Path("out/best/adapter_config.json").read_text())
+    assert saved["base_model_name_or_path"] == str(tiny_model())

@@ -48,6 +48,7 @@ class Weights:
     """A folder's weights, checked from the files' headers against the names and shapes of `model`."""
 
     def __init__(self, folder: str | Path, model: nn.Module) -> None:
+        self.folder = Path(folder).absolute()
         self._files = _weight_files(Path(folder))
         self._entries = _read_headers(self._files)
         self._changes: dict[str, Callable[[Tensor], Tensor]] = {}

@@ -16,7 +16,7 @@ from ft_recipes.machine.placement import Placement
 class Running(Protocol):
     """What an objective may use of the run once the weights are loaded."""
 
-    model: nn.Module
+    model: ft_models.Model
     placement: Placement
 
     def cut(self, rows: Rows) -> list[MicroBatch]:

@@ -18,7 +18,7 @@ from ft_recipes.build.inputs import Inputs, read_architecture, read_inputs, read
 from ft_recipes.build.mechanics import Mechanics, choose_mechanics, choose_optimizer, optimizer_choice
 from ft_recipes.build.objective import Objective
 from ft_recipes.build.setup import Setup
-from ft_recipes.build.transforms import build_trainable
+from ft_recipes.build.transforms import build_trainable, widen_trained
 from ft_recipes.build.untrained_tokens import untrained_tokens
 from ft_recipes.build.workload import Workload
 from ft_recipes.config import Config, Recipe
@@ -28,7 +28,7 @@ from ft_recipes.data import Dataset
 from ft_recipes.data.schedule import Schedule
 from ft_recipes.errors import InputError
 from ft_recipes.machine.placement import Placement
-from ft_recipes.paths import user_path
+from ft_recipes.paths import absolute, user_path
 from ft_recipes.storage.checkpoint import UNTRAINED_TOKENS, Checkpoint, newest
 from ft_recipes.storage.identity import is_other_base
 from ft_recipes.storage.stages import adapter_in, base_of, run_of, trained_ids, with_start
@@ -60,6 +60,8 @@ class Prepared:
     weights: list[ft_models.Weights]
     """Those of `setup.models`, if they were asked for."""
     untrained_ids: tuple[int, ...]
+    base: str
+    """The hub id or the absolute folder of the model that an adapter is for."""
 
     @property
     def config(self) -> Config:
@@ -115,7 +117,7 @@ def prepare(
     setup = set_up(config, architecture, dtype, placement, rows, adapter_in(config.model))
     if not planned_for:
         setup = replace(setup, inputs=inputs, schedule=schedule)
-    objective: Objective = recipe.load()(setup)
+    objective = objective_of(recipe, setup)
     try:
         optimizer.check(setup.model.parameters())
     except ValueError as error:
@@ -130,7 +132,17 @@ def prepare(
     mechanics = choose_mechanics(config, architecture, stored, device, workload, blocks=blocks, here=here)
     every = [base, *(each.weights() for each in setup.frozen)] if base and weights == "download" else []
     return Prepared(
-        recipe, architecture, tokenizer, setup, objective, optimizer, workload, mechanics, every, untrained
+        recipe,
+        architecture,
+        tokenizer,
+        setup,
+        objective,
+        optimizer,
+        workload,
+        mechanics,
+        every,
+        untrained,
+        absolute(base_of(config.model)),
     )
 
 
@@ -160,6 +172,12 @@ def _base_weights(model: str, tokenizer: ft_models.Tokenizer) -> ft_models.Weigh
             "to use these all the same, start from a copy of that folder outside its run."
         )
     return weights
+
+
+def objective_of(recipe: Recipe, setup: Setup) -> Objective:
+    objective = recipe.load()(setup)
+    widen_trained(setup.model)  # The recipe may have made more weights train.
+    return objective
 
 
 def _model_files(

@@ -4,25 +4,18 @@ import collections
 from collections.abc import Iterable
 from pathlib import Path
 
-from torch import Tensor, nn
+from torch import Tensor
 
 import ft_models
 import ft_peft
 from ft_recipes.build import vision
-from ft_recipes.config import Config
-from ft_recipes.machine.placement import Placement
+from ft_recipes.build.prepare import Prepared
 from ft_recipes.paths import absolute
 from ft_recipes.storage import atomic
-from ft_recipes.storage.stages import base_of
 
 
-def export(
-    model: nn.Module,
-    tokenizer: ft_models.Tokenizer,
-    config: Config,
-    placement: Placement,
-    result: Path,
-) -> None:
+def export(prepared: Prepared, tokenizer: ft_models.Tokenizer, result: Path) -> None:
+    model, config, placement = prepared.setup.model, prepared.config, prepared.placement
     saved = ((name, p) for name, p in model.named_parameters() if p.requires_grad or not config.lora)
     weights = placement.gather(saved)
     if placement.rank != 0:
@@ -31,9 +24,9 @@ def export(
     partial = atomic.partial_path(result)
     try:
         if config.lora:
-            save_adapter(model, base_of(config.model), partial, weights)
+            save_adapter(model, prepared.base, partial, weights)
         else:
-            source = ft_models.model_folder(config.model)
+            source = prepared.weights[0].folder
             ft_models.save_model(
                 model, partial, source=source, weights=weights, stop_ids=sorted(tokenizer.stop_ids)
             )
@@ -43,6 +36,8 @@ def export(
         atomic.remove(partial)
 
 
-def save_adapter(model: nn.Module, base: str, folder: Path, weights: Iterable[tuple[str, Tensor]]) -> None:
+def save_adapter(
+    model: ft_models.Model, base: str, folder: Path, weights: Iterable[tuple[str, Tensor]]
+) -> None:
     ft_peft.save_adapter(model, folder, base_model=absolute(base), weights=weights)
     vision.save_processor(model, folder)

@@ -13,6 +13,7 @@ from ft_recipes.data.dataset import IGNORE, Example
 from ft_recipes.data.encoding import Encoding
 from ft_recipes.data.image_files import ImageReader
 from ft_recipes.data.records import Note, Record
+from ft_recipes.data.row_flags import RowFlags
 from ft_recipes.data.store import EMBEDDED, Kind, Tokenised
 from ft_recipes.data.tokenise import RowTokeniser
 from ft_recipes.errors import InputError
@@ -49,7 +50,11 @@ class _Call:
 class RowReader:
     """Gives each kind of warning once, since it is called for every step."""
 
-    def __init__(self, max_seq_len: int) -> None:
+    def __init__(self, config: DatasetConfig, max_seq_len: int) -> None:
+        # Whether a column marks bad rows or names classes may show only over several calls.
+        self._flags = RowFlags(
+            config.model_copy(update={"path": _Call.name}), lambda note, *_: self._warn(note)
+        )
         self._limit = max_seq_len
         self._said: set[str] = set()
         self._embedded_images = TemporaryDirectory(prefix="ft-images-")
@@ -61,9 +66,9 @@ class RowReader:
         call = _Call(rows, user_path(config.image_dir or "").absolute())
         folders = {0: call.folder, EMBEDDED: Path(self._embedded_images.name)}
         images = ImageReader([call.folder], folders[EMBEDDED])
-        RowTokeniser(
-            config.model_copy(update={"path": call.name}), encoding, images, call, lambda _: None
-        ).run([call])
+        config = config.model_copy(update={"path": call.name})
+        flags = None if encoding.questions else self._flags
+        RowTokeniser(config, encoding, images, call, lambda _: None, flags).run([call])
         for note in call.report["notes"]:
             self._warn(note)
         if skipped := call.report["first_skipped"]:

@@ -85,11 +85,13 @@ class RowTokeniser:
         images: ImageReader,
         writer: Writer,
         advance: Callable[[int], None],
+        earlier_flags: RowFlags | None = None,
     ) -> None:
+        """With `earlier_flags`, these rows are only a part of the data, and may all be left out."""
         self._config, self._encoding, self._writer, self._advance = config, encoding, writer, advance
         self._images = images
         self._renderer = Renderer(config, encoding, images)
-        self._flags = RowFlags(config, self._note)
+        self._flags, self._is_whole = earlier_flags or RowFlags(config, self._note), not earlier_flags
         self._layouts: dict[tuple[str, ...], Layout] = {}
         self._first_layout: Layout | None = None
         self._never_seen = {plain_name(column): column for column in config.ignore_columns or ()}
@@ -117,7 +119,7 @@ class RowTokeniser:
             self._check_is_one_kind(sources)
         self._flags.finish()
         self._flush()
-        if not self._writer.document_count:
+        if self._is_whole and not self._writer.document_count:
             if self._first_skipped:
                 index, why = self._first_skipped[0]
                 raise InputError(f"Every row is bad. The first is {sources[index].name}, {why}")

@@ -5,10 +5,10 @@ import errno
 import torch
 
 _DISK_FULL = ("No space left on device", "Disk quota exceeded", "File too large")
-_OUT_OF_MEMORY = ("can't allocate memory", "out of memory", "Cannot allocate memory")
+_OUT_OF_MEMORY = ("out of memory", "allocate memory", "bad_alloc", "lack of memory")
 
 
-def is_out_of_memory(error: Exception) -> bool:
+def is_out_of_memory(error: BaseException | str) -> bool:
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or _says(error, _OUT_OF_MEMORY)
 
 
@@ -17,6 +17,6 @@ def is_disk_full(error: Exception) -> bool:
     return (isinstance(error, OSError) and error.errno in codes) or _says(error, _DISK_FULL)
 
 
-def _says(error: Exception, phrases: tuple[str, ...]) -> bool:
+def _says(error: BaseException | str, phrases: tuple[str, ...]) -> bool:
     """torch and safetensors raise their own classes, with the system's words inside."""
     return any(phrase in str(error) for phrase in phrases)

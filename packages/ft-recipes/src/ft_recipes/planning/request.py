@@ -8,7 +8,7 @@ from typing import Any
 import ft_models
 from ft_recipes.build.mechanics import Mechanics
 from ft_recipes.build.objective import Objective
-from ft_recipes.build.prepare import Prepared, set_up
+from ft_recipes.build.prepare import Prepared, objective_of, set_up
 from ft_recipes.build.setup import Setup
 from ft_recipes.build.workload import Workload
 from ft_recipes.config import Config, Recipe
@@ -52,7 +52,7 @@ class PlanRequest:
         setup = replace(
             set_up(self.config, architecture, self.mechanics.dtype, placement), most_blocks=frozen_blocks
         )
-        return setup, self.recipe.load()(setup)
+        return setup, objective_of(self.recipe, setup)
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,6 @@ from ft_recipes.profiling.report import Measurement, Record
 from ft_recipes.recipes import load_config
 from ft_recipes.storage import atomic
 
-_OUT_OF_MEMORY = ("out of memory", "allocate memory", "bad_alloc", "lack of memory")
-
 
 class Job(Record):
     folder: Path
@@ -40,7 +38,3 @@ class Job(Record):
         # The others of a process that ran out of memory see only a lost connection.
         cause = min(reports, key=lambda report: (not report.reason, report.status == "failed"))
         return reports[0].model_copy(update={"status": cause.status, "reason": cause.reason})
-
-
-def says_out_of_memory(message: str) -> bool:
-    return any(phrase in message for phrase in _OUT_OF_MEMORY)

@@ -12,7 +12,8 @@ from pathlib import Path
 import psutil
 
 from ft_recipes.machine.environment import free_host_memory
-from ft_recipes.profiling.job import Job, says_out_of_memory
+from ft_recipes.machine.exhaustion import is_out_of_memory
+from ft_recipes.profiling.job import Job
 from ft_recipes.profiling.report import Measurement, Status
 
 _SECONDS_BETWEEN_LOOKS = 0.05
@@ -83,7 +84,7 @@ def _cause(code: int, reported: str, log: Path) -> tuple[Status, str]:
         return "out_of_memory", "Killed by SIGKILL, which is the system's answer to a lack of memory."
     last_words = log.read_text(encoding="utf-8", errors="replace").strip().rpartition("\n")[2]
     last_words = last_words.removeprefix("Error: ")
-    if says_out_of_memory(last_words):
+    if is_out_of_memory(last_words):
         return "out_of_memory", last_words
     if code == 2:
         return "not_applicable", last_words

@@ -1,14 +1,12 @@
-"""One candidate, in a process of its own: `python -m ft_recipes.profiling.worker JOB`."""
+"""One candidate, in a process of its own: `python -m ft_recipes.profiling JOB`."""
 
 import contextlib
-import logging
 import math
 import os
 import statistics
 import sys
 import threading
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +14,13 @@ import torch
 
 import ft_models
 from ft_recipes.config import Config
+from ft_recipes.config.warning_log import WarningLog
 from ft_recipes.data import Dataset
 from ft_recipes.data.schedule import Schedule
 from ft_recipes.errors import DoesNotFit, InputError, RunError
+from ft_recipes.machine.exhaustion import is_out_of_memory
 from ft_recipes.machine.placement import OneDevice, Placement, Placer
-from ft_recipes.profiling.job import Job, says_out_of_memory
+from ft_recipes.profiling.job import Job
 from ft_recipes.profiling.report import Measurement, Status, Step
 from ft_recipes.profiling.rows import FixedLength, LongestEarly
 from ft_recipes.runs.run import Run
@@ -48,7 +48,7 @@ def measure(folder: Path, place: Placer | None = None) -> None:
     """The outcome goes to the job's folder. A failure is also raised, so that the other processes end."""
     rehearsal = _Rehearsal(Job.read(folder), place)
     try:
-        with _noting_warnings(rehearsal.result.notes):
+        with WarningLog(rehearsal.result.notes).listening():
             rehearsal.perform()
     except Exception as error:
         rehearsal.result.status, rehearsal.result.reason = _explain(error)
@@ -157,21 +157,6 @@ def _explain(error: Exception) -> tuple[Status, str]:
         return "not_applicable", str(error)
     # A run's own message advises on switches, so the allocator's says more here.
     cause = error.__cause__ or error
-    if isinstance(cause, MemoryError | torch.OutOfMemoryError) or says_out_of_memory(str(cause)):
+    if is_out_of_memory(cause):
         return "out_of_memory", str(cause).partition("\n")[0] or "An allocation failed."
     return "failed", str(error) if isinstance(error, RunError) else f"{type(error).__name__}: {error}"
-
-
-@contextlib.contextmanager
-def _noting_warnings(notes: list[str]) -> Iterator[None]:
-    class Noting(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            if record.name.startswith("ft_") and record.getMessage() not in notes:
-                notes.append(record.getMessage())
-
-    handler = Noting(logging.WARNING)
-    logging.getLogger().addHandler(handler)
-    try:
-        yield
-    finally:
-        logging.getLogger().removeHandler(handler)

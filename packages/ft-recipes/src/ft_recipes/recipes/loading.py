@@ -62,7 +62,9 @@ def load_config(
     settings = migrated(settings, "The config")
     if "val_fraction" in typed and "val_split" not in typed and not settings["val_fraction"]:
         settings.pop("val_split", None)
-    if settings.get("resume_from_checkpoint") and isinstance(folder := settings.get("output_dir"), str):
+    if settings.get("resume_from_checkpoint") and isinstance(
+        folder := settings.get("output_dir"), str | Path
+    ):
         stored = user_path(folder) / "config.yaml"
         keep_stored_split(settings, read_settings(stored) if is_runs_own(stored) and stored.is_file() else {})
     loaded = _validate(found, settings)

@@ -38,7 +38,7 @@ class GivenRows:
 
     @functools.cached_property
     def _reader(self) -> RowReader:
-        return RowReader(self._limit)
+        return RowReader(self._reading, self._limit)
 
     @property
     def tokenizer(self) -> ft_models.Tokenizer:

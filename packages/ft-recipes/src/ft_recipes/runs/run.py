@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import math
 import shutil
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any
 
@@ -86,7 +86,7 @@ class Run:
         """The settings that decide time and memory, with every `auto` resolved."""
         return (self._trainer.stepper if self._trainer else self._prepared).mechanics
 
-    def train(self) -> Iterator[StepRecord]:
+    def train(self) -> Generator[StepRecord, None, None]:
         """Load the weights, yield each step's record, and write the result. Raises RunError."""
         self._start()
         inputs, config, placement, leads = (
@@ -272,7 +272,7 @@ class Run:
     ) -> dict[str, Any]:
         inputs, config, placement = self._inputs, self._config, self._placement
         kept = restore_best(stepper, folder, progress)
-        export(stepper.model, inputs.tokenizer, config, placement, folder.result)
+        export(self._prepared, inputs.tokenizer, folder.result)
         sampler.after(stepper.model)
         summary = {"recipe": self._recipe, "result": str(folder.result)} | stepper.objective.finish(
             stepper, folder.path

@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator, Iterable
 from pathlib import Path
 from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
 
 import ft_memory
@@ -20,8 +21,7 @@ from ft_recipes.paths import private_cache, user_path
 from ft_recipes.runs.given_rows import GivenRows, Row
 from ft_recipes.runs.trainer_settings import prepare_trainer
 from ft_recipes.storage.checkpoint import Checkpoint
-from ft_recipes.storage.own_files import is_own
-from ft_recipes.storage.stages import base_of
+from ft_recipes.storage.own_files import is_only_a_result
 from ft_recipes.training.learning_rate import learning_rate
 from ft_recipes.training.loading import load
 from ft_recipes.training.log_probs import Loss, log_probs, with_slopes
@@ -50,7 +50,7 @@ class Trainer:
         self, prepared: Prepared, scratch_dir: Path, checkpoint: Checkpoint | None, steps: int | None
     ) -> None:
         self._config, self._placement, self._last_step = prepared.config, prepared.placement, steps
-        self._given = GivenRows(prepared)
+        self._given, self._prepared, self._diverged = GivenRows(prepared), prepared, False
         self.stepper = load(prepared, scratch_dir, checkpoint)
         self.steps = checkpoint.progress.step if checkpoint else 0
         """How many have been taken."""
@@ -78,7 +78,8 @@ class Trainer:
         if loss is not None:
             values = log_probs(self.stepper, shared)
             weighted = with_slopes(shared[own], values[own], loss)
-            parts = [weighted] if own == slice(None) else self._placement.exchange(weighted)
+            # Of rows that all processes gave, the first one's loss counts, so that they train on the same.
+            parts = self._placement.exchange(weighted)[: 1 if own == slice(None) else None]
             shared = [row for part, _ in parts for row in part]
             self._own_loss += sum(value for _, value in parts)
         self.add(shared)
@@ -104,7 +105,10 @@ class Trainer:
         lr = learning_rate(self._config, number, self._last_step) if lr is None else lr
         rows, own_loss = self._batch, self._own_loss
         self._batch, self._own_loss = [], 0.0
-        sums = self.stepper.step(rows, number, lr)
+        device = self._placement.device
+        # A step seeds torch's generators, which the caller may be using to draw rows.
+        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+            sums = self.stepper.step(rows, number, lr)
         self.steps = number
         examples = [example for row in rows for example in row]
         targets = count_targets(examples)
@@ -121,6 +125,7 @@ class Trainer:
             seconds=time.perf_counter() - started,
             figures=dict(zip(self.stepper.objective.figures, figures, strict=True)),
         )
+        self._diverged |= not math.isfinite(record.loss + grad_norm)
         check_finite(record, "loss", "grad_norm")
         return record
 
@@ -156,18 +161,19 @@ class Trainer:
 
         What this trainer saved there before is replaced. With `overwrite`, so is any other result.
         """
+        if self._diverged:
+            raise RunError("A step was non-finite, so the weights are of no use and were not saved.")
         path = user_path(folder).absolute()
-        sources = map(ft_models.model_folder, (self._config.model, base_of(self._config.model)))
+        sources = Path(self._config.model), self._prepared.weights[0].folder
         holds_source = any(source.resolve().is_relative_to(path.resolve()) for source in sources)
-        held = [file for file in path.rglob("*") if not file.is_dir()] if path.is_dir() else []
         may_replace = (overwrite or path in self._saved) and not holds_source
-        is_free = not path.is_file() and (not held or (may_replace and all(map(is_own, held))))
+        is_free = not path.is_file() and (not any(path.glob("*")) or (may_replace and is_only_a_result(path)))
         if not all(self._placement.exchange(is_free)):
             raise InputError(
                 f"{folder} is not empty. Choose another folder or, if it holds only an earlier result that this "
                 "model does not start from, pass overwrite=True."
             )
-        export(self.stepper.model, self.tokenizer, self._config, self._placement, path)
+        export(self._prepared, self.tokenizer, path)
         self._placement.exchange(None)
         self._saved.add(path)
         return path

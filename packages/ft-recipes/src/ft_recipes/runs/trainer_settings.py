@@ -9,6 +9,7 @@ from ft_recipes.build.mechanics import choose_mechanics
 from ft_recipes.build.prepare import Prepared, prepare
 from ft_recipes.errors import InputError
 from ft_recipes.machine.placement import Placer
+from ft_recipes.paths import absolute
 from ft_recipes.planning.auto import resolve
 from ft_recipes.recipes import find_recipe, load_config
 from ft_recipes.runs.checking import choose_placement, launched_processes
@@ -37,7 +38,7 @@ def prepare_trainer(model: str | Path, keys: dict[str, Any], place: Placer | Non
     recipe = find_recipe(
         f"{'full' if keys.get('lora', {}) is None else 'lora'}-{'distributed' if is_sharded else 'single'}"
     )
-    config = load_config(recipe.name, needs_data=False, keys={"model": model, **keys})
+    config = load_config(recipe.name, needs_data=False, keys={"model": absolute(str(model)), **keys})
     scheduler = config.lr_scheduler
     if config.max_steps is None and "name" in scheduler.model_fields_set and scheduler.name != "constant":
         raise InputError(f"lr_scheduler.name={scheduler.name} decays towards a last step. Set max_steps.")

@@ -9,6 +9,7 @@ _IN_A_RESULT = re.compile(
     r"|(video_pre|pre)?processor_config\.json|model\.safetensors\.index\.json|(chat_template|tool_use)\.jinja"
     r"|(adapter_model|model(-\d+-of-\d+)?|quantized-\d+)\.safetensors"
 )
+_TEMPLATES = "additional_chat_templates"
 _IN_A_CHECKPOINT = re.compile(r"checkpoint\.json|(state-\d+|shard-\d+-model-\d+-of-\d+)\.safetensors")
 
 
@@ -16,9 +17,14 @@ def is_own(file: Path) -> bool:
     return bool(_IN_A_RESULT.fullmatch(file.name) or _IN_A_CHECKPOINT.fullmatch(file.name))
 
 
+def is_only_a_result(folder: Path) -> bool:
+    files = [path for path in folder.iterdir() if path.name != _TEMPLATES] + [*folder.glob(f"{_TEMPLATES}/*")]
+    return all(file.is_file() and _IN_A_RESULT.fullmatch(file.name) for file in files)
+
+
 def remove_result(folder: Path) -> None:
     if not folder.is_symlink():
-        _remove(folder / "additional_chat_templates", _IN_A_RESULT)
+        _remove(folder / _TEMPLATES, _IN_A_RESULT)
         _remove(folder, _IN_A_RESULT)
 
 

@@ -4,9 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ft_recipes.config import yaml_text
-from ft_recipes.config.migration import migrated
-from ft_recipes.config.relocation import relocated
+from ft_recipes.config import files
 from ft_recipes.errors import InputError
 
 MANIFEST = "checkpoint.json"
@@ -17,11 +15,7 @@ def is_run(folder: Path) -> bool:
 
 
 def read_settings(run: Path) -> dict[str, Any]:
-    path = run / "config.yaml"
-    settings = yaml_text.parse(path.read_bytes(), str(path))
-    if not isinstance(settings, dict):
-        raise InputError(f"{path} must hold `key: value` lines. Restore the file that the run wrote.")
-    return relocated(migrated(settings, path), run)
+    return files.read_settings(run / "config.yaml")
 
 
 def read_object(path: Path) -> dict[str, Any]:

@@ -122,9 +122,9 @@ def _continued(lora: LoraConfig, adapter: Path, earlier_targets: Any) -> LoraCon
         ) from None
     if origin:  # PEFT does not record what the base was held in.
         shape["quantize_base"] = "nf4" if origin.get("trained_on") == "nf4" else None
-    shape["targets"] = names
+    shape["targets"] = earlier_targets or names
     given = lora.model_dump(exclude_unset=True)
-    if lora.targets == earlier_targets or sorted(lora.targets) == names:
+    if sorted(lora.targets) == names:
         given.pop("targets", None)
     if wrong := [key for key in shape if given.get(key, shape[key]) != shape[key]]:
         own = ", ".join(f"{key}: {shape[key]}" for key in wrong)

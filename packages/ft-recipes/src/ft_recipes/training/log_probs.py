@@ -57,6 +57,8 @@ def log_probs(stepper: Stepper, rows: Rows) -> list[Tensor]:
 
 def with_slopes(rows: Rows, values: Sequence[Tensor], loss: Loss) -> tuple[Rows, float]:
     """The rows with the derivatives of `loss` at their log-probabilities, and its value there."""
+    if not rows:
+        return [], 0.0
     leaves = [each.detach().requires_grad_() for each in values]
     with torch.enable_grad():
         total = loss(list(leaves))
@@ -65,8 +67,13 @@ def with_slopes(rows: Rows, values: Sequence[Tensor], loss: Loss) -> tuple[Rows,
             "loss must return a tensor of one number, computed from the log-probabilities that it is given. "
             "Sum over the rows and their tokens, and do not detach them."
         )
-    weighted = []
-    for row, slopes in zip(rows, torch.autograd.grad(total, leaves, materialize_grads=True), strict=True):
+    weighted, derivatives = [], torch.autograd.grad(total, leaves, materialize_grads=True)
+    if not torch.cat([total.flatten().cpu(), *derivatives]).isfinite().all():
+        raise InputError(
+            f"loss gave {total.item()}, or a gradient that is not finite, so these rows were not added. A usual cause "
+            "is dividing by a standard deviation of zero."
+        )
+    for row, slopes in zip(rows, derivatives, strict=True):
         counts = [int((example.labels != IGNORE).sum()) for example in row]
         weighted.append(
             [

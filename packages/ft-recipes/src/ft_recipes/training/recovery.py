@@ -13,7 +13,9 @@ from ft_recipes.training.stepper import Stepper
 logger = logging.getLogger(__name__)
 
 
-def recover(stepper: Stepper, error: Exception, tokens: int, *, longest_row: int, scratch_dir: Path) -> bool:
+def recover(
+    stepper: Stepper, error: BaseException, tokens: int, *, longest_row: int, scratch_dir: Path
+) -> bool:
     """Change the stepper so that a step whose largest pass had `tokens` may succeed, and say whether that was possible.
 
     With several processes it is not: the others are already waiting in a collective.
@@ -42,12 +44,12 @@ def recover(stepper: Stepper, error: Exception, tokens: int, *, longest_row: int
 def _step_down(stepper: Stepper, tokens: int, longest_row: int, scratch_dir: Path) -> None:
     now, config, blocks = stepper.mechanics, stepper.config, ft_memory.find_blocks(stepper.model)
     may_checkpoint = config.enable_activation_checkpointing == "auto" and config.checkpointed_blocks is None
+    size = max(longest_row, tokens // 2)
     if now.cuda_graphs:  # A recording holds the memory of its largest pass.
         ft_models.replay_blocks(stepper.model, enabled=config.cuda_graphs is True)
     if now.cuda_graphs and config.cuda_graphs == "auto":
         stepper.mechanics = dataclasses.replace(now, cuda_graphs=False)
-    elif config.micro_batch_tokens == "auto" and tokens > longest_row:
-        size = max(longest_row, tokens // 2)
+    elif config.micro_batch_tokens == "auto" and size < min(tokens, now.one_pass_tokens):
         stepper.mechanics = dataclasses.replace(now, micro_batch_tokens=size, one_pass_tokens=size)
     elif now.cuda_graphs:
         return

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch._subclasses import FakeTensor
 
 import ft_memory
@@ -32,13 +32,13 @@ _LOSS_SCALES = (4.0, 1 / 4, 1 / 64)
 
 @dataclass
 class Stepper:
-    model: nn.Module
+    model: ft_models.Model
     optimizer: torch.optim.Optimizer
     objective: Objective
     placement: Placement
     config: Config
     mechanics: Mechanics
-    recover: Callable[["Stepper", Exception, int], bool] = lambda stepper, error, tokens: False
+    recover: Callable[["Stepper", BaseException, int], bool] = lambda stepper, error, tokens: False
     """Gets an error and the tokens of the largest pass, and says whether it has made another try worthwhile."""
     _updating: bool = False
     _overflowed: bool = False
@@ -56,11 +56,12 @@ class Stepper:
             try:
                 sums = self.update(batches, count, number)
                 break
-            except Exception as error:
+            except BaseException as error:
+                self.optimizer.zero_grad()  # Also after Ctrl-C, since a notebook may take another step.
                 # Weights that have moved cannot be moved back.
-                if self._updating or not self.recover(self, error, max(len(each.ids) for each in batches)):
+                may_retry = isinstance(error, Exception) and not self._updating
+                if not (may_retry and self.recover(self, error, max(len(each.ids) for each in batches))):
                     raise
-            self.optimizer.zero_grad()
         if self.mechanics.cuda_graphs and not ft_models.is_replaying(self.model):
             self.mechanics = replace(self.mechanics, cuda_graphs=False)
         return sums
