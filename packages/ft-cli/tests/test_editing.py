@@ -11,8 +11,8 @@ from click.testing import CliRunner
 
 import ft_recipes
 from ft_cli.main import main
-from ft_recipes.config import yaml_text
-from ft_recipes.config.files import as_yaml
+from ft_recipes.settings import yaml_text
+from ft_recipes.settings.files import as_yaml
 
 
 def printed(*arguments):

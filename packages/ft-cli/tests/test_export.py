@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 import ft_models
 from ft_cli.main import main
-from ft_recipes.export.modelfile import modelfile
+from ft_recipes.results.export.modelfile import modelfile
 from ft_recipes.results.loading import Source
 
 gguf = pytest.importorskip("gguf")

@@ -10,7 +10,7 @@ from ft_cli.main import main
 PAUSED = """
 import sys
 from ft_cli.main import main
-from ft_recipes.export import staging
+from ft_recipes.results.export import staging
 
 staging.publish = lambda moves: (print("staged", flush=True), sys.stdin.read())
 main()

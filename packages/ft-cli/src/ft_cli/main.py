@@ -119,7 +119,7 @@ def ls() -> None:
 @click.argument("file", type=click.Path(path_type=Path))
 def cp(name: str, file: Path) -> None:
     """Copy the named config NAME to a new FILE. A torchtune name or file is translated."""
-    from ft_recipes.recipes import ft_form
+    from ft_recipes.config import ft_form
 
     named = ft_recipes.named_configs()
     text = named[name].read_text(encoding="utf-8") if name in named else ft_form(name)

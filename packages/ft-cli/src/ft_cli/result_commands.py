@@ -106,7 +106,7 @@ def export(
         raise InputError("--quantize is for --format gguf. For hf, --dtype chooses bf16, fp16 or fp32.")
     if kind == "gguf" and dtype != "auto":
         raise InputError("--dtype is for --format hf. For gguf, --quantize chooses f16, q8_0 or q4_0.")
-    from ft_recipes.export import export_gguf, export_hf
+    from ft_recipes.results.export import export_gguf, export_hf
 
     result, place = find(target, base), user_path(output)
     if kind == "hf":

@@ -14,7 +14,7 @@ from ft_cli.reply_view import show_replies
 from ft_cli.result_commands import DTYPES, base_option, find
 from ft_cli.terminal import err, out, plain
 from ft_recipes import InputError, user_path
-from ft_recipes.config import yaml_text
+from ft_recipes.settings import yaml_text
 
 if TYPE_CHECKING:
     from ft_recipes.inference import Dialogue, Reply, Sampling, Speaker

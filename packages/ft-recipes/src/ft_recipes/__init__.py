@@ -3,19 +3,18 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ft_recipes.config import Recipe
-from ft_recipes.config.files import named_configs
+from ft_recipes.config import Config, find_recipe, load_config, recipe_names
 from ft_recipes.credentials import masked_text
 from ft_recipes.errors import DoesNotFit, InputError, RunError
 from ft_recipes.methods import RECIPES
 from ft_recipes.paths import user_path
-from ft_recipes.recipes import find_recipe, load_config, recipe_names
+from ft_recipes.settings import Recipe
+from ft_recipes.settings.files import named_configs
 from ft_recipes.sizes import gib
 
 if TYPE_CHECKING:
     from ft_recipes.build.objective import Objective
     from ft_recipes.build.setup import Setup
-    from ft_recipes.config import Config
     from ft_recipes.data.batches import MicroBatch
     from ft_recipes.inference.sampling import Sample
     from ft_recipes.planning.plan import Plan, plan
@@ -25,8 +24,6 @@ if TYPE_CHECKING:
     from ft_recipes.runs.run import Run
     from ft_recipes.runs.trainer import Trainer
     from ft_recipes.training.record import StepRecord
-else:
-    from ft_recipes.methods import FullConfig as Config
 
 __all__ = [
     "RECIPES",

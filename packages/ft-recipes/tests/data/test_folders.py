@@ -6,10 +6,10 @@ import re
 import pytest
 
 import ft_recipes
-from ft_recipes.config import yaml_text
 from ft_recipes.data import DatasetConfig, load_data
 from ft_recipes.data.sources import input_files, with_held_out_files
 from ft_recipes.errors import InputError
+from ft_recipes.settings import yaml_text
 
 needs_pipes = pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
 

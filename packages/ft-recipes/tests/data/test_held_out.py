@@ -4,8 +4,8 @@ import pytest
 
 import ft_recipes
 from ft_recipes.build.inputs import read_inputs
-from ft_recipes.config.files import as_yaml
 from ft_recipes.errors import InputError
+from ft_recipes.settings.files import as_yaml
 
 MAPPED = "dataset.column_map={input: text, output: verdict}"
 REVIEWS = [{"text": "Crisp crust", "verdict": "good"}]

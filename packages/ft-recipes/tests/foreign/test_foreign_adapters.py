@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from ft_recipes.export import export_hf
+from ft_recipes.results.export import export_hf
 from ft_recipes.results.loading import load_result
 from ft_recipes.results.result import find_result
 

@@ -5,7 +5,7 @@ import logging
 import pytest
 
 import ft_recipes
-from ft_recipes.config.warning_log import WarningLog
+from ft_recipes.settings.warning_log import WarningLog
 from ft_recipes.training.stepper import Stepper
 
 HELD_OUT = ["val_fraction=0.2", "report_samples=0", "batch_size=1", "max_steps=3", "run_val_every_n_steps=1"]

@@ -13,9 +13,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import ft_peft
 import ft_recipes
 from ft_recipes import InputError
-from ft_recipes.export.formats import export_hf
 from ft_recipes.inference.evaluation import EvalConfig, evaluate
 from ft_recipes.results import find_result
+from ft_recipes.results.export.formats import export_hf
 
 CHAT = [{"role": "user", "content": "<b> or?"}, {"role": "assistant", "content": "x<a>y<b>"}]
 # The tiny model has 259 tokens in 264 rows, so these make its tables grow.

@@ -6,10 +6,10 @@ import shutil
 import pytest
 
 import ft_recipes
-from ft_recipes.config.files import as_yaml
 from ft_recipes.credentials import masked
-from ft_recipes.export import export_hf
+from ft_recipes.results.export import export_hf
 from ft_recipes.results.result import find_result
+from ft_recipes.settings.files import as_yaml
 from ft_recipes.storage.sharing import shareable
 
 

@@ -17,8 +17,8 @@ import ft_recipes
 from ft_recipes.build import mechanics
 from ft_recipes.build import transforms as preparation
 from ft_recipes.build.workload import Workload
-from ft_recipes.export import export_hf
 from ft_recipes.planning import auto
+from ft_recipes.results.export import export_hf
 from ft_recipes.results.loading import load_result
 from ft_recipes.results.result import find_result
 from ft_recipes.training import stepper as loop

@@ -6,8 +6,8 @@ import torch
 
 import ft_memory
 from ft_models import Architecture
-from ft_recipes.config import Config
 from ft_recipes.errors import InputError
+from ft_recipes.settings import Config
 
 logger = logging.getLogger(__name__)
 

@@ -10,11 +10,11 @@ from typing import Any
 import ft_models
 from ft_recipes.build import vision
 from ft_recipes.build.added_tokens import with_room
-from ft_recipes.config import Config
 from ft_recipes.data import Dataset, load_data
 from ft_recipes.data.dataset import parts_of
 from ft_recipes.data.held_out import like_training
 from ft_recipes.errors import InputError
+from ft_recipes.settings import Config
 from ft_recipes.storage.stages import ADAPTER_CONFIG, adapter_in, base_of, has_tokenizer, trained_ids
 
 logger = logging.getLogger(__name__)

@@ -13,8 +13,8 @@ import ft_peft
 from ft_models import Architecture, build_model, replay_obstacle
 from ft_recipes.build import dtypes
 from ft_recipes.build.workload import Workload
-from ft_recipes.config import Config
 from ft_recipes.errors import InputError
+from ft_recipes.settings import Config
 
 logger = logging.getLogger(__name__)
 

@@ -21,14 +21,14 @@ from ft_recipes.build.setup import Setup
 from ft_recipes.build.transforms import build_trainable, widen_trained
 from ft_recipes.build.untrained_tokens import untrained_tokens
 from ft_recipes.build.workload import Workload
-from ft_recipes.config import Config, Recipe
-from ft_recipes.config.rates import with_rate
-from ft_recipes.config.rules import check_rules
 from ft_recipes.data import Dataset
 from ft_recipes.data.schedule import Schedule
 from ft_recipes.errors import InputError
 from ft_recipes.machine.placement import Placement
 from ft_recipes.paths import absolute, user_path
+from ft_recipes.settings import Config, Recipe
+from ft_recipes.settings.rates import with_rate
+from ft_recipes.settings.rules import check_rules
 from ft_recipes.storage.checkpoint import UNTRAINED_TOKENS, Checkpoint, newest
 from ft_recipes.storage.identity import is_other_base
 from ft_recipes.storage.stages import adapter_in, base_of, run_of, trained_ids, with_start

@@ -1,7 +1,7 @@
 """The size of the report's samples, which a plan must know too."""
 
 from ft_recipes.build.mechanics import Mechanics
-from ft_recipes.config import Config
+from ft_recipes.settings import Config
 
 # A longer prompt would make its key-value cache, and not a training step, decide what a run needs.
 LONGEST_PROMPT = 512

@@ -10,9 +10,9 @@ import ft_models
 import ft_peft
 from ft_recipes.build.dtypes import teacher_dtype
 from ft_recipes.build.inputs import Inputs
-from ft_recipes.config import Config, MethodSection
 from ft_recipes.data.schedule import Schedule
 from ft_recipes.machine.placement import Placement
+from ft_recipes.settings import Config, MethodSection
 
 Section = TypeVar("Section", bound=MethodSection)
 

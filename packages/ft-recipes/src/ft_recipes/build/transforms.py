@@ -17,11 +17,11 @@ from ft_recipes.build.added_tokens import train_added_rows
 from ft_recipes.build.mechanics import Mechanics
 from ft_recipes.build.objective import Objective
 from ft_recipes.build.setup import Setup
-from ft_recipes.config import Config
-from ft_recipes.config.schema import LoraConfig
 from ft_recipes.errors import InputError
 from ft_recipes.machine.budget import free_for_run
 from ft_recipes.machine.placement import Placement
+from ft_recipes.settings import Config
+from ft_recipes.settings.schema import LoraConfig
 from ft_recipes.storage.stages import adapter_in, trained_ids
 
 logger = logging.getLogger(__name__)

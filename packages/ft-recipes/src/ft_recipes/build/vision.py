@@ -5,8 +5,8 @@ import logging
 from pathlib import Path
 
 import ft_models
-from ft_recipes.config import Config
 from ft_recipes.errors import InputError
+from ft_recipes.settings import Config
 
 logger = logging.getLogger(__name__)
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ft_recipes.build.objective import Objective
-from ft_recipes.config import Config
 from ft_recipes.data import Dataset
 from ft_recipes.data.batches import deal_sizes
 from ft_recipes.data.schedule import Schedule
+from ft_recipes.settings import Config
 
 # A longer run is sure to have a step that is nearly as bad as the worst possible.
 _MOST_ROWS_READ = 4096

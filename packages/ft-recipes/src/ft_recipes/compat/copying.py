@@ -3,11 +3,11 @@
 import logging
 
 from ft_recipes.compat.translation import is_theirs, their_config, translate_tree
-from ft_recipes.config import yaml_text
-from ft_recipes.config.files import read_settings
 from ft_recipes.errors import InputError
 from ft_recipes.methods import FullConfig
 from ft_recipes.paths import user_path
+from ft_recipes.settings import yaml_text
+from ft_recipes.settings.files import read_settings
 
 logger = logging.getLogger(__name__)
 

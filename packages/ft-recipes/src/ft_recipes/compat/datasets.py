@@ -3,8 +3,8 @@
 from typing import Any, NamedTuple
 
 from ft_recipes.compat.keys import Keys
-from ft_recipes.config.dataset import DatasetConfig
 from ft_recipes.paths import user_path
+from ft_recipes.settings.dataset import DatasetConfig
 
 
 class _Builder(NamedTuple):

@@ -7,8 +7,8 @@ from typing import Any
 
 from ft_recipes.compat.keys import COMPONENT
 from ft_recipes.compat.weights import REPOSITORIES
-from ft_recipes.config import yaml_text
-from ft_recipes.config.overrides import apply_override
+from ft_recipes.settings import yaml_text
+from ft_recipes.settings.overrides import apply_override
 
 
 @functools.cache

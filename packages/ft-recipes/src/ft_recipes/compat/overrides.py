@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from ft_recipes.compat.keys import COMPONENT
-from ft_recipes.config.overrides import apply_override
 from ft_recipes.errors import InputError
 from ft_recipes.methods import FullConfig
+from ft_recipes.settings.overrides import apply_override
 
 SAME_MEANING = (
     "batch_size",

@@ -15,10 +15,10 @@ from ft_recipes.compat.overrides import SAME_MEANING, apply_theirs, key_of
 from ft_recipes.compat.recipe_names import TWINS
 from ft_recipes.compat.records import translate_records
 from ft_recipes.compat.training import translate_training
-from ft_recipes.config.files import named_configs
 from ft_recipes.errors import InputError
 from ft_recipes.methods import FullConfig
 from ft_recipes.paths import user_path
+from ft_recipes.settings.files import named_configs
 
 logger = logging.getLogger(__name__)
 

@@ -1,7 +1,14 @@
-"""The keys that every recipe has, their rules, and configs as YAML. Nothing here imports torch."""
+"""A recipe's whole config, from its defaults, a file and overrides. Only this folder calls torchtune's translator."""
 
-from ft_recipes.config import yaml_text
-from ft_recipes.config.recipe import Recipe
-from ft_recipes.config.schema import Config, MethodSection
+from typing import TYPE_CHECKING
 
-__all__ = ["Config", "MethodSection", "Recipe", "yaml_text"]
+from ft_recipes.compat.copying import ft_form
+from ft_recipes.config.catalogue import find_recipe, recipe_names
+from ft_recipes.config.loading import load_config
+
+if TYPE_CHECKING:  # A type checker cannot follow how the methods' sections are added.
+    from ft_recipes.settings import Config
+else:
+    from ft_recipes.methods import FullConfig as Config
+
+__all__ = ["Config", "find_recipe", "ft_form", "load_config", "recipe_names"]

@@ -9,13 +9,13 @@ from pathlib import Path
 
 from xxhash import xxh3_128
 
-from ft_recipes.config.dataset import DatasetConfig
 from ft_recipes.data import cache_folder
 from ft_recipes.data.encoding import Encoding
 from ft_recipes.data.image_files import are_unchanged
 from ft_recipes.data.sources import Source
 from ft_recipes.data.store import Store, StoreWriter
 from ft_recipes.errors import RunError
+from ft_recipes.settings.dataset import DatasetConfig
 
 # These are places, or apply after tokenising. Any other setting, a future one too, is part of the key.
 _NOT_IN_KEY = {"path", "image_dir", "packed", "truncate_texts", "weight"}

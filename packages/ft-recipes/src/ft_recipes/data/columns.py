@@ -4,10 +4,10 @@ import re
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from ft_recipes.config.dataset import DatasetConfig, Format
 from ft_recipes.data.flags import flag_named, name_words
 from ft_recipes.data.messages import REASONING_NAMES
 from ft_recipes.data.records import BadRow, listed, quoted
+from ft_recipes.settings.dataset import DatasetConfig, Format
 
 # Template kwargs that data sets give as columns of their own.
 THINKING_SETTINGS = ("enable_thinking", "reasoning_effort")

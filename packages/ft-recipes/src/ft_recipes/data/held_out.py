@@ -4,12 +4,12 @@ import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ft_recipes.config.dataset import DatasetConfig
 from ft_recipes.data.columns import find_layout, plain_name
 from ft_recipes.data.records import BadRow, printable
 from ft_recipes.data.sources import find_sources
 from ft_recipes.errors import InputError
 from ft_recipes.paths import absolute, user_path
+from ft_recipes.settings.dataset import DatasetConfig
 
 logger = logging.getLogger(__name__)
 

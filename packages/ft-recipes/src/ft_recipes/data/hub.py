@@ -7,11 +7,11 @@ from typing import Any
 
 from xxhash import xxh3_128
 
-from ft_recipes.config.dataset import DatasetConfig
 from ft_recipes.data.readers.arrow import BATCH_ROWS, read_batches
 from ft_recipes.data.records import Note, Record, printable
 from ft_recipes.errors import InputError
 from ft_recipes.paths import user_path
+from ft_recipes.settings.dataset import DatasetConfig
 
 
 class HubDataset:

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from ft_recipes.config.dataset import DatasetConfig
 from ft_recipes.data.dataset import IGNORE, Example
 from ft_recipes.data.encoding import Encoding
 from ft_recipes.data.image_files import ImageReader
@@ -18,6 +17,7 @@ from ft_recipes.data.store import EMBEDDED, Kind, Tokenised
 from ft_recipes.data.tokenise import RowTokeniser
 from ft_recipes.errors import InputError
 from ft_recipes.paths import user_path
+from ft_recipes.settings.dataset import DatasetConfig
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ft_models.text import Tokenizer
-from ft_recipes.config.dataset import DatasetConfig, ValSplit
 from ft_recipes.data.dataset import Dataset, Part
 from ft_recipes.data.duplicates import validation_overlap
 from ft_recipes.data.encoding import Encoding
@@ -23,6 +22,7 @@ from ft_recipes.data.store import Kind, Store
 from ft_recipes.data.template_defaults import template_defaults
 from ft_recipes.data.tokenise import tokenised
 from ft_recipes.errors import InputError
+from ft_recipes.settings.dataset import DatasetConfig, ValSplit
 
 logger = logging.getLogger(__name__)
 

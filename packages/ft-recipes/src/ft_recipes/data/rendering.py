@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ft_models.text import ChatError, Rendered
-from ft_recipes.config.dataset import DatasetConfig
 from ft_recipes.data import prompts
 from ft_recipes.data.columns import Layout
 from ft_recipes.data.encoding import Encoding
@@ -15,6 +14,7 @@ from ft_recipes.data.messages import Message
 from ft_recipes.data.pairs import read_pair
 from ft_recipes.data.records import BadRow, MarkedBad, Record, printable
 from ft_recipes.data.store import Kind, Tokenised
+from ft_recipes.settings.dataset import DatasetConfig
 
 _EMPTY_ANSWER = (
     "the answer is empty and would teach the model to say nothing, so it is not trained on. Fill it in, or "

@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from ft_recipes.config.dataset import DatasetConfig
 from ft_recipes.data.columns import Layout, plain_name
 from ft_recipes.data.flags import Flag, flag_named, truth
 from ft_recipes.data.messages import is_empty
 from ft_recipes.data.records import BadRow, MarkedBad, Note, printable, quoted
 from ft_recipes.errors import InputError
+from ft_recipes.settings.dataset import DatasetConfig
 
 _MAPPED = Flag(trains_if=True, is_verdict=True)
 

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from ft_recipes.config import Config
+from ft_recipes.settings import Config
 
 logger = logging.getLogger(__name__)
 

@@ -13,7 +13,6 @@ from typing import Protocol
 
 from xxhash import xxh3_128
 
-from ft_recipes.config.dataset import DatasetConfig
 from ft_recipes.data.file_splits import by_split, split_named
 from ft_recipes.data.hub import HubDataset
 from ft_recipes.data.own_files import without_own_files
@@ -21,6 +20,7 @@ from ft_recipes.data.readers.files import SUFFIXES, read_file, suffix_of
 from ft_recipes.data.records import BadFile, Note, Record, listed, printable, quoted
 from ft_recipes.errors import InputError
 from ft_recipes.paths import user_path
+from ft_recipes.settings.dataset import DatasetConfig
 
 logger = logging.getLogger(__name__)
 

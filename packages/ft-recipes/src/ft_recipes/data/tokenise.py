@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from ft_recipes.config.dataset import DatasetConfig
 from ft_recipes.data.cache import cache_key, cached_store
 from ft_recipes.data.columns import Layout, find_layout, holds_images, holds_reasoning, plain_name
 from ft_recipes.data.encoding import Encoding
@@ -16,6 +15,7 @@ from ft_recipes.data.sources import Source, find_sources
 from ft_recipes.data.store import Kind, Store, StoreWriter, Tokenised
 from ft_recipes.data.template_defaults import KwargsCount
 from ft_recipes.errors import InputError
+from ft_recipes.settings.dataset import DatasetConfig
 
 logger = logging.getLogger(__name__)
 

@@ -17,11 +17,7 @@ from torch import nn
 
 from ft_recipes.build.mechanics import choose_device
 from ft_recipes.build.objective import Objective
-from ft_recipes.config import Config
-from ft_recipes.config.messages import explain
-from ft_recipes.config.overrides import apply_override
-from ft_recipes.config.schema import NO_DATA, Count, Datasets, Dtype, Natural, Place
-from ft_recipes.config.section import Section
+from ft_recipes.config.loading import validated
 from ft_recipes.data import Dataset, DatasetConfig, Example, load_data
 from ft_recipes.data.batches import count_targets, micro_batches
 from ft_recipes.data.held_out import like_training, same_source
@@ -30,9 +26,13 @@ from ft_recipes.errors import InputError, RunError
 from ft_recipes.inference.answers import examples_of
 from ft_recipes.inference.exact_match import ExactMatch
 from ft_recipes.paths import absolute
-from ft_recipes.recipes.loading import validated
 from ft_recipes.results.loading import adapted_architecture, load_result
 from ft_recipes.results.result import Result
+from ft_recipes.settings import Config
+from ft_recipes.settings.messages import explain
+from ft_recipes.settings.overrides import apply_override
+from ft_recipes.settings.schema import NO_DATA, Count, Datasets, Dtype, Natural, Place
+from ft_recipes.settings.section import Section
 
 logger = logging.getLogger(__name__)
 

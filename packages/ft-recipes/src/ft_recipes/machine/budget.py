@@ -6,8 +6,8 @@ import os
 import psutil
 import torch
 
-from ft_recipes.config import Config
 from ft_recipes.machine.environment import free_host_memory
+from ft_recipes.settings import Config
 from ft_recipes.sizes import gib
 
 logger = logging.getLogger(__name__)

@@ -9,8 +9,8 @@ from typing import Any
 
 from pydantic import create_model
 
-from ft_recipes.config import Config, MethodSection, Recipe
 from ft_recipes.methods import distill, dpo, qat
+from ft_recipes.settings import Config, MethodSection, Recipe
 
 _METHODS: list[tuple[Recipe, type[MethodSection] | None]] = [
     (Recipe("lora", "LoRA, QLoRA or DoRA", uses_lora=True), None),

@@ -11,12 +11,12 @@ from ft_recipes.build.mechanics import SWITCHES, Mechanics, activations_per_toke
 from ft_recipes.build.prepare import Prepared
 from ft_recipes.build.sample_limits import most_sampled_tokens
 from ft_recipes.build.setup import Setup
-from ft_recipes.config import Config
 from ft_recipes.errors import DoesNotFit
 from ft_recipes.machine.budget import host_share, resident_bytes, run_budget
 from ft_recipes.planning.answer import Untraceable, answer_apart
 from ft_recipes.planning.costs import Costs
 from ft_recipes.planning.request import Choice, PlanRequest
+from ft_recipes.settings import Config
 from ft_recipes.sizes import gib
 
 logger = logging.getLogger(__name__)

@@ -8,9 +8,7 @@ import torch
 
 from ft_recipes.build.mechanics import choose_device
 from ft_recipes.build.prepare import Machine, prepare
-from ft_recipes.config import Config
-from ft_recipes.config.dataset import DatasetConfig
-from ft_recipes.config.schema import NO_DATA
+from ft_recipes.config import find_recipe
 from ft_recipes.errors import DoesNotFit, InputError
 from ft_recipes.machine.budget import free_for_run, host_share, resident_bytes
 from ft_recipes.machine.placement import OneDevice
@@ -18,7 +16,9 @@ from ft_recipes.planning.answer import Untraceable, answer, tracing
 from ft_recipes.planning.auto import may_compile
 from ft_recipes.planning.longest_row import Limit, LongestRow, longest_row
 from ft_recipes.planning.request import PlanRequest, Simulate
-from ft_recipes.recipes import find_recipe
+from ft_recipes.settings import Config
+from ft_recipes.settings.dataset import DatasetConfig
+from ft_recipes.settings.schema import NO_DATA
 from ft_recipes.sizes import gib
 
 _TRACED_ON = OneDevice(torch.device("cpu"))

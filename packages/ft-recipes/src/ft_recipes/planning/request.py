@@ -11,8 +11,8 @@ from ft_recipes.build.objective import Objective
 from ft_recipes.build.prepare import Prepared, objective_of, set_up
 from ft_recipes.build.setup import Setup
 from ft_recipes.build.workload import Workload
-from ft_recipes.config import Config, Recipe
 from ft_recipes.machine.placement import Placement
+from ft_recipes.settings import Config, Recipe
 
 Simulate = Callable[[int, int, Any, bool], AbstractContextManager[Placement]]
 """Gives rank 0 of a simulated process group, from its processes, shards, kind of sharding and use of GPUs."""

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 
 import ft_memory
-from ft_recipes.config import Config
 from ft_recipes.errors import InputError
+from ft_recipes.settings import Config
 
 Settings = dict[str, Any]
 

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from ft_recipes.config import Config
+from ft_recipes.config import load_config
 from ft_recipes.profiling.report import Measurement, Record
-from ft_recipes.recipes import load_config
+from ft_recipes.settings import Config
 from ft_recipes.storage import atomic
 
 

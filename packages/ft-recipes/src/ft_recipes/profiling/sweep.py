@@ -14,8 +14,7 @@ import torch
 import ft_models
 from ft_recipes.build.inputs import read_inputs
 from ft_recipes.build.mechanics import choose_device
-from ft_recipes.config import Config, yaml_text
-from ft_recipes.config.files import as_yaml
+from ft_recipes.config import find_recipe, load_config
 from ft_recipes.errors import InputError
 from ft_recipes.machine.environment import environment
 from ft_recipes.machine.placement import OneDevice
@@ -27,7 +26,8 @@ from ft_recipes.profiling.folder import ProfileFolder, default_folder
 from ft_recipes.profiling.job import Job
 from ft_recipes.profiling.report import Candidate, Kind, Measurement, Profile, Row
 from ft_recipes.profiling.supervising import supervise
-from ft_recipes.recipes import find_recipe, load_config
+from ft_recipes.settings import Config, yaml_text
+from ft_recipes.settings.files import as_yaml
 from ft_recipes.storage.stages import base_of
 
 logger = logging.getLogger(__name__)

@@ -13,8 +13,6 @@ from typing import Any
 import torch
 
 import ft_models
-from ft_recipes.config import Config
-from ft_recipes.config.warning_log import WarningLog
 from ft_recipes.data import Dataset
 from ft_recipes.data.schedule import Schedule
 from ft_recipes.errors import DoesNotFit, InputError, RunError
@@ -24,6 +22,8 @@ from ft_recipes.profiling.job import Job
 from ft_recipes.profiling.report import Measurement, Status, Step
 from ft_recipes.profiling.rows import FixedLength, LongestEarly
 from ft_recipes.runs.run import Run
+from ft_recipes.settings import Config
+from ft_recipes.settings.warning_log import WarningLog
 
 # A new shape can be compiled after the warm-up. Up to this many such steps are made up for.
 _LATE_COMPILATIONS = 4

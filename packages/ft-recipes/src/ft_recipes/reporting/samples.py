@@ -15,11 +15,11 @@ from torch import nn
 import ft_models
 from ft_recipes.build.mechanics import Mechanics
 from ft_recipes.build.sample_limits import LONGEST_PROMPT, NEW_TOKENS
-from ft_recipes.config import Config
 from ft_recipes.data import Dataset
 from ft_recipes.inference.answers import Question, examples_of, question_of
 from ft_recipes.inference.decoding import decode_after
 from ft_recipes.reporting.report import SAMPLES_FILE
+from ft_recipes.settings import Config
 from ft_recipes.storage import atomic
 from ft_recipes.storage.records import read_object
 

@@ -12,8 +12,8 @@ from ft_recipes.build.dtypes import NAMES
 from ft_recipes.build.inputs import read_architecture, read_tokenizer
 from ft_recipes.build.saving import save_adapter
 from ft_recipes.build.transforms import build_trainable
-from ft_recipes.config import Config
 from ft_recipes.errors import InputError
+from ft_recipes.settings import Config
 from ft_recipes.storage.checkpoint import MODEL, UNTRAINED_TOKENS, Checkpoint
 from ft_recipes.storage.identity import identity
 from ft_recipes.storage.stages import adapter_in

@@ -16,9 +16,9 @@ import ft_memory
 import ft_models
 import ft_peft
 from ft_recipes.build.dtypes import DTYPES
+from ft_recipes.config.loading import validated
 from ft_recipes.errors import InputError, RunError
 from ft_recipes.machine.environment import free_host_memory
-from ft_recipes.recipes.loading import validated
 from ft_recipes.results.from_checkpoint import weights_of
 from ft_recipes.results.one_token import spread_over_threads
 from ft_recipes.results.result import Result

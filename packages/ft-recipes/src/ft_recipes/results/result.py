@@ -13,9 +13,9 @@ from typing import Any
 import ft_models
 import ft_peft
 from ft_models.text import default_template
+from ft_recipes.config.loading import validated
 from ft_recipes.errors import InputError, RunError
 from ft_recipes.paths import user_path
-from ft_recipes.recipes.loading import validated
 from ft_recipes.results import from_checkpoint
 from ft_recipes.storage import records
 from ft_recipes.storage.checkpoint import MANIFEST, START, Checkpoint, newest

@@ -8,16 +8,16 @@ from typing import Any
 from ft_recipes.build.inputs import read_inputs
 from ft_recipes.build.mechanics import advise, choose_device, choose_optimizer
 from ft_recipes.build.prepare import Prepared, prepare
-from ft_recipes.config import Config, Recipe
+from ft_recipes.config import find_recipe
 from ft_recipes.data import describe_data
 from ft_recipes.errors import InputError
 from ft_recipes.machine.placement import OneDevice, Placement, Placer
 from ft_recipes.paths import user_path
 from ft_recipes.planning.auto import resolve
-from ft_recipes.recipes import find_recipe
 from ft_recipes.runs.loggers import check_loggers
 from ft_recipes.runs.profiler import check_traced_steps
 from ft_recipes.runs.run_folder import RunFolder
+from ft_recipes.settings import Config, Recipe
 
 
 def prepare_run(recipe: Recipe, config: Config, placement: Placement, **options: Any) -> Prepared:

@@ -8,12 +8,12 @@ from typing import Any
 
 import ft_models
 from ft_recipes.build.inputs import Inputs
-from ft_recipes.config import Config
-from ft_recipes.config.files import read_settings
+from ft_recipes.config.loading import validated
 from ft_recipes.data.dataset import parts_of
 from ft_recipes.data.held_out import like_training
 from ft_recipes.paths import absolute, user_path
-from ft_recipes.recipes.loading import validated
+from ft_recipes.settings import Config
+from ft_recipes.settings.files import read_settings
 from ft_recipes.storage.checkpoint import DATA, MANIFEST, MODEL, TEACHER, VALIDATION, Checkpoint, Progress
 from ft_recipes.storage.identity import sampled_identity
 

@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
-from ft_recipes.config import Config, yaml_text
-from ft_recipes.config.files import as_yaml
 from ft_recipes.credentials import MASK, is_masked, masked, masked_text
 from ft_recipes.errors import InputError
 from ft_recipes.paths import user_path
+from ft_recipes.settings import Config, yaml_text
+from ft_recipes.settings.files import as_yaml
 from ft_recipes.storage import atomic
 from ft_recipes.storage.records import flattened, read_object
 from ft_recipes.storage.sharing import shareable

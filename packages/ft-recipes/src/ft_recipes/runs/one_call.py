@@ -6,8 +6,8 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from ft_recipes.config import find_recipe, load_config
 from ft_recipes.errors import InputError
-from ft_recipes.recipes import find_recipe, load_config
 from ft_recipes.runs.run import Run
 from ft_recipes.runs.stored_rows import StoredRows
 from ft_recipes.runs.trainer_settings import sharded

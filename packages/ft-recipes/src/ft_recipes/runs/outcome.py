@@ -5,12 +5,12 @@ from typing import Any
 
 import ft_memory
 from ft_recipes.build.inputs import Inputs
-from ft_recipes.config import Config
-from ft_recipes.config.rates import default_rate
+from ft_recipes.config import find_recipe
 from ft_recipes.machine.environment import environment
-from ft_recipes.recipes import find_recipe
 from ft_recipes.runs.overview import Overview
 from ft_recipes.runs.run_folder import RunFolder
+from ft_recipes.settings import Config
+from ft_recipes.settings.rates import default_rate
 from ft_recipes.storage.checkpoint import Checkpoint, Progress
 from ft_recipes.training.record import StepRecord
 from ft_recipes.training.stepper import Stepper

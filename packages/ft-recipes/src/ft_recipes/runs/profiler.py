@@ -11,7 +11,7 @@ from ft_recipes.errors import InputError
 from ft_recipes.machine.placement import Placement
 
 if TYPE_CHECKING:
-    from ft_recipes.config.schema import ProfilerConfig
+    from ft_recipes.settings.schema import ProfilerConfig
     from ft_recipes.training.record import StepRecord
 
 logger = logging.getLogger(__name__)

@@ -13,14 +13,12 @@ from ft_recipes.build.mechanics import (
     Mechanics,
 )
 from ft_recipes.build.saving import export
-from ft_recipes.config import Config
-from ft_recipes.config.warning_log import WarningLog
+from ft_recipes.config import find_recipe
 from ft_recipes.data import Dataset
 from ft_recipes.errors import RunError
 from ft_recipes.machine.placement import Placer
 from ft_recipes.paths import user_path
 from ft_recipes.planning.auto import resolve
-from ft_recipes.recipes import find_recipe
 from ft_recipes.reporting.report import write_report
 from ft_recipes.reporting.samples import Sampler
 from ft_recipes.runs import first_format
@@ -34,6 +32,8 @@ from ft_recipes.runs.resuming import check_agreement, check_resumable, result_se
 from ft_recipes.runs.run_folder import RunFolder, new_run_path
 from ft_recipes.runs.saver import Saver
 from ft_recipes.runs.trainer import Trainer, check_finite, train_on
+from ft_recipes.settings import Config
+from ft_recipes.settings.warning_log import WarningLog
 from ft_recipes.storage.checkpoint import Checkpoint, Progress, newest_intact
 from ft_recipes.training.record import StepRecord
 from ft_recipes.training.stepper import Stepper

@@ -14,11 +14,11 @@ from typing import Any
 
 import filelock
 
-from ft_recipes.config import Config, yaml_text
-from ft_recipes.config.files import as_yaml
 from ft_recipes.data.sources import input_files
 from ft_recipes.errors import InputError
 from ft_recipes.paths import GIVEN_ROWS, RUN_MARKER, user_path
+from ft_recipes.settings import Config, yaml_text
+from ft_recipes.settings.files import as_yaml
 from ft_recipes.storage import atomic
 from ft_recipes.storage.checkpoint import MANIFEST, newest_first
 from ft_recipes.storage.own_files import is_own, remove_checkpoint, remove_result

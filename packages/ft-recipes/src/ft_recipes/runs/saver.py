@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, nn
 
 import ft_memory
-from ft_recipes.config import Config
 from ft_recipes.errors import RunError
 from ft_recipes.machine.environment import free_host_memory
 from ft_recipes.machine.placement import Placement
+from ft_recipes.settings import Config
 from ft_recipes.storage import atomic
 from ft_recipes.storage.checkpoint import (
     FORMAT_VERSION,

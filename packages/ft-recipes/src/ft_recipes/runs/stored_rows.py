@@ -16,12 +16,12 @@ from typing import Any
 from xxhash import xxh3_64
 
 from ft_recipes.build.inputs import read_architecture
-from ft_recipes.config import Config
 from ft_recipes.data import DatasetConfig
 from ft_recipes.errors import InputError
 from ft_recipes.paths import GIVEN_ROWS, user_path
 from ft_recipes.runs.checking import launched_processes
 from ft_recipes.runs.run_folder import new_run_path
+from ft_recipes.settings import Config
 
 
 class StoredRows:

@@ -7,11 +7,11 @@ from typing import Any
 
 from ft_recipes.build.mechanics import choose_mechanics
 from ft_recipes.build.prepare import Prepared, prepare
+from ft_recipes.config import find_recipe, load_config
 from ft_recipes.errors import InputError
 from ft_recipes.machine.placement import Placer
 from ft_recipes.paths import absolute
 from ft_recipes.planning.auto import resolve
-from ft_recipes.recipes import find_recipe, load_config
 from ft_recipes.runs.checking import choose_placement, launched_processes
 
 _OF_A_WHOLE_RUN = (

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ft_recipes.config import files
 from ft_recipes.errors import InputError
+from ft_recipes.settings import files
 
 MANIFEST = "checkpoint.json"
 

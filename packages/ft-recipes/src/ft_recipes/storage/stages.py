@@ -8,10 +8,10 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from ft_recipes.config import Config
-from ft_recipes.config.schema import LoraConfig, VisionConfig
 from ft_recipes.errors import InputError
 from ft_recipes.paths import user_path
+from ft_recipes.settings import Config
+from ft_recipes.settings.schema import LoraConfig, VisionConfig
 from ft_recipes.storage import records
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS, ORIGIN = (

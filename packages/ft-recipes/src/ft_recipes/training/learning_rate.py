@@ -2,7 +2,7 @@
 
 import math
 
-from ft_recipes.config import Config
+from ft_recipes.settings import Config
 
 
 def learning_rate(config: Config, step: int, steps: int | None) -> float:

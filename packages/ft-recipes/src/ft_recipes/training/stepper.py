@@ -15,9 +15,9 @@ import ft_memory
 import ft_models
 from ft_recipes.build.mechanics import Mechanics
 from ft_recipes.build.objective import Objective
-from ft_recipes.config import Config
 from ft_recipes.data.batches import MicroBatch, Rows, in_portions, micro_batches
 from ft_recipes.machine.placement import Placement
+from ft_recipes.settings import Config
 
 logger = logging.getLogger(__name__)
 

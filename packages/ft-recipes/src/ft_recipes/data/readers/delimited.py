@@ -7,10 +7,10 @@ from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple, TextIO
 
-from ft_recipes.config.dataset import DatasetConfig
 from ft_recipes.data.readers.stray_quotes import checked_for_stray_quotes
 from ft_recipes.data.readers.tables import HEADER_SEARCH_ROWS, Header, Row, find_header, read_table
 from ft_recipes.data.records import MAX_ROW_CHARACTERS, BadFile, Note, Record, too_large
+from ft_recipes.settings.dataset import DatasetConfig
 
 
 class Dialect(NamedTuple):

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
-from ft_recipes.config.dataset import DatasetConfig
 from ft_recipes.data.readers.arrow import read_parquet
 from ft_recipes.data.readers.delimited import find_dialect, read_delimited
 from ft_recipes.data.readers.json_rows import read_json
@@ -14,6 +13,7 @@ from ft_recipes.data.readers.plain import read_plain
 from ft_recipes.data.readers.tables import HEADER_SEARCH_ROWS
 from ft_recipes.data.readers.workbook import read_workbook
 from ft_recipes.data.records import BadFile, Note, Record
+from ft_recipes.settings.dataset import DatasetConfig
 
 _JSON = (".jsonl", ".json", ".ndjson")
 _SAMPLE = 1 << 18

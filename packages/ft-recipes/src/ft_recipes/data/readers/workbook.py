@@ -6,12 +6,12 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from ft_recipes.config.dataset import DatasetConfig
 from ft_recipes.data.columns import plain_name
 from ft_recipes.data.flags import flag_named
 from ft_recipes.data.readers.opening import open_bytes
 from ft_recipes.data.readers.tables import HEADER_SEARCH_ROWS, Row, find_header, is_blank, read_table
 from ft_recipes.data.records import BadFile, Note, Record, listed, printable, quoted
+from ft_recipes.settings.dataset import DatasetConfig
 
 _WIDEST_GAP = 16
 

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from ft_recipes.config import MethodSection, Recipe
-from ft_recipes.config.schema import Positive
+from ft_recipes.settings import MethodSection, Recipe
+from ft_recipes.settings.schema import Positive
 
 
 class DistillConfig(MethodSection):

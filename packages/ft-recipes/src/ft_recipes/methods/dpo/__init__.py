@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from ft_recipes.config import Config, MethodSection, Recipe
-from ft_recipes.config.schema import NonNegative, Positive
+from ft_recipes.settings import Config, MethodSection, Recipe
+from ft_recipes.settings.schema import NonNegative, Positive
 
 
 class DpoConfig(MethodSection):

@@ -4,8 +4,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field
 
-from ft_recipes.config import Config, MethodSection, Recipe
-from ft_recipes.config.schema import Count
+from ft_recipes.settings import Config, MethodSection, Recipe
+from ft_recipes.settings.schema import Count
 
 
 class QatConfig(MethodSection):

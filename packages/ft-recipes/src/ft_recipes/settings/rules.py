@@ -1,9 +1,9 @@
 """Combinations of keys that cannot take effect, whatever the machine."""
 
-from ft_recipes.config.recipe import Recipe
-from ft_recipes.config.schema import Config
 from ft_recipes.credentials import is_masked
 from ft_recipes.errors import InputError
+from ft_recipes.settings.recipe import Recipe
+from ft_recipes.settings.schema import Config
 
 
 def check_rules(recipe: Recipe, config: Config) -> None:

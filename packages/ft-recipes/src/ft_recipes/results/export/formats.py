@@ -10,9 +10,9 @@ import ft_models
 import ft_peft
 from ft_recipes.build.dtypes import DTYPES
 from ft_recipes.errors import InputError
-from ft_recipes.export import staging
-from ft_recipes.export.card import model_card
-from ft_recipes.export.modelfile import modelfile
+from ft_recipes.results.export import staging
+from ft_recipes.results.export.card import model_card
+from ft_recipes.results.export.modelfile import modelfile
 from ft_recipes.results.loading import Source, Stream
 from ft_recipes.results.result import Result
 
@@ -54,7 +54,7 @@ def export_gguf(
     """
     if importlib.util.find_spec("gguf") is None:
         raise InputError("GGUF export needs a library that is missing. Run `pip install gguf`.")
-    from ft_recipes.export import gguf_model, gguf_vocabulary
+    from ft_recipes.results.export import gguf_model, gguf_vocabulary
 
     is_file = output.suffix.lower() == ".gguf"
     staging.check_free(output, folder=not is_file)

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ft_recipes.config import yaml_text
 from ft_recipes.errors import InputError
+from ft_recipes.settings import yaml_text
 
 # Taken as typed, since a path may hold anything that YAML gives a meaning to.
 _TEXT_KEYS = {

@@ -5,9 +5,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PrivateAttr, field_validator
 
-from ft_recipes.config.dataset import DatasetConfig, ValSplit
-from ft_recipes.config.section import Section
-from ft_recipes.config.warning_log import WarningLog
+from ft_recipes.settings.dataset import DatasetConfig, ValSplit
+from ft_recipes.settings.section import Section
+from ft_recipes.settings.warning_log import WarningLog
 from ft_recipes.sizes import parse_size
 
 # In place of a dataset's path where there is no data, as in a plan or a `Trainer`.

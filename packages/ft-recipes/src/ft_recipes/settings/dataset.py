@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
-from ft_recipes.config.section import Section
+from ft_recipes.settings.section import Section
 
 Format = Literal["chat", "sharegpt", "instruct", "text", "preference"]
 ValSplit = Literal["prompt", "row"]

@@ -2,11 +2,11 @@
 
 import contextlib
 
-from ft_recipes.config import yaml_text
-from ft_recipes.config.recipe import Recipe
-from ft_recipes.config.schema import Config, OptimizerConfig
 from ft_recipes.errors import InputError
 from ft_recipes.paths import user_path
+from ft_recipes.settings import yaml_text
+from ft_recipes.settings.recipe import Recipe
+from ft_recipes.settings.schema import Config, OptimizerConfig
 
 # Adam moves every weight by about the rate. SGD moves it by the rate times its gradient, which is small.
 _SGD_FACTOR = 1000

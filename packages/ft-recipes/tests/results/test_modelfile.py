@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 import ft_models
-from ft_recipes.export.modelfile import modelfile
+from ft_recipes.results.export.modelfile import modelfile
 
 
 def test_a_template_that_go_cannot_follow_is_left_out(tiny_model, tmp_path, caplog):

@@ -10,20 +10,20 @@ from pydantic import ValidationError
 
 from ft_recipes.compat.named import config_names
 from ft_recipes.compat.translation import their_config, translate
-from ft_recipes.config import Config, Recipe
-from ft_recipes.config.files import named_configs, read_settings
-from ft_recipes.config.messages import explain
-from ft_recipes.config.migration import keep_stored_split, migrated
-from ft_recipes.config.overrides import apply_override
-from ft_recipes.config.rates import with_rate
-from ft_recipes.config.relocation import choose_folder, is_runs_own
-from ft_recipes.config.rules import check_rules
-from ft_recipes.config.schema import NO_DATA, FsdpConfig, OptimizerConfig
-from ft_recipes.config.warning_log import WarningLog
+from ft_recipes.config.catalogue import find_recipe
 from ft_recipes.errors import InputError
 from ft_recipes.methods import SECTIONS, FullConfig
 from ft_recipes.paths import user_path
-from ft_recipes.recipes.catalogue import find_recipe
+from ft_recipes.settings import Config, Recipe
+from ft_recipes.settings.files import named_configs, read_settings
+from ft_recipes.settings.messages import explain
+from ft_recipes.settings.migration import keep_stored_split, migrated
+from ft_recipes.settings.overrides import apply_override
+from ft_recipes.settings.rates import with_rate
+from ft_recipes.settings.relocation import choose_folder, is_runs_own
+from ft_recipes.settings.rules import check_rules
+from ft_recipes.settings.schema import NO_DATA, FsdpConfig, OptimizerConfig
+from ft_recipes.settings.warning_log import WarningLog
 from ft_recipes.storage.stages import with_start
 
 

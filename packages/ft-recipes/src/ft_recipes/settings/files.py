@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-from ft_recipes.config import yaml_text
-from ft_recipes.config.migration import migrated
-from ft_recipes.config.relocation import is_runs_own, relocated
-from ft_recipes.config.schema import Config
 from ft_recipes.credentials import masked
 from ft_recipes.errors import InputError
 from ft_recipes.paths import absolute, user_path
+from ft_recipes.settings import yaml_text
+from ft_recipes.settings.migration import migrated
+from ft_recipes.settings.relocation import is_runs_own, relocated
+from ft_recipes.settings.schema import Config
 
 _NAMED = Path(__file__).parents[1] / "named_configs"
 

@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from ft_recipes.config import yaml_text
 from ft_recipes.results.result import Result
+from ft_recipes.settings import yaml_text
 from ft_recipes.storage.checkpoint import START
 from ft_recipes.storage.records import flattened
 from ft_recipes.storage.sharing import shareable

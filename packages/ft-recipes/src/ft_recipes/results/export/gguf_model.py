@@ -13,7 +13,7 @@ from torch import Tensor
 import ft_models
 import ft_peft
 from ft_recipes.errors import InputError
-from ft_recipes.export.gguf_vocabulary import Vocabulary
+from ft_recipes.results.export.gguf_vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 

@@ -5,9 +5,9 @@ import importlib.metadata
 from dataclasses import replace
 
 from ft_recipes.compat.recipe_names import own_name
-from ft_recipes.config import Recipe
 from ft_recipes.errors import InputError
 from ft_recipes.methods import RECIPES
+from ft_recipes.settings import Recipe
 
 _ENTRY_POINTS = "ft.recipes"
 
