@@ -72,7 +72,10 @@ class RowReader:
         for note in call.report["notes"]:
             self._warn(note)
         if skipped := call.report["first_skipped"]:
-            self._warn("some are left out, such as ", skipped[0][1])
+            self._warn(
+                "some are left out. The first is ",
+                f"{skipped[0][1]} A Trainer takes such keys in dataset={{...}}.",
+            )
         examples: list[list[Example]] = [[] for _ in rows]
         for document in call.documents:
             files = tuple(folders[image.source] / image.path for image in document.images)

@@ -6,6 +6,7 @@ From there on they are a data file like any other, so the run can be resumed, re
 import contextlib
 import functools
 import hashlib
+import io
 import json
 import os
 import tempfile
@@ -71,7 +72,8 @@ class StoredRows:
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             written = Path(scratch, "rows.parquet" if is_table else "rows.jsonl")
             if is_table:
-                rows.to_parquet(written)
+                with contextlib.redirect_stderr(io.StringIO()):  # It shows a bar of its own.
+                    rows.to_parquet(written)
             else:
                 with written.open("w", encoding="utf-8") as file:
                     file.writelines(_line(key, index, row) for index, row in enumerate(rows))

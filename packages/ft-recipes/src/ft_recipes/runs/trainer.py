@@ -54,6 +54,8 @@ class Trainer:
         self.stepper = load(prepared, scratch_dir, checkpoint)
         self.steps = checkpoint.progress.step if checkpoint else 0
         """How many have been taken."""
+        self.rank = prepared.placement.rank
+        """Which of the processes this is, from 0."""
         self._batch: list[Any] = []
         self._own_loss = 0.0
         self._samplings = 0
