@@ -40,7 +40,7 @@ def samples_of(folder):
 
 @pytest.fixture(autouse=True)
 def _short_samples(monkeypatch):
-    monkeypatch.setattr(samples, "_NEW_TOKENS", 8)
+    monkeypatch.setattr(samples, "NEW_TOKENS", 8)
     monkeypatch.setattr(samples, "_SECONDS_EACH", 600)
 
 
