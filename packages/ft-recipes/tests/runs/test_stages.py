@@ -226,7 +226,7 @@ def test_every_entry_point_takes_a_run(first, base_settings, sft, tmp_path):
         first.summary["val_loss"], 1e-5
     )
     for folder in (start, start.parent):
-        with pytest.raises(InputError, match="does not start from"):
+        with pytest.raises(InputError, match="training started from"):
             trainer.save(folder, overwrite=True)
     saved = load_file(trainer.save(tmp_path / "new") / "adapter_model.safetensors")
     torch.testing.assert_close(saved, first.weights, rtol=0, atol=0)
@@ -287,3 +287,11 @@ def test_two_processes_equal_one(base_settings, train, sft, dpo, run_sharded, fi
     run_sharded(runs, tmp_path)
     for name, keys in stages.items():
         finished(tmp_path / name).assert_same_training(train(*keys, "batch_size=6", recipe=f"{name}-single"))
+
+
+def test_a_system_prompt_is_not_dropped_between_stages(train):
+    first = train("dataset.system_prompt=Be brief.", "max_steps=1")
+    with pytest.raises(ft_recipes.InputError, match="trained with the system prompt 'Be brief"):
+        train(f"model={first.folder}")
+    second = train(f"model={first.folder}", "dataset.system_prompt=none", "max_steps=1")
+    assert second.column("tokens") < first.column("tokens")

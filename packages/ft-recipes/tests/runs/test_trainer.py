@@ -155,6 +155,14 @@ def test_save_replaces_only_its_own(make, tmp_path):
         (lambda make: make().forward_backward(ROWS[0]), "must be a list"),
         (lambda make: make().forward_backward([ROWS[0], {"input": "Hi"}]), "index 1"),
         (lambda make: make().forward_backward(ROWS, loss=lambda each: each[0]), "one number"),
+        (lambda make: make().forward_backward(ROWS, loss="dpo"), "must be a function"),
+        (
+            lambda make: make(max_seq_len=8).log_probs([{"input": "long " * 9, "output": "a"}]),
+            "no target among",
+        ),
+        (lambda make: make(dataset={"system_prompt": "Hi"}), "would not record"),
+        (lambda make: make().sample([{"role": "user", "content": "Hi"}]), "A prompt is a text"),
+        (lambda make: make().save("."), "working directory"),
         (lambda make: make().sample(["Hi"], temperature=-1), "temperature"),
     ],
 )
@@ -232,3 +240,30 @@ def test_a_result_inside_another_survives_and_so_does_a_change_of_folder(tiny_mo
         trainer.save("out")
     saved = json.loads(Path("out/best/adapter_config.json").read_text())
     assert saved["base_model_name_or_path"] == str(tiny_model())
+
+
+def test_a_loss_sees_the_rows_that_plain_training_leaves_out(make):
+    rows = [{"prompt": "a", "completion": answer, "correct": answer == "b"} for answer in ("b", "c", "")]
+    trainer = make()
+    trainer.forward_backward(rows)
+    imitated = trainer.optim_step().target_tokens
+    assert list(map(len, trainer.log_probs(rows))) == [imitated, imitated, imitated - 1]
+    trainer.forward_backward(rows, loss=lambda each: each[1].sum())
+    assert trainer.optim_step().grad_norm > 0
+
+
+def test_a_loss_on_the_weights_is_refused(make):
+    trainer = make()
+    weight = next(iter(weights(trainer).values()))
+    with pytest.raises(InputError, match="weight_decay"):
+        trainer.forward_backward(ROWS, loss=lambda each: each[0].sum() + weight.square().sum())
+
+
+def test_rows_of_several_formats_and_from_pandas_come_in_one_call(make):
+    import pandas
+
+    trainer, text = make(), {"text": "Some plain text."}
+    table = pandas.DataFrame([{"input": "One", "output": 1}])
+    together = trainer.log_probs([text, ROWS[0], table.iloc[0].to_dict()])
+    apart = [trainer.log_probs(rows)[0] for rows in ([text], ROWS[:1], table)]
+    torch.testing.assert_close(together, apart)

@@ -2,17 +2,20 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 
+from ft_recipes.data.columns import Layout
 from ft_recipes.data.dataset import IGNORE, Example
 from ft_recipes.data.encoding import Encoding
 from ft_recipes.data.image_files import ImageReader
 from ft_recipes.data.records import Note, Record
 from ft_recipes.data.row_flags import RowFlags
+from ft_recipes.data.sources import Source
 from ft_recipes.data.store import EMBEDDED, Kind, Tokenised
 from ft_recipes.data.tokenise import RowTokeniser
 from ft_recipes.errors import InputError
@@ -21,23 +24,38 @@ from ft_recipes.settings.dataset import DatasetConfig
 
 logger = logging.getLogger(__name__)
 
+_NAME = "The rows"
 
-class _Call:
-    """One call's rows, as the source that is read and the writer that takes their tokens."""
 
-    name = "The rows"
+@dataclass
+class _Row:
+    """A source of its own, so that rows of different formats may come in one call."""
 
-    def __init__(self, rows: Sequence[Mapping[str, Any]], folder: Path) -> None:
-        self._rows, self.folder = rows, folder
+    place: int
+    values: Mapping[str, Any]
+    folder: Path
+    name: str = _NAME
+
+    def fingerprint(self) -> str:
+        return repr(self.values)
+
+    def records(self, note: Note) -> Iterator[Record]:
+        yield Record(f"index {self.place}", dict(self.values))
+
+
+def without_numpy(value: Any) -> Any:
+    """With lists and Python's numbers in place of NumPy's, which pandas gives."""
+    value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+    if isinstance(value, Mapping):
+        return {key: without_numpy(item) for key, item in value.items()}
+    return list(map(without_numpy, value)) if isinstance(value, list | tuple) else value
+
+
+class _Collector:
+    def __init__(self) -> None:
         self.documents: list[Tokenised] = []
         self.document_count = 0
         self.report: dict[str, Any] = {}
-
-    def fingerprint(self) -> str:
-        return repr(self._rows)
-
-    def records(self, note: Note) -> Iterator[Record]:
-        return (Record(f"index {index}", dict(row)) for index, row in enumerate(self._rows))
 
     def add(self, batch: list[Tokenised]) -> None:
         self.documents += batch
@@ -47,34 +65,42 @@ class _Call:
         self.report = report
 
 
+class _NoFlags(RowFlags):
+    def check(self, values: dict[str, Any], layout: Layout) -> None:
+        """Every row counts."""
+
+
 class RowReader:
     """Gives each kind of warning once, since it is called for every step."""
 
     def __init__(self, config: DatasetConfig, max_seq_len: int) -> None:
         # Whether a column marks bad rows or names classes may show only over several calls.
-        self._flags = RowFlags(
-            config.model_copy(update={"path": _Call.name}), lambda note, *_: self._warn(note)
-        )
+        self._flags = RowFlags(config.model_copy(update={"path": _NAME}), lambda note, *_: self._warn(note))
         self._limit = max_seq_len
         self._said: set[str] = set()
         self._embedded_images = TemporaryDirectory(prefix="ft-images-")
 
     def read(
-        self, rows: Sequence[Mapping[str, Any]], config: DatasetConfig, encoding: Encoding
+        self, rows: Sequence[Mapping[str, Any]], config: DatasetConfig, encoding: Encoding, *, every_row: bool
     ) -> tuple[list[list[Example]], dict[str, Any]]:
-        """Each row's examples, which are none if it is left out, and the report on the rows. Raises InputError."""
-        call = _Call(rows, user_path(config.image_dir or "").absolute())
-        folders = {0: call.folder, EMBEDDED: Path(self._embedded_images.name)}
-        images = ImageReader([call.folder], folders[EMBEDDED])
-        config = config.model_copy(update={"path": call.name})
-        flags = None if encoding.questions else self._flags
-        RowTokeniser(config, encoding, images, call, lambda _: None, flags).run([call])
+        """Each row's examples, which are none if it is left out, and the report on the rows. Raises InputError.
+
+        `every_row` keeps those that are not to be imitated too: the ones marked as bad, and empty answers.
+        """
+        folder, call = user_path(config.image_dir or "").absolute(), _Collector()
+        folders = dict.fromkeys(range(len(rows)), folder) | {EMBEDDED: Path(self._embedded_images.name)}
+        images = ImageReader([folder] * len(rows), folders[EMBEDDED])
+        keeps = config.keep_empty_answers or every_row
+        config = config.model_copy(update={"path": _NAME, "all_files": True, "keep_empty_answers": keeps})
+        flags = _NoFlags(config, lambda *_: None) if every_row else self._flags
+        sources: list[Source] = [_Row(place, row, folder) for place, row in enumerate(rows)]
+        RowTokeniser(config, encoding, images, call, lambda _: None, flags).run(sources)
         for note in call.report["notes"]:
             self._warn(note)
-        if skipped := call.report["first_skipped"]:
+        for _, why in call.report["first_skipped"]:
+            cause = why.partition(": ")[2]
             self._warn(
-                "some are left out. The first is ",
-                f"{skipped[0][1]} A Trainer takes such keys in dataset={{...}}.",
+                cause, f"rows are left out, such as {why} A Trainer takes such keys in dataset={{...}}."
             )
         examples: list[list[Example]] = [[] for _ in rows]
         for document in call.documents:
@@ -100,7 +126,7 @@ class RowReader:
             if (labels != IGNORE).any():
                 yield Example(piece, labels, images)
 
-    def _warn(self, kind: str, detail: str = "") -> None:
+    def _warn(self, kind: str, text: str = "") -> None:
         if kind not in self._said:
             self._said.add(kind)
-            logger.warning("%s: %s%s", _Call.name, kind, detail)
+            logger.warning("%s: %s", _NAME, text or kind)

@@ -27,6 +27,7 @@ from ft_recipes.storage.stages import (
     has_tokenizer,
     result_in,
     run_of,
+    system_prompt_of,
 )
 
 
@@ -134,10 +135,7 @@ class Result:
 
     @property
     def system_prompt(self) -> str | None:
-        """The `dataset.system_prompt` that all of the training data was given."""
-        data = self.settings.get("dataset") or []
-        prompts = {each.get("system_prompt") for each in (data if isinstance(data, list) else [data])}
-        return prompts.pop() if len(prompts) == 1 else None
+        return system_prompt_of(self.settings)
 
     @cached_property
     def checkpoint(self) -> Checkpoint | None:

@@ -12,7 +12,7 @@ from ft_recipes.build.prepare import Prepared
 from ft_recipes.data import IGNORE, Example
 from ft_recipes.data.batches import Rows
 from ft_recipes.data.encoding import Encoding
-from ft_recipes.data.in_memory import RowReader
+from ft_recipes.data.in_memory import RowReader, without_numpy
 from ft_recipes.data.template_defaults import KwargsCount, template_defaults
 from ft_recipes.errors import InputError
 from ft_recipes.inference.answers import Question, question_of
@@ -45,18 +45,27 @@ class GivenRows:
         defaults = template_defaults([(self._kwargs.as_json(), 1)], self._encoding.tokenizer.thinking_switch)
         return self._with_defaults(tuple(defaults.items()))
 
-    def read(self, rows: Iterable[Row], *, trains: bool) -> tuple[Rows, slice]:
-        """The rows of all processes, and where this one's are among them."""
+    def read(self, rows: Iterable[Row], *, trains: bool, scores: bool) -> tuple[Rows, slice]:
+        """The rows of all processes, and where this one's are among them.
+
+        A caller that `scores` them gets every one, since it would take a missing row for a certain one.
+        """
         shared, own = self._shared(rows, "rows")
         for row in shared:
             if not isinstance(row, Mapping | Sample):
                 raise InputError(
-                    f"A row is a dict, as in a data file, or a Sample. This is a {type(row).__name__}."
+                    f"A row is a dict, as in a data file, or a Sample, and not of type {type(row).__name__}. "
+                    "Put messages under the key `messages`, and join the lists that `sample` returns into one."
                 )
         written = [row for row in shared if not isinstance(row, Sample)]
-        examples, report = self._reader.read(written, self._reading, self._encoding) if written else ([], {})
-        if written and trains:
+        examples, report = self._reader.read(written, self._reading, self._encoding, every_row=scores)
+        if trains:
             self._kwargs.merge(report["template_kwargs"])
+        if scores and [] in examples and not self._reading.skip_bad_rows:
+            raise InputError(
+                f"The row at index {examples.index([])} has no target among its first {self._limit} tokens. "
+                "Shorten its prompt, or raise max_seq_len."
+            )
         remaining = iter(examples)
         return [_example_of(row) if isinstance(row, Sample) else next(remaining) for row in shared], own
 
@@ -68,6 +77,13 @@ class GivenRows:
 
     def _question(self, prompt: Prompt, encoding: Encoding) -> Question:
         reading = self._reading.model_copy(update={"train_on_input": False, "skip_bad_rows": False})
+        is_messages = isinstance(prompt, Sequence) and all(isinstance(turn, Mapping) for turn in prompt)
+        is_row = isinstance(prompt, Mapping) and set(prompt) != {"role", "content"}
+        if not (isinstance(prompt, str) or is_messages or is_row):
+            raise InputError(
+                f"A prompt is a text, a list of messages or a row, and prompts come in a list. "
+                f"This is neither: {prompt!r:.200}"
+            )
         if isinstance(prompt, Mapping):
             row = dict(prompt)
         else:
@@ -82,11 +98,13 @@ class GivenRows:
         if isinstance(turns, list) and turns and turns[-1].get("role") != "assistant":
             row["messages"] = [*turns, _ANY_ANSWER]
         try:
-            (examples,), _ = self._reader.read([row], reading, encoding)
+            (examples,), _ = self._reader.read([row], reading, encoding, every_row=True)
         except InputError:
             if turns or answer in row:
                 raise
-            (examples,), _ = self._reader.read([row | {answer: _ANY_ANSWER["content"]}], reading, encoding)
+            (examples,), _ = self._reader.read(
+                [row | {answer: _ANY_ANSWER["content"]}], reading, encoding, every_row=True
+            )
         if not examples or (question := question_of(examples[-1])) is None:
             raise InputError(
                 f"A prompt is plain text, or is longer than max_seq_len={self._limit}: {prompt!r:.200}"
@@ -95,8 +113,15 @@ class GivenRows:
 
     def _shared(self, items: Iterable[Any], name: str) -> tuple[Sequence[Any], slice]:
         if isinstance(items, str | Mapping | Sample):
-            raise InputError(f"The {name} must be a list. Put a single one in brackets.")
-        first, *others = every = self._placement.exchange(list(items))
+            raise InputError(
+                f"The {name} must be a list. Put a single one in brackets. Of a Dataset, pass data.select(...), "
+                "since a slice gives columns."
+            )
+        if hasattr(items, "columns") and hasattr(
+            items, "to_dict"
+        ):  # A DataFrame would give its columns' names.
+            items = items.to_dict("records")
+        first, *others = every = self._placement.exchange(without_numpy(list(items)))
         if all(other == first for other in others):
             return first, slice(None)
         edges = [0, *itertools.accumulate(map(len, every))]

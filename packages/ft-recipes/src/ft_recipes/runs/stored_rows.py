@@ -4,6 +4,7 @@ From there on they are a data file like any other, so the run can be resumed, re
 """
 
 import contextlib
+import datetime
 import functools
 import hashlib
 import io
@@ -23,6 +24,8 @@ from ft_recipes.paths import GIVEN_ROWS, user_path
 from ft_recipes.runs.checking import launched_processes
 from ft_recipes.runs.run_folder import new_run_path
 from ft_recipes.settings import Config
+
+_KEYS = set(DatasetConfig.model_fields)
 
 
 class StoredRows:
@@ -51,6 +54,10 @@ class StoredRows:
             hasattr(value[name], "to_parquet") for name in value.keys() - {"path"}
         ):
             raise InputError(f"{key} has the splits {', '.join(value)}. Pass one, as in data['train'].")
+        if isinstance(value, Mapping) and any(isinstance(value[name], list) for name in value.keys() - _KEYS):
+            raise InputError(
+                f"{key} is a dict of columns, as a slice of a Dataset is. Pass data.select(...) or rows."
+            )
         entry = dict(value) if isinstance(value, Mapping) else {"path": value}
         if isinstance(rows := entry.get("path"), Iterable) and not isinstance(rows, str):
             entry["path"] = self._store(key, rows)
@@ -72,8 +79,7 @@ class StoredRows:
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             written = Path(scratch, "rows.parquet" if is_table else "rows.jsonl")
             if is_table:
-                with contextlib.redirect_stderr(io.StringIO()):  # It shows a bar of its own.
-                    rows.to_parquet(written)
+                _write_table(key, rows, written)
             else:
                 with written.open("w", encoding="utf-8") as file:
                     file.writelines(_line(key, index, row) for index, row in enumerate(rows))
@@ -98,7 +104,7 @@ def _is_mix(value: Any) -> bool:
     """Whether it is a list of datasets, not one of rows."""
     first = value[0] if isinstance(value, list | tuple) and value else None
     if isinstance(first, Mapping):
-        return "path" in first and set(first) <= set(DatasetConfig.model_fields)
+        return "path" in first and set(first) <= _KEYS
     if isinstance(first, list):  # A list of messages is a row that lacks its column's name.
         return not any(isinstance(each, Mapping) and "role" in each for each in first[:1])
     return isinstance(first, str | os.PathLike) or hasattr(first, "to_parquet")
@@ -106,6 +112,17 @@ def _is_mix(value: Any) -> bool:
 
 def _has_transform(rows: Any) -> bool:
     return isinstance(shown := getattr(rows, "format", None), dict) and shown.get("type") == "custom"
+
+
+def _write_table(key: str, table: Any, path: Path) -> None:
+    try:
+        with contextlib.redirect_stderr(io.StringIO()):  # It shows a bar of its own.
+            table.to_parquet(path)
+    except (TypeError, ValueError, NotImplementedError) as error:
+        raise InputError(
+            f"{key} cannot be stored as a table ({error}). Drop the columns that are not needed, and give each of the "
+            "others one type."
+        ) from None
 
 
 def _line(key: str, index: int, row: Any) -> str:
@@ -123,7 +140,9 @@ def _line(key: str, index: int, row: Any) -> str:
 
 
 def _plain(value: Any) -> Any:
-    """Paths, and NumPy's numbers and arrays."""
+    """Paths, dates, and NumPy's numbers and arrays."""
+    if isinstance(value, datetime.date):
+        return value.isoformat()
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if not hasattr(value, "tolist"):

@@ -1,8 +1,10 @@
 """`Trainer`: a model, its optimizer and the mechanics, with no dataset and no folder. Every recipe runs on it."""
 
 import math
+import os
 import time
 from collections.abc import Callable, Generator, Iterable
+from numbers import Real
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,6 +22,7 @@ from ft_recipes.machine.placement import Placer
 from ft_recipes.paths import private_cache, user_path
 from ft_recipes.runs.given_rows import GivenRows, Row
 from ft_recipes.runs.trainer_settings import prepare_trainer
+from ft_recipes.storage.atomic import partial_path
 from ft_recipes.storage.checkpoint import Checkpoint
 from ft_recipes.storage.own_files import is_only_a_result
 from ft_recipes.training.learning_rate import learning_rate
@@ -76,10 +79,12 @@ class Trainer:
         `loss` is called here, with what `log_probs(rows)` gives, and returns a sum. The default is minus the sum of
         them all. The passes themselves run in `optim_step`, where the whole batch is known.
         """
-        shared, own = self._given.read(rows, trains=True)
+        if not (loss is None or callable(loss)):
+            raise InputError(f"loss must be a function of the rows' log-probabilities, not {loss!r}.")
+        shared, own = self._given.read(rows, trains=True, scores=loss is not None)
         if loss is not None:
             values = log_probs(self.stepper, shared)
-            weighted = with_slopes(shared[own], values[own], loss)
+            weighted = with_slopes(shared[own], values[own], loss, self.model)
             # Of rows that all processes gave, the first one's loss counts, so that they train on the same.
             parts = self._placement.exchange(weighted)[: 1 if own == slice(None) else None]
             shared = [row for part, _ in parts for row in part]
@@ -102,6 +107,8 @@ class Trainer:
             raise InputError(
                 "optim_step has no token to train on. Call forward_backward with some rows first."
             )
+        if not (lr is None or (isinstance(lr, Real) and 0 <= lr < math.inf)):
+            raise InputError(f"lr must be a number of at least 0, not {lr!r}.")
         if lr is None and number > (self._last_step or number):
             raise InputError(f"The schedule ended with max_steps={self._last_step}. Raise it, or pass lr=.")
         lr = learning_rate(self._config, number, self._last_step) if lr is None else lr
@@ -109,7 +116,10 @@ class Trainer:
         self._batch, self._own_loss = [], 0.0
         device = self._placement.device
         # A step seeds torch's generators, which the caller may be using to draw rows.
-        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+        with (
+            torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
+            torch.enable_grad(),
+        ):
             sums = self.stepper.step(rows, number, lr)
         self.steps = number
         examples = [example for row in rows for example in row]
@@ -133,7 +143,7 @@ class Trainer:
 
     def log_probs(self, rows: Iterable[Row]) -> list[Tensor]:
         """For each row, the log-probabilities of its target tokens under the current weights, on the CPU."""
-        shared, own = self._given.read(rows, trains=False)
+        shared, own = self._given.read(rows, trains=False, scores=True)
         return log_probs(self.stepper, shared)[own]
 
     def sample(
@@ -165,20 +175,30 @@ class Trainer:
         """
         if self._diverged:
             raise RunError("A step was non-finite, so the weights are of no use and were not saved.")
-        path = user_path(folder).absolute()
-        sources = Path(self._config.model), self._prepared.weights[0].folder
-        holds_source = any(source.resolve().is_relative_to(path.resolve()) for source in sources)
-        may_replace = (overwrite or path in self._saved) and not holds_source
-        is_free = not path.is_file() and (not any(path.glob("*")) or (may_replace and is_only_a_result(path)))
-        if not all(self._placement.exchange(is_free)):
-            raise InputError(
-                f"{folder} is not empty. Choose another folder or, if it holds only an earlier result that this "
-                "model does not start from, pass overwrite=True."
-            )
+        path = user_path(folder).resolve()
+        obstacles = self._placement.exchange(self._obstacle(path, overwrite or path in self._saved))
+        if obstacle := next(filter(None, obstacles), None):
+            raise InputError(f"Nothing was saved, since {folder} {obstacle}")
         export(self._prepared, self.tokenizer, path)
         self._placement.exchange(None)
         self._saved.add(path)
         return path
+
+    def _obstacle(self, path: Path, may_replace: bool) -> str | None:
+        """Saving puts a whole new folder in the place of `path`."""
+        existing = next(each for each in (path, *path.parents) if each.exists())
+        if not existing.is_dir() or not os.access(existing, os.W_OK):
+            return f"cannot be written: {existing} is not a writable folder. Choose another."
+        in_use = Path(self._config.model), self._prepared.weights[0].folder, Path.cwd()
+        if any(each.resolve().is_relative_to(path) for each in in_use):
+            return (
+                "holds the working directory, or the model that training started from. Choose a new folder."
+            )
+        if not all(is_only_a_result(each) for each in (path, partial_path(path)) if each.exists()):
+            return f"is not empty, and holds more than one result, or {partial_path(path).name} does. Choose another."
+        if any(path.glob("*")) and not may_replace:
+            return "is not empty. Choose another folder, or replace that result with overwrite=True."
+        return None
 
 
 def train_on(trainer: Trainer, batches: Iterable[Rows]) -> Generator[StepRecord, None, None]:

@@ -27,7 +27,7 @@ _OF_A_WHOLE_RUN = (
 )
 _OF_A_PLAN = ("batch_size", "gradient_accumulation_steps")
 _OF_A_ROW = {
-    *("format", "column_map", "ignore_columns", "system_prompt", "image_dir", "train_on_input"),
+    *("format", "column_map", "ignore_columns", "image_dir", "train_on_input"),
     *("skip_bad_rows", "keep_empty_answers", "truncate_texts"),
 }
 
@@ -78,6 +78,11 @@ def _refuse_idle_keys(keys: dict[str, Any]) -> None:
         if isinstance(reading, dict)
         else ["dataset"]
     )
+    if "dataset.system_prompt" in idle:
+        raise InputError(
+            "What a Trainer saves would not record dataset.system_prompt, so it would later be prompted without. "
+            "Give each row a system turn or a `system` column, and pass --system to `ft generate`."
+        )
     if idle:
         raise InputError(
             f"A Trainer has no dataset and no folder, so {idle[0]} cannot take effect. Remove it, or use "

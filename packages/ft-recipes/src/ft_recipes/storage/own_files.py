@@ -18,7 +18,7 @@ def is_own(file: Path) -> bool:
 
 
 def is_only_a_result(folder: Path) -> bool:
-    files = [path for path in folder.iterdir() if path.name != _TEMPLATES] + [*folder.glob(f"{_TEMPLATES}/*")]
+    files = [path for path in folder.glob("*") if path.name != _TEMPLATES] + [*folder.glob(f"{_TEMPLATES}/*")]
     return all(file.is_file() and _IN_A_RESULT.fullmatch(file.name) for file in files)
 
 

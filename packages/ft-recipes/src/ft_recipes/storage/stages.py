@@ -32,8 +32,9 @@ def result_in(folder: Path, *, quantized: bool = False) -> Path:
     )
     if not (folder / name).is_dir():
         raise InputError(
-            f"{folder} has no {name}/ yet, so its run has not finished. Use one of its checkpoints, or continue it "
-            f"with `ft run RECIPE --config {folder / 'config.yaml'} resume_from_checkpoint=true`."
+            f"{folder} has no {name}/ yet, so its run has not finished. Continue it with "
+            f"`ft run RECIPE --config {folder / 'config.yaml'} resume_from_checkpoint=true`, or name one of its "
+            "checkpoints to `ft generate`, `ft eval` or `ft export`."
         )
     return folder / name
 
@@ -89,11 +90,29 @@ def with_start(config: Config) -> Config:
         changes["vision"] = VisionConfig(
             **vision | (config.vision.model_dump(exclude_unset=True) if config.vision else {})
         )
+    if adapter or changes["model"] != config.model:
+        _check_system_prompt(config, system_prompt_of(earlier))
     if adapter:
         if config.lora is None:
             raise _needs_merging(f"model={config.model} is an adapter, and this run trains all weights")
         changes["lora"] = _continued(config.lora, adapter, (earlier.get("lora") or {}).get("targets"))
     return config.model_copy(update=changes)
+
+
+def system_prompt_of(settings: dict[str, Any]) -> str | None:
+    """The `dataset.system_prompt` that all of a run's training data was given."""
+    data = settings.get("dataset") or []
+    prompts = {each.get("system_prompt") for each in (data if isinstance(data, list) else [data])}
+    return prompts.pop() if len(prompts) == 1 else None
+
+
+def _check_system_prompt(config: Config, earlier: str | None) -> None:
+    """It is not simply taken over, since it would replace the system turns that the new rows may have."""
+    if earlier and config.has_data and any(each.system_prompt is None for each in config.train_sets):
+        raise InputError(
+            f"{config.model} was trained with the system prompt {earlier!r:.200}. To go on with it, set "
+            "dataset.system_prompt to the same text. To train on the rows as they are, set it to none."
+        )
 
 
 def _result(key: str, place: str) -> str:

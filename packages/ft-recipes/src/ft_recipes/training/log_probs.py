@@ -55,7 +55,7 @@ def log_probs(stepper: Stepper, rows: Rows) -> list[Tensor]:
     return [torch.tensor([value for example in row for value in found[places[id(example)]]]) for row in rows]
 
 
-def with_slopes(rows: Rows, values: Sequence[Tensor], loss: Loss) -> tuple[Rows, float]:
+def with_slopes(rows: Rows, values: Sequence[Tensor], loss: Loss, model: nn.Module) -> tuple[Rows, float]:
     """The rows with the derivatives of `loss` at their log-probabilities, and its value there."""
     if not rows:
         return [], 0.0
@@ -67,7 +67,19 @@ def with_slopes(rows: Rows, values: Sequence[Tensor], loss: Loss) -> tuple[Rows,
             "loss must return a tensor of one number, computed from the log-probabilities that it is given. "
             "Sum over the rows and their tokens, and do not detach them."
         )
-    weighted, derivatives = [], torch.autograd.grad(total, leaves, materialize_grads=True)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if any(
+        each is not None for each in torch.autograd.grad(total, trained, allow_unused=True, retain_graph=True)
+    ):
+        raise InputError(
+            "loss uses the model's weights, and ft trains only through the log-probabilities. For a penalty on the "
+            "weights, set optimizer.weight_decay."
+        )
+    total.backward()  # This also reaches a module of the caller's own, such as a baseline.
+    weighted, derivatives = (
+        [],
+        [torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in leaves],
+    )
     if not torch.cat([total.flatten().cpu(), *derivatives]).isfinite().all():
         raise InputError(
             f"loss gave {total.item()}, or a gradient that is not finite, so these rows were not added. A usual cause "
