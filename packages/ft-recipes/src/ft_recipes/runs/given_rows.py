@@ -117,9 +117,8 @@ class GivenRows:
                 f"The {name} must be a list. Put a single one in brackets. Of a Dataset, pass data.select(...), "
                 "since a slice gives columns."
             )
-        if hasattr(items, "columns") and hasattr(
-            items, "to_dict"
-        ):  # A DataFrame would give its columns' names.
+        # Iterating over a DataFrame would give the names of its columns.
+        if hasattr(items, "columns") and hasattr(items, "to_dict"):
             items = items.to_dict("records")
         first, *others = every = self._placement.exchange(without_numpy(list(items)))
         if all(other == first for other in others):
