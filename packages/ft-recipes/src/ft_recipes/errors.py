@@ -1,5 +1,9 @@
 """Errors whose message is all that a user needs."""
 
+import contextlib
+import difflib
+from collections.abc import Iterable, Iterator
+
 from ft_recipes.credentials import masked_text
 
 
@@ -19,3 +23,18 @@ class DoesNotFit(InputError):
 
 class RunError(_Message, RuntimeError):
     """A run with valid input could not go on. The message names the cause and what to try."""
+
+
+def did_you_mean(name: str, known: Iterable[str], otherwise: str) -> str:
+    """The advice for an unknown name: the closest known one or, if none is close, `otherwise`."""
+    likely = difflib.get_close_matches(name, known, n=1)
+    return f"Did you mean {likely[0]}?" if likely else otherwise
+
+
+@contextlib.contextmanager
+def as_input_error(before: str = "", after: str = "") -> Iterator[None]:
+    """A component refuses a value with ValueError. The words around its message name the key and the fix."""
+    try:
+        yield
+    except ValueError as error:
+        raise InputError(f"{before}{error}{after}") from None

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import ft_models
 import ft_peft
-from ft_recipes.errors import InputError
+from ft_recipes.errors import InputError, as_input_error
 
 
 def with_room(architecture: ft_models.Architecture, ids: Collection[int]) -> ft_models.Architecture:
@@ -64,7 +64,5 @@ def _extended(table: Tensor, size: int, spellings: Mapping[int, Sequence[int]]) 
 def train_added_rows(model: ft_models.Model, ids: Sequence[int]) -> None:
     """Under LoRA, where the tables themselves are frozen."""
     if ids:
-        try:
+        with as_input_error("added_tokens: ", " A full recipe has no such limit."):
             ft_peft.train_rows(model, ids)
-        except ValueError as error:
-            raise InputError(f"added_tokens: {error} A full recipe has no such limit.") from None

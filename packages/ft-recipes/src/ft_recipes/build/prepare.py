@@ -23,7 +23,7 @@ from ft_recipes.build.untrained_tokens import untrained_tokens
 from ft_recipes.build.workload import Workload
 from ft_recipes.data import Dataset
 from ft_recipes.data.schedule import Schedule
-from ft_recipes.errors import InputError
+from ft_recipes.errors import InputError, as_input_error
 from ft_recipes.machine.placement import Placement
 from ft_recipes.paths import absolute, user_path
 from ft_recipes.settings import Config, Recipe
@@ -118,10 +118,8 @@ def prepare(
     if not planned_for:
         setup = replace(setup, inputs=inputs, schedule=schedule)
     objective = objective_of(recipe, setup)
-    try:
+    with as_input_error("optimizer: ", "."):
         optimizer.check(setup.model.parameters())
-    except ValueError as error:
-        raise InputError(f"optimizer: {error}.") from None
 
     if inputs and schedule:
         workload = Workload.of(config, inputs.train, schedule, objective, processes).validating(inputs.val)

@@ -8,7 +8,6 @@ from torch import Tensor
 
 import ft_models
 import ft_peft
-from ft_recipes.build import vision
 from ft_recipes.build.prepare import Prepared
 from ft_recipes.paths import absolute
 from ft_recipes.storage import atomic
@@ -21,8 +20,7 @@ def export(prepared: Prepared, tokenizer: ft_models.Tokenizer, result: Path) -> 
     if placement.rank != 0:
         collections.deque(weights, maxlen=0)  # Every process takes part in each gather.
         return
-    partial = atomic.partial_path(result)
-    try:
+    with atomic.writing(result) as partial:
         if config.lora:
             save_adapter(model, prepared.base, partial, weights)
         else:
@@ -31,13 +29,11 @@ def export(prepared: Prepared, tokenizer: ft_models.Tokenizer, result: Path) -> 
                 model, partial, source=source, weights=weights, stop_ids=sorted(tokenizer.stop_ids)
             )
         tokenizer.save(partial)
-        atomic.publish(result)
-    finally:
-        atomic.remove(partial)
 
 
 def save_adapter(
     model: ft_models.Model, base: str, folder: Path, weights: Iterable[tuple[str, Tensor]]
 ) -> None:
     ft_peft.save_adapter(model, folder, base_model=absolute(base), weights=weights)
-    vision.save_processor(model, folder)
+    if model.config.image_tokens:  # A vision model's settings for images.
+        model.config.image_tokens.save(folder)

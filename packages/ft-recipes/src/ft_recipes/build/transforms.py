@@ -17,11 +17,10 @@ from ft_recipes.build.added_tokens import train_added_rows
 from ft_recipes.build.mechanics import Mechanics
 from ft_recipes.build.objective import Objective
 from ft_recipes.build.setup import Setup
-from ft_recipes.errors import InputError
+from ft_recipes.errors import InputError, as_input_error
 from ft_recipes.machine.budget import free_for_run
 from ft_recipes.machine.placement import Placement
 from ft_recipes.settings import Config
-from ft_recipes.settings.schema import LoraConfig
 from ft_recipes.storage.stages import adapter_in, trained_ids
 
 logger = logging.getLogger(__name__)
@@ -36,7 +35,7 @@ def transform(setup: Setup, objective: Objective, mechanics: Mechanics, scratch_
     if mechanics.compile:
         torch.compiler.set_stance("default")  # An earlier run may have fallen back to eager code.
     for model, own in _with_mechanics(setup, mechanics):
-        apply_techniques(model, setup.config, own, setup.placement, scratch_dir)
+        _apply_techniques(model, setup, own, scratch_dir)
 
 
 def load_weights(
@@ -44,8 +43,7 @@ def load_weights(
 ) -> None:
     """Into transformed models. `weights` are in the order of `setup.models`."""
     for (model, own), source in zip(_with_mechanics(setup, mechanics), weights, strict=True):
-        adapter = adapter_in(setup.config.model) if model is setup.model else None
-        materialise(model, source, setup.config, own, setup.placement, scratch_dir, adapter)
+        _materialise(model, source, setup, own, scratch_dir)
 
 
 def _with_mechanics(setup: Setup, mechanics: Mechanics) -> list[tuple[ft_models.Model, Mechanics]]:
@@ -68,29 +66,19 @@ def build_trainable(
         if lora.quantize_base:
             ft_peft.quantize_nf4(model, vision.quantised_layers(model, config))
         if adapter:
-            _continue_adapter(model, adapter, lora.dropout)
+            with as_input_error(after=" A run can also start from a merged model, as `ft export` makes."):
+                ft_peft.add_saved_lora(model, adapter, dropout=lora.dropout)
             vision.check_trained_parts(model, config)
         else:
-            _add_adapter(model, vision.adapter_targets(model, config), lora)
+            targets = vision.adapter_targets(model, config)
+            options = lora.model_dump(exclude={"quantize_base", "targets"})
+            with as_input_error("lora.targets: "):
+                ft_peft.add_lora(model, targets=targets, **options)
         train_added_rows(model, list(dict.fromkeys([*trained_ids(config.model), *added_ids])))
     if not adapter:
         vision.set_trainable(model, config)
     widen_trained(model)
     return model
-
-
-def _add_adapter(model: nn.Module, targets: str | list[str], lora: LoraConfig) -> None:
-    try:
-        ft_peft.add_lora(model, targets=targets, **lora.model_dump(exclude={"quantize_base", "targets"}))
-    except ValueError as error:
-        raise InputError(f"lora.targets: {error}") from None
-
-
-def _continue_adapter(model: nn.Module, adapter: Path, dropout: float) -> None:
-    try:
-        ft_peft.add_saved_lora(model, adapter, dropout=dropout)
-    except ValueError as error:
-        raise InputError(f"{error} A run can also start from a merged model, as `ft export` makes.") from None
 
 
 def widen_trained(model: nn.Module) -> None:
@@ -100,14 +88,11 @@ def widen_trained(model: nn.Module) -> None:
             parameter.data = parameter.data.float()
 
 
-def apply_techniques(
-    model: ft_models.Model,
-    config: Config,
-    mechanics: Mechanics,
-    placement: Placement,
-    scratch_dir: Path | None,
+def _apply_techniques(
+    model: ft_models.Model, setup: Setup, mechanics: Mechanics, scratch_dir: Path | None
 ) -> None:
     """To a model from `build_trainable`."""
+    config, placement = setup.config, setup.placement
     blocks = ft_memory.find_blocks(model)
     stored = model.get_output_embeddings().weight.dtype
     trains = any(parameter.requires_grad for parameter in model.parameters())
@@ -119,7 +104,8 @@ def apply_techniques(
     elif mechanics.compute_dtype != stored or (stored == torch.bfloat16 and placement.device.type == "cpu"):
         ft_memory.compute_in(model, mechanics.compute_dtype)
     if mechanics.mlp_tile_tokens:
-        tile_mlps(blocks, mechanics.mlp_tile_tokens)
+        mlps = [mlp for block in blocks if isinstance(mlp := getattr(block, "mlp", None), nn.Module)]
+        ft_memory.tile_over_tokens(mlps, mechanics.mlp_tile_tokens)
     ft_memory.checkpoint_blocks(
         blocks[: mechanics.checkpointed_blocks], selective=config.selective_checkpointing
     )
@@ -143,34 +129,23 @@ def _check_compilable(blocks: Sequence[nn.Module], device: torch.device) -> None
         )
 
 
-def tile_mlps(blocks: Sequence[nn.Module], tile_tokens: int) -> None:
-    mlps = [mlp for block in blocks if isinstance(mlp := getattr(block, "mlp", None), nn.Module)]
-    ft_memory.tile_over_tokens(mlps, tile_tokens)
-
-
 def _use_float8(model: nn.Module, blocks: Sequence[nn.Module]) -> None:
     inside = {module for block in blocks for module in block.modules() if isinstance(module, nn.Linear)}
     paths = [path for path, module in model.named_modules() if module in inside]
-    try:
+    with as_input_error("float8: "):
         odd = ft_peft.use_float8(model, paths)
-    except ValueError as error:
-        raise InputError(f"float8: {error}") from None
     if odd:
         logger.warning(
             "float8 leaves out %d layers, such as %s: 16 does not divide their sizes.", len(odd), odd[0]
         )
 
 
-def materialise(
-    model: ft_models.Model,
-    weights: ft_models.Weights,
-    config: Config,
-    mechanics: Mechanics,
-    placement: Placement,
-    scratch_dir: Path,
-    adapter: Path | None = None,
+def _materialise(
+    model: ft_models.Model, weights: ft_models.Weights, setup: Setup, mechanics: Mechanics, scratch_dir: Path
 ) -> None:
     """Give memory and values to a model that has its techniques."""
+    config, placement = setup.config, setup.placement
+    adapter = adapter_in(config.model) if model is setup.model else None
     blocks = ft_memory.find_blocks(model)
     if placement.device.type == "cpu":
         _tune_heap(model, config, mechanics, placement)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-from pathlib import Path
 
 import ft_models
 from ft_recipes.errors import InputError
@@ -64,14 +63,14 @@ def adapter_targets(model: ft_models.Model, config: Config) -> str | list[str]:
     assert config.lora is not None
     names, layers = config.lora.targets, model.adaptable_layers()
     if layers == "all":
-        return names if isinstance(names, str) else list(names)
+        return names
     if model.config.image_tokens:
         modes = _modes(config)
         layers = [path for path in layers if modes[model.part_of(path)] == "lora"]
     if names == "all":
         return layers
     chosen: set[str] = set()
-    for name in [names] if isinstance(names, str) else names:
+    for name in names:
         matches = [path for path in layers if f".{path}".endswith(f".{name}")]
         if not matches:
             known = ", ".join(dict.fromkeys(path.rpartition(".")[2] for path in layers))
@@ -125,9 +124,3 @@ def check_trained_parts(model: ft_models.Model, config: Config) -> None:
                     f"vision.{part}={mode} cannot take effect: the run goes on training the adapter in "
                     f"{config.model}, in which that part is {found.get(part, 'frozen')}. Remove it."
                 )
-
-
-def save_processor(model: ft_models.Model, folder: Path) -> None:
-    """Put a vision model's settings for images beside its result."""
-    if model.config.image_tokens:
-        model.config.image_tokens.save(folder)

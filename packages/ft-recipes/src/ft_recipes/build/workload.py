@@ -67,10 +67,8 @@ class Workload:
     @classmethod
     def of_full_rows(cls, config: Config, length: int, objective: Objective, processes: int) -> "Workload":
         """Without data: every document has `length` tokens."""
-        rows, together = (
-            config.batch_size * config.gradient_accumulation_steps,
-            2 if objective.whole_rows else 1,
-        )
+        rows = config.batch_size * config.gradient_accumulation_steps
+        together = 2 if objective.whole_rows else 1
         size = length * together
         sizes = ((size,) * rows * processes,)
         steps = config.max_steps or 1

@@ -105,11 +105,9 @@ def _with_source(dataset: Keys, source: str, entry: dict[str, Any], key: str) ->
         # ft's own default for held-out rows is another split.
         return [{"path": source, **({"split": "train"} if key == "dataset_val" else {}), **entry}]
 
-    split, folder, files = (
-        entry.pop("split", "train"),
-        entry.pop("data_dir", None),
-        entry.pop("data_files", None),
-    )
+    split = entry.pop("split", "train")
+    folder = entry.pop("data_dir", None)
+    files = entry.pop("data_files", None)
     entry.pop("subset", None)
     if isinstance(files, dict) and str(split) in files:
         files = files[str(split)]

@@ -41,10 +41,8 @@ def translate_models(config: Keys, base: dict[str, Any], replaced: Collection[st
             "", "DPO's reference is the model as training starts. Remove it, as with '~ref_checkpointer'"
         )
 
-    teacher, teacher_weights = (
-        _builder(config, "teacher_model"),
-        _checkpointer(config, "teacher_checkpointer"),
-    )
+    teacher = _builder(config, "teacher_model")
+    teacher_weights = _checkpointer(config, "teacher_checkpointer")
     if "teacher" in replaced:
         teacher_weights.rest()
     elif chosen := weights.choose_model(teacher_weights, weights.read_folder(teacher_weights), teacher.kind):

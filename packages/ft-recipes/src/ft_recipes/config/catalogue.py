@@ -1,11 +1,10 @@
 """The recipes by name: ft's own, torchtune's names for them, and those that other packages add."""
 
-import difflib
 import importlib.metadata
 from dataclasses import replace
 
 from ft_recipes.compat.recipe_names import own_name
-from ft_recipes.errors import InputError
+from ft_recipes.errors import InputError, did_you_mean
 from ft_recipes.methods import RECIPES
 from ft_recipes.settings import Recipe
 
@@ -26,8 +25,7 @@ def find_recipe(name: str) -> Recipe:
         return RECIPES[name]
     for entry in importlib.metadata.entry_points(group=_ENTRY_POINTS, name=name):
         return _load_added(entry)
-    likely = difflib.get_close_matches(name, recipe_names(), n=1)
-    advice = f"Did you mean {likely[0]}?" if likely else f"The recipes are: {', '.join(recipe_names())}."
+    advice = did_you_mean(name, recipe_names(), f"The recipes are: {', '.join(recipe_names())}.")
     raise InputError(f"{name!r} is not a recipe. {advice}")
 
 

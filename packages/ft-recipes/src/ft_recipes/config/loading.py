@@ -1,7 +1,6 @@
 """From a recipe's defaults, a YAML file and `key=value` overrides to a checked config."""
 
 import copy
-import difflib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from pydantic import ValidationError
 from ft_recipes.compat.named import config_names
 from ft_recipes.compat.translation import their_config, translate
 from ft_recipes.config.catalogue import find_recipe
-from ft_recipes.errors import InputError
+from ft_recipes.errors import InputError, did_you_mean
 from ft_recipes.methods import SECTIONS, FullConfig
 from ft_recipes.paths import user_path
 from ft_recipes.settings import Config, Recipe
@@ -44,7 +43,9 @@ def load_config(
     if config is not None and not settings:
         path = _find_file(config)
         settings = read_settings(path)
-        _drop_leftovers(settings, found)
+        # A file that spells out every default serves the single-device recipes too.
+        if not found.distributed and settings.get("fsdp") == FsdpConfig().model_dump():
+            del settings["fsdp"]
     said = WarningLog()
     with said.listening():
         settings, overrides = translate(recipe, settings, overrides)
@@ -78,15 +79,8 @@ def _find_file(config: str | Path) -> Path:
         return path
     if str(config) in named:
         return named[str(config)]
-    likely = difflib.get_close_matches(str(config), [*named, *config_names()], n=1)
-    advice = f"Did you mean {likely[0]}?" if likely else "`ft ls` lists the names."
+    advice = did_you_mean(str(config), [*named, *config_names()], "`ft ls` lists the names.")
     raise InputError(f"The config {config} is neither a file nor a named config. {advice}")
-
-
-def _drop_leftovers(settings: dict[str, Any], recipe: Recipe) -> None:
-    """A file that spells out every default serves the single-device recipes too."""
-    if not recipe.distributed and settings.get("fsdp") == FsdpConfig().model_dump():
-        del settings["fsdp"]
 
 
 def _validate(recipe: Recipe, settings: dict[str, Any]) -> Config:

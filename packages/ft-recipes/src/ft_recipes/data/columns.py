@@ -218,15 +218,9 @@ def _choose_format(
     half_a_pair = found["output"] or found["instruction"] or found["input"]
     if fitting and not (fitting == ["text"] and half_a_pair and "text" not in mapped):
         return fitting[0]
+    # It names no column: a guess that is pasted would train on the wrong one without a word.
     raise BadRow(
         f"the columns are {listed(columns)}, and their format cannot be told from these names. "
-        f"Say which is which with column_map: {_suggestion()}."
-    )
-
-
-def _suggestion() -> str:
-    """Names no column: a guess that is pasted would train on the wrong one without a word."""
-    return (
-        f"{_EXAMPLES['instruct']} for prompts and answers, {_EXAMPLES['chat']} for conversations or "
-        f"{_EXAMPLES['text']} for plain text"
+        f"Say which is which with column_map: {_EXAMPLES['instruct']} for prompts and answers, "
+        f"{_EXAMPLES['chat']} for conversations or {_EXAMPLES['text']} for plain text."
     )

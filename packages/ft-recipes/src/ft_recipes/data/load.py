@@ -156,8 +156,7 @@ def _usable_rows(config: DatasetConfig, store: Store, limit: int) -> _Selection:
     pairs = store.report["pairs"]
     fitted = fit_pairs(store, limit) if pairs else fit(store, store.documents, limit, _splits(config))
     lengths = fitted.rows["length"]
-    usable = np.zeros(len(lengths), dtype=bool)
-    usable[fitted.origins] = True
+    usable = np.isin(np.arange(len(lengths)), fitted.origins)
     fix = f"Raise max_seq_len; the longest row has {lengths.max():,} tokens."
     needed = "token in which the answers differ" if pairs else "token to train on"
     if fitted.ties == len(lengths):

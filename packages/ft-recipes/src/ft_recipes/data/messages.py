@@ -209,11 +209,10 @@ def _trains(key: str, value: Any, field: str) -> bool | None:
 
 def read_tools(value: Any, field: str) -> list[Message]:
     tools = from_json(value, field) or []
-    definitions = []
-    for index, tool in enumerate(tools if isinstance(tools, list) else [tools]):
-        function = _function(tool, f"{field}[{index}]")
-        definitions.append({"type": "function", "function": function})
-    return definitions
+    return [
+        {"type": "function", "function": _function(tool, f"{field}[{index}]")}
+        for index, tool in enumerate(tools if isinstance(tools, list) else [tools])
+    ]
 
 
 def read_images(value: Any, field: str) -> list[ImageSource]:

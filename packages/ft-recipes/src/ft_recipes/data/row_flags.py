@@ -56,11 +56,9 @@ class RowFlags:
         """Each with its column. In an object such as `metadata`, a number is never taken for a verdict."""
         for name in layout.flags:
             flag = flag_named(name) or _MAPPED
-            yield (
-                name,
-                flag._replace(is_opinion=False) if name == layout.columns.get("label") else flag,
-                values[name],
-            )
+            if name == layout.columns.get("label"):
+                flag = flag._replace(is_opinion=False)
+            yield name, flag, values[name]
         for name, cell in values.items() if layout.format in ("chat", "instruct") else ():
             if (
                 isinstance(cell, dict)

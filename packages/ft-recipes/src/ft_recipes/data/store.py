@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from enum import IntEnum
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -110,7 +110,8 @@ class StoreWriter:
         with (self.folder / "summary.json").open("wb") as file:
             file.write(json.dumps(summary).encode())
             for written in (self._tokens, self._documents, file):
-                _sync(written)
+                written.flush()
+                os.fsync(written.fileno())
 
     def close(self) -> None:
         with self._tokens, self._documents:
@@ -163,8 +164,3 @@ class Store:
         # Mapped pages count as resident, and an epoch would touch them all.
         if hasattr(mmap, "MADV_DONTNEED"):
             self._map.madvise(mmap.MADV_DONTNEED)
-
-
-def _sync(file: BinaryIO) -> None:
-    file.flush()
-    os.fsync(file.fileno())

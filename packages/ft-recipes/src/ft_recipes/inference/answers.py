@@ -27,7 +27,7 @@ def question_of(example: Example) -> Question | None:
     return Question(example.ids[:start].tolist(), example.ids[start:end].tolist(), example.images)
 
 
-def examples_of(data: Dataset, *, pairs: bool = False) -> Iterator[Example]:
-    """Of preference `pairs`, the chosen ones."""
+def examples_of(data: Dataset) -> Iterator[Example]:
+    """Of preference pairs, the chosen ones."""
     for row in range(len(data)):
-        yield from data[row][:: 2 if pairs else 1]
+        yield from data[row][:: 2 if data.pairs else 1]

@@ -12,7 +12,7 @@ import ft_models
 from ft_models.text import ChatError
 from ft_recipes.build.mechanics import choose_device
 from ft_recipes.data.messages import Message
-from ft_recipes.errors import InputError, RunError
+from ft_recipes.errors import InputError, RunError, as_input_error
 from ft_recipes.inference.decoding import decode_stream
 from ft_recipes.inference.image_prompt import image_prompt
 from ft_recipes.inference.replies import THOUGHT_TOKENS, read_reply
@@ -140,12 +140,10 @@ class Speaker:
     def reply(self, prompt: list[int], sampling: Sampling, images: Sequence[Path] = ()) -> Reply:
         model, most = self.load(), sampling.max_new_tokens or self._usual_length(prompt)
         options: dict[str, Any] = asdict(sampling) | {"max_new_tokens": most}
-        try:
+        with as_input_error():
             tokens = ft_models.generate(
                 model, prompt, stop_ids=self.tokenizer.stop_ids, images=images, **options
             )
-        except ValueError as error:
-            raise InputError(str(error)) from None
         return Reply(self.tokenizer, prompt, tokens, min(most, self.context + 1 - len(prompt)), self._tools)
 
 

@@ -149,12 +149,11 @@ class _Data:
         """Those of the first rows. A conversation may give several; of a pair, the chosen side counts."""
         rows: Iterable[list[Example]] = (self.rows[index] for index in range(len(self.rows)))
         if self.packed or self.rows.pairs:
-            rows = ([example] for example in examples_of(self.rows, pairs=self.rows.pairs))
+            rows = ([example] for example in examples_of(self.rows))
         return itertools.chain.from_iterable(itertools.islice(rows, self.limit))
 
     def questions(self) -> list[Example]:
-        questions = self.load_questions()
-        return list(itertools.islice(examples_of(questions, pairs=questions.pairs), self.limit))
+        return list(itertools.islice(examples_of(self.load_questions()), self.limit))
 
 
 def _read_data(result: Result, config: EvalConfig) -> _Data:
@@ -203,7 +202,7 @@ def _read_data(result: Result, config: EvalConfig) -> _Data:
             [each.model_copy(update=changes) for each in sets] for sets in (run.train_sets, run.val_sets)
         )
         run = run.model_copy(update={"dataset": train, "dataset_val": val or None})
-        data = load(_val_sets(run) or train, run.val_fraction)
+        data = load([_held_out(each, run) for each in run.val_sets] or train, run.val_fraction)
         if result.checkpoint and data.rows.fingerprint not in result.checkpoint.settings.values():
             logger.warning(
                 "These are not the rows that the run held out: its data, max_seq_len or the way in which ft "
@@ -213,10 +212,6 @@ def _read_data(result: Result, config: EvalConfig) -> _Data:
         return data
     reason = "This run had no held-out rows" if run else "There is nothing to evaluate on"
     raise InputError(f"{reason}. Add dataset.path=test.jsonl, or tasks=[hellaswag] for one of lm-eval's.")
-
-
-def _val_sets(run: Config) -> list[DatasetConfig]:
-    return [_held_out(each, run) for each in run.val_sets]
 
 
 def _held_out(entry: DatasetConfig, run: Config) -> DatasetConfig:

@@ -1,6 +1,5 @@
 """lm-eval's tasks, run on one of ft's models."""
 
-import difflib
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +13,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from torch import Tensor, nn
 
 import ft_models
-from ft_recipes.errors import InputError
+from ft_recipes.errors import InputError, did_you_mean
 from ft_recipes.inference.decoding import decode_stream
 from ft_recipes.paths import user_path
 
@@ -66,8 +65,7 @@ def _manager(names: Sequence[str], task_path: str | None) -> Any:
         manager = TaskManager(include_path=folder)
     for name in names:
         if name not in manager.all_tasks:
-            likely = difflib.get_close_matches(name, manager.all_tasks, n=1)
-            advice = f"Did you mean {likely[0]}?" if likely else "For one of your own, set task_path."
+            advice = did_you_mean(name, manager.all_tasks, "For one of your own, set task_path.")
             raise InputError(f"tasks: lm-eval has no task {name}. {advice}")
     return manager
 
@@ -99,11 +97,8 @@ class _Model(TemplateLM):  # type: ignore[misc]
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         ids = self._text.encode(string)
-        return (
-            ids
-            if add_special_tokens is False or ids[: len(self._start)] == self._start
-            else self._start + ids
-        )
+        needs_start = add_special_tokens is not False and ids[: len(self._start)] != self._start
+        return self._start + ids if needs_start else ids
 
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
@@ -158,10 +153,8 @@ class _Model(TemplateLM):  # type: ignore[misc]
         for batch in _batches(pairs):
             # As in lm-eval's own models, a context that is too long loses its start.
             documents = [(context + tokens)[-self._context - 1 :] for context, tokens in batch]
-            lengths, counts = (
-                [len(document) - 1 for document in documents],
-                [len(tokens) for _, tokens in batch],
-            )
+            lengths = [len(document) - 1 for document in documents]
+            counts = [len(tokens) for _, tokens in batch]
             ends = torch.tensor(lengths).cumsum(0).tolist()
             rows = [row for end, count in zip(ends, counts, strict=True) for row in range(end - count, end)]
             ids = [token for document in documents for token in document[:-1]]

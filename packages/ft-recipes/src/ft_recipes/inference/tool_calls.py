@@ -60,15 +60,13 @@ class _Reader:
 
     def _json(self, syntax: JsonObject) -> dict[str, Any]:
         # Models vary the words between the name and the object. Once the name is a tool's, they cannot matter.
-        self._expect(f"[^{{]{{0,{_LONGEST_HEADER}}}" if self._is_loose(syntax) else self._named(syntax.first))
+        is_loose = self._name in self._tools and "{" not in syntax.first
+        self._expect(f"[^{{]{{0,{_LONGEST_HEADER}}}" if is_loose else self._named(syntax.first))
         arguments, self._at = json.JSONDecoder().raw_decode(self._text, self._at)
         if not isinstance(arguments, dict):
             raise ValueError("the arguments are no object")
         self._expect(self._named(syntax.close))
         return arguments
-
-    def _is_loose(self, syntax: JsonObject) -> bool:
-        return self._name in self._tools and "{" not in syntax.first
 
     def _pairs(self, syntax: Pairs) -> dict[str, Any]:
         kinds = sorted((syntax.texts, syntax.others), key=lambda kind: -len(kind.equals))

@@ -11,6 +11,7 @@ import torch
 
 from ft_recipes.machine.placement import Placement
 
+_PACKAGES = ("ft-cli", "ft-recipes", "ft-models", "ft-peft", "ft-memory", "ft-distributed", "tokenizers")
 _CGROUP_FILES = {
     "": ("/sys/fs/cgroup", "memory.max", "memory.current"),
     "memory": ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes"),
@@ -19,15 +20,7 @@ _CGROUP_FILES = {
 
 def environment(placement: Placement) -> dict[str, Any]:
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
-    for package in (
-        "ft-cli",
-        "ft-recipes",
-        "ft-models",
-        "ft-peft",
-        "ft-memory",
-        "ft-distributed",
-        "tokenizers",
-    ):
+    for package in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
     hardware = {

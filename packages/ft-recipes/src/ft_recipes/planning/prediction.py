@@ -47,6 +47,7 @@ class Predictor:
     def __init__(self, request: PlanRequest) -> None:
         self.request = request
         self._on_cpu = request.device_type == "cpu"
+        self._rows_apart = request.workload.rows_apart and self._on_cpu
         self._state_bytes = optimizer_choice(request.config).state_bytes(request.device_type)
         setup, _ = request.set_up(OneDevice(torch.device("cpu")))
         self.model = setup.model
@@ -88,26 +89,21 @@ class Predictor:
         peak["overhead"] = overhead(self.request, mechanics, tokens, peak["activations"])
         if self.request.device_type == "mps":  # Its memory is the host's.
             peak["overhead"] += self.host_bytes(mechanics)
-        if (
-            mechanics.cuda_graphs
-        ):  # The recording keeps its own gradients, and its memory never serves the loss.
+        # The recording keeps its own gradients, and its memory never serves the loss.
+        if mechanics.cuda_graphs:
             trained = sum(p.nbytes for p in self.model.parameters() if p.requires_grad)
             peak["overhead"] += 2 * trained + _UNSHARED_WITH_GRAPHS * peak["activations"]
         return {kind: max(0, round(peak[kind])) for kind in KINDS}
 
     def passes(self, mechanics: Mechanics) -> list[Pass]:
-        workload = self.request.workload
-        apart = workload.rows_apart and self._on_cpu
-        limits = (1, 1) if apart else (mechanics.micro_batch_tokens, mechanics.one_pass_tokens)
-        passes = sorted(workload.passes(*limits), key=lambda each: each.alone)
+        limits = (1, 1) if self._rows_apart else (mechanics.micro_batch_tokens, mechanics.one_pass_tokens)
+        passes = sorted(self.request.workload.passes(*limits), key=lambda each: each.alone)
         if len(passes) == 2 and not mechanics.optimizer_in_bwd:  # One trace that covers both.
             return [Pass(max(each.tokens for each in passes), alone=False)]
         return passes
 
     def held_out_pass(self, mechanics: Mechanics) -> int:
-        workload = self.request.workload
-        apart = workload.rows_apart and self._on_cpu
-        return workload.held_out_pass(1 if apart else mechanics.micro_batch_tokens)
+        return self.request.workload.held_out_pass(1 if self._rows_apart else mechanics.micro_batch_tokens)
 
     def host_bytes(self, mechanics: Mechanics) -> int:
         """What streaming and offloading keep in the host's memory for a GPU. A CPU's go to files."""
@@ -121,13 +117,7 @@ class Predictor:
     def _forwards(self, mechanics: Mechanics) -> list[Variant]:
         """The passes that have no backward, but may need more than those that do."""
         request, forwards = self.request, []
-        plain = functools.partial(
-            Variant,
-            checkpointed=False,
-            offloading=False,
-            optimizer_in_bwd=False,
-            mlp_tile_tokens=mechanics.mlp_tile_tokens,
-        )
+        plain = functools.partial(Variant, mlp_tile_tokens=mechanics.mlp_tile_tokens)
         workload, held_out = request.workload, self.held_out_pass(mechanics)
         trained = max(each.tokens for each in self.passes(mechanics))
         if held_out > trained or workload.longest_held_out > workload.longest_row:

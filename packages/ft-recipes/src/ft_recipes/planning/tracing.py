@@ -32,10 +32,10 @@ Peaks = dict[str, dict[str, int]]
 
 class Variant(NamedTuple):
     largest: Pass
-    checkpointed: bool
-    offloading: bool
-    optimizer_in_bwd: bool
-    mlp_tile_tokens: int | None
+    checkpointed: bool = False
+    offloading: bool = False
+    optimizer_in_bwd: bool = False
+    mlp_tile_tokens: int | None = None
     work: Literal["step", "validation", "sample"] = "step"
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import filelock
 
 from ft_recipes.errors import InputError, RunError
+from ft_recipes.profiling.page import as_html
 from ft_recipes.profiling.report import FILE_NAME, Profile, differing_conditions, read_profile
 from ft_recipes.profiling.tables import as_csv, as_markdown
 from ft_recipes.runs.run_folder import new_run_path
@@ -90,8 +91,6 @@ class ProfileFolder:
         return self.path / _LOGS / (re.sub(r"[^\w-]", "-", name)[:100] + ".log")
 
     def write(self, profile: Profile) -> None:
-        from ft_recipes.profiling.page import as_html
-
         text = profile.model_dump_json(indent=1) + "\n"
         if text == self._written:  # A row was kept from earlier, and a crowded plot takes seconds.
             return

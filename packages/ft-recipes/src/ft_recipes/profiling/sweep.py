@@ -1,6 +1,5 @@
 """A sweep: which candidates run, in what order, and what is kept from an interrupted one."""
 
-import difflib
 import json
 import logging
 import sys
@@ -15,7 +14,7 @@ import ft_models
 from ft_recipes.build.inputs import read_inputs
 from ft_recipes.build.mechanics import choose_device
 from ft_recipes.config import find_recipe, load_config
-from ft_recipes.errors import InputError
+from ft_recipes.errors import InputError, did_you_mean
 from ft_recipes.machine.environment import environment
 from ft_recipes.machine.placement import OneDevice
 from ft_recipes.paths import user_path
@@ -51,12 +50,9 @@ class _Slot:
     seq_len: int | None
 
     @property
-    def shape(self) -> str:
-        return f"{self.batch_size}x{self.seq_len}" if self.seq_len else str(self.batch_size)
-
-    @property
     def name(self) -> str:
-        return f"{self.key}/{self.shape}"
+        shape = f"{self.batch_size}x{self.seq_len}" if self.seq_len else str(self.batch_size)
+        return f"{self.key}/{shape}"
 
 
 class Sweep:
@@ -265,8 +261,7 @@ def _chosen(only: Sequence[str]) -> set[str]:
     known = [*_GROUPS, *PRESETS, *SWITCHES]
     for name in only:
         if name not in known:
-            likely = difflib.get_close_matches(name, known, n=1)
-            advice = f"Did you mean {likely[0]}?" if likely else f"Choose from: {', '.join(known)}."
+            advice = did_you_mean(name, known, f"Choose from: {', '.join(known)}.")
             raise InputError(f"--only has {name!r}, which is not a candidate. {advice}")
     return {each for name in only or _GROUPS for each in _GROUPS.get(name, (name,))}
 

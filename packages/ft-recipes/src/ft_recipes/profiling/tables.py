@@ -7,12 +7,6 @@ from typing import NamedTuple
 
 from ft_recipes.profiling.report import Difference, Profile, Row
 
-_STATUS_TEXT = {
-    "out_of_memory": "out of memory",
-    "out_of_time": "out of time",
-    "not_applicable": "not applicable",
-    "failed": "failed",
-}
 _MARKS = {
     "*": "on the Pareto front: no other row is both faster and smaller",
     "!": "over memory_budget",
@@ -75,7 +69,7 @@ def speed_text(tokens_per_s: float) -> str:
 
 def outcome(row: Row) -> str:
     if not row.figures:
-        return _STATUS_TEXT[row.status]
+        return row.status.replace("_", " ")
     return f"{speed_text(row.figures[1])} tokens/s at {row.figures[0] / 2**30:.2f} GiB"
 
 
@@ -101,7 +95,7 @@ def _changes(row: Row) -> list[str]:
 
 
 def _details(row: Row, shared: set[str]) -> list[tuple[str, str]]:
-    details = [] if row.status == "ok" else [(_STATUS_TEXT[row.status], row.reason)]
+    details = [] if row.status == "ok" else [(outcome(row), row.reason)]
     if row.changed and row.status != "not_applicable":
         details.append(("changed", " ".join(row.changed)))
     # A switch runs as the given config did, but for what it changed.

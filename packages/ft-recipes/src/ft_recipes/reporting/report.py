@@ -1,5 +1,6 @@
 """report.html, made from the other files in a run's folder."""
 
+import dataclasses
 import datetime
 import json
 import logging
@@ -10,22 +11,14 @@ from ft_recipes.reporting.chart import Point, Series, line_chart
 from ft_recipes.reporting.html import escape, page, table
 from ft_recipes.storage import atomic, records
 from ft_recipes.storage.sharing import shareable
+from ft_recipes.training.record import StepRecord
 
 logger = logging.getLogger(__name__)
 
 SAMPLES_FILE = "samples.json"
 _GIB = 2**30
 # Every other number in metrics.jsonl gets a chart under its own name.
-_KNOWN_FIGURES = {
-    "step",
-    "loss",
-    "lr",
-    "grad_norm",
-    "tokens",
-    "target_tokens",
-    "seconds",
-    "peak_memory_bytes",
-}
+_KNOWN_FIGURES = {field.name for field in dataclasses.fields(StepRecord)} - {"figures"}
 _STYLE = """
 .tiles, .charts, .answers, .columns { display: grid; gap: .75rem; }
 .tiles { grid-template-columns: repeat(auto-fit, minmax(10rem, 1fr)); margin-top: 1.25rem; }
@@ -61,10 +54,8 @@ def write_report(run: Path) -> Path | None:
 
 def save_report(run: Path) -> Path:
     path, text = run / "report.html", _render(run)
-    try:
-        atomic.write_text(path, text)
-    finally:
-        atomic.remove(atomic.partial_path(path))
+    with atomic.writing(path) as partial:
+        partial.write_text(text, encoding="utf-8")
     return path
 
 

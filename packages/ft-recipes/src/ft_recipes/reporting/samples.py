@@ -1,6 +1,5 @@
 """What the model answers to a few held-out prompts before and after training, for the report."""
 
-import contextlib
 import itertools
 import json
 import logging
@@ -8,7 +7,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from torch import nn
 
@@ -44,14 +43,8 @@ class Sampler:
     mechanics: Mechanics
     rank: int
 
-    def before(self, model: nn.Module) -> None:
-        """For a fresh start. The answers wait in the run's folder, where a resumed run finds them."""
-        self._sample(model, "before")
-
-    def after(self, model: nn.Module) -> None:
-        self._sample(model, "after")
-
-    def _sample(self, model: nn.Module, stage: str) -> None:
+    def take(self, model: nn.Module, stage: Literal["before", "after"]) -> None:
+        """The answers from before training wait in the run's folder, where a resumed run finds them."""
         if self.rank != 0:
             return
         path = self.run / SAMPLES_FILE
@@ -66,11 +59,10 @@ class Sampler:
             if not (note or samples):
                 note = f"No held-out prompt has at most {LONGEST_PROMPT} tokens. {_INSTEAD}"
             stored = {"format_version": FORMAT_VERSION, "note": note, "samples": samples}
-            atomic.write_text(path, json.dumps(stored, indent=2) + "\n")
+            with atomic.writing(path) as partial:
+                partial.write_text(json.dumps(stored, indent=2) + "\n", encoding="utf-8")
         except Exception as error:
             logger.warning("The report will lack the samples from %s training (%s).", stage, error)
-            with contextlib.suppress(OSError):
-                atomic.remove(atomic.partial_path(path))
 
     def _obstacle(self) -> str:
         if not self.config.report_samples:
@@ -88,8 +80,7 @@ class Sampler:
     def _questions(self) -> Iterator[Question]:
         assert self.val is not None
         seen: list[tuple[list[int], tuple[Path, ...]]] = []
-        examples = examples_of(self.val, pairs=self.val.pairs)
-        for example in itertools.islice(examples, _EXAMPLES_SEARCHED):
+        for example in itertools.islice(examples_of(self.val), _EXAMPLES_SEARCHED):
             ids = example.ids.tolist()
             opening = min(_TEXT_OPENING, len(ids) // 2)
             question = question_of(example) or Question(ids[:opening], ids[opening:], ())

@@ -21,13 +21,6 @@ from ft_recipes.storage.stages import adapter_in
 logger = logging.getLogger(__name__)
 
 
-def open_checkpoint(folder: Path) -> Checkpoint:
-    checkpoint = Checkpoint.open(folder)
-    if checkpoint is None or not checkpoint.is_intact():
-        raise InputError(f"{folder} is incomplete or damaged. Name another checkpoint, or the run's folder.")
-    return checkpoint
-
-
 def write_result(checkpoint: Checkpoint, config: Config, base: str, folder: Path) -> None:
     """An adapter's folder or, if all weights trained, a model's folder without them; see `weights_of`."""
     tokenizer = read_tokenizer(config, base)

@@ -107,12 +107,9 @@ class Result:
 
     @property
     def _kwargs(self) -> dict[str, Any]:
-        own = (
-            self.settings.get("chat_template_kwargs")
-            if self.template_kwargs is None
-            else self.template_kwargs
-        )
-        return dict(own or {})
+        if self.template_kwargs is not None:
+            return dict(self.template_kwargs)
+        return dict(self.settings.get("chat_template_kwargs") or {})
 
     def prompted_with(self, kwargs: Mapping[str, Any], chat_template: str | None = None) -> "Result":
         """With these arguments for the template on top of the run's. Raises InputError."""
@@ -186,7 +183,10 @@ def _checkpoint_result(folder: Path, base: str | None) -> Result:
     run = Path(os.path.abspath(folder)).parent.parent  # noqa: PTH100  (`resolve` would follow a link to another disk)
     if not (run / "config.yaml").is_file():
         raise InputError(f"{folder} is not in its run's folder, whose config.yaml it needs. Move it back.")
-    checkpoint, settings = from_checkpoint.open_checkpoint(folder), records.read_settings(run)
+    checkpoint = Checkpoint.open(folder)
+    if checkpoint is None or not checkpoint.is_intact():
+        raise InputError(f"{folder} is incomplete or damaged. Name another checkpoint, or the run's folder.")
+    settings = records.read_settings(run)
     if not checkpoint.settings.get(START):
         settings["model"] = base or settings.get("model")
     config = validated(settings, run / "config.yaml")

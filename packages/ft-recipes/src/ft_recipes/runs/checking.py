@@ -10,7 +10,7 @@ from ft_recipes.build.mechanics import advise, choose_device, choose_optimizer
 from ft_recipes.build.prepare import Prepared, prepare
 from ft_recipes.config import find_recipe
 from ft_recipes.data import describe_data
-from ft_recipes.errors import InputError
+from ft_recipes.errors import InputError, as_input_error
 from ft_recipes.machine.placement import OneDevice, Placement, Placer
 from ft_recipes.paths import user_path
 from ft_recipes.planning.auto import resolve
@@ -44,10 +44,8 @@ def choose_placement(recipe: Recipe, config: Config, place: Placer | None) -> Pl
         return OneDevice(device)
     if place is None:
         raise InputError(f"{recipe.name} needs a placement. Pass place=ft_distributed.Sharded.")
-    try:
+    with as_input_error():
         return place(str(device), sharding=config.fsdp.sharding, cpu_offload=config.fsdp.cpu_offload)
-    except ValueError as error:
-        raise InputError(str(error)) from None
 
 
 def check_config(config: Config, *, files: bool = True, recipe: str | None = None) -> None:

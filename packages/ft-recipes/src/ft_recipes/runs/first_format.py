@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import ft_models
 from ft_recipes.build.inputs import Inputs
+from ft_recipes.build.prepare import Prepared
 from ft_recipes.config.loading import validated
 from ft_recipes.data.dataset import parts_of
 from ft_recipes.data.held_out import like_training
@@ -21,15 +21,11 @@ logger = logging.getLogger(__name__)
 
 
 def upgraded(
-    checkpoint: Checkpoint,
-    settings: dict[str, Any],
-    weights: list[ft_models.Weights],
-    config: Config,
-    inputs: Inputs,
+    checkpoint: Checkpoint, settings: dict[str, Any], prepared: Prepared, inputs: Inputs
 ) -> Checkpoint:
     """With this run's `settings` in place of those that it records in another way, wherever they agree."""
-    old, progress = checkpoint.settings, checkpoint.progress
-    model, *teachers = map(sampled_identity, weights)
+    old, progress, config = checkpoint.settings, checkpoint.progress, prepared.config
+    model, *teachers = map(sampled_identity, prepared.weights)
     agreed = [key for key, now in ((MODEL, model), (TEACHER, teachers or None)) if old.get(key) == now]
     changed = [key for key in (DATA, VALIDATION) if old.get(key) != settings[key]]
     if changed and _may_be_same_data(checkpoint, config, inputs):

@@ -1,7 +1,6 @@
 """Sending a run's figures to TensorBoard, Weights & Biases or MLflow, beside metrics.jsonl."""
 
 import contextlib
-import difflib
 import importlib.util
 import json
 import logging
@@ -14,7 +13,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
 from ft_recipes.credentials import MASK, is_masked, masked, masked_text
-from ft_recipes.errors import InputError
+from ft_recipes.errors import InputError, did_you_mean
 from ft_recipes.paths import user_path
 from ft_recipes.settings import Config, yaml_text
 from ft_recipes.settings.files import as_yaml
@@ -179,8 +178,7 @@ def _chosen(config: Config) -> dict[str, dict[str, Any]]:
         options = dict(entry) if isinstance(entry, dict) else {"name": entry}
         name = str(options.pop("name", None))
         if name not in _SERVICES:
-            likely = difflib.get_close_matches(name.lower(), _SERVICES, n=1)
-            advice = f"Did you mean {likely[0]}?" if likely else f"Name one of {', '.join(_SERVICES)}."
+            advice = did_you_mean(name.lower(), _SERVICES, f"Name one of {', '.join(_SERVICES)}.")
             raise InputError(f"metric_logger: {entry!r} is not a logger. {advice}")
         if name in chosen:
             raise InputError(f"metric_logger names {name} twice. Keep one.")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import ft_models
-from ft_recipes.build.dtypes import DTYPES
+from ft_recipes.build.dtypes import NAMES
 from ft_recipes.build.inputs import Inputs
 from ft_recipes.build.prepare import Prepared
 from ft_recipes.data.schedule import Schedule
@@ -31,13 +31,7 @@ class Overview:
 
 
 def describe(prepared: Prepared, inputs: Inputs, schedule: Schedule) -> Overview:
-    config, mechanics, placement, model = (
-        prepared.config,
-        prepared.mechanics,
-        prepared.placement,
-        prepared.setup.model,
-    )
-    names = {dtype: name for name, dtype in DTYPES.items()}
+    config, mechanics, placement = prepared.config, prepared.mechanics, prepared.placement
     techniques = {
         "NF4 base": config.lora and config.lora.quantize_base,
         "DoRA": config.lora and config.lora.dora,
@@ -53,12 +47,8 @@ def describe(prepared: Prepared, inputs: Inputs, schedule: Schedule) -> Overview
     assert config.optimizer.lr is not None
     return Overview(
         model=config.model,
-        parameters=sum(
-            parameter.numel() for parameter in ft_models.build_model(inputs.architecture).parameters()
-        ),
-        trainable_parameters=sum(
-            parameter.numel() for parameter in model.parameters() if parameter.requires_grad
-        ),
+        parameters=sum(p.numel() for p in ft_models.build_model(inputs.architecture).parameters()),
+        trainable_parameters=sum(p.numel() for p in prepared.setup.model.parameters() if p.requires_grad),
         rows=len(inputs.train),
         tokens=inputs.train.tokens,
         target_tokens=inputs.train.target_tokens,
@@ -67,8 +57,8 @@ def describe(prepared: Prepared, inputs: Inputs, schedule: Schedule) -> Overview
         rows_per_step=schedule.global_batch,
         device=placement.device.type,
         processes=placement.world_size,
-        dtype=names[mechanics.dtype],
-        compute_dtype=names[mechanics.compute_dtype],
+        dtype=NAMES[mechanics.dtype],
+        compute_dtype=NAMES[mechanics.compute_dtype],
         techniques=tuple(name for name, used in techniques.items() if used),
         optimizer=config.optimizer.name,
         lr=config.optimizer.lr,

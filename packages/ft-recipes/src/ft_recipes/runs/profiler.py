@@ -3,21 +3,18 @@
 import logging
 from collections.abc import Generator, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 
 from ft_recipes.errors import InputError
 from ft_recipes.machine.placement import Placement
-
-if TYPE_CHECKING:
-    from ft_recipes.settings.schema import ProfilerConfig
-    from ft_recipes.training.record import StepRecord
+from ft_recipes.settings.schema import ProfilerConfig
+from ft_recipes.training.record import StepRecord
 
 logger = logging.getLogger(__name__)
 
 
-def check_traced_steps(profiler: "ProfilerConfig | None", steps: int) -> None:
+def check_traced_steps(profiler: ProfilerConfig | None, steps: int) -> None:
     if profiler and profiler.start_step > steps:
         raise InputError(
             f"profiler.start_step={profiler.start_step}, but the run ends after step {steps}. "
@@ -26,13 +23,13 @@ def check_traced_steps(profiler: "ProfilerConfig | None", steps: int) -> None:
 
 
 def traced(
-    records: Iterator["StepRecord"],
-    profiler: "ProfilerConfig | None",
+    records: Iterator[StepRecord],
+    profiler: ProfilerConfig | None,
     folder: Path,
     placement: Placement,
     *,
     first_step: int = 1,
-) -> Generator["StepRecord", None, None]:
+) -> Generator[StepRecord, None, None]:
     """Pass the records on, and trace the chosen steps. Close it, so that a run that ends early keeps its trace."""
     if profiler is None:
         yield from records
@@ -70,7 +67,7 @@ class _Trace:
         self._profile = torch.profiler.profile(activities=activities, record_shapes=True, profile_memory=True)
         self._profile.start()
 
-    def take(self, records: Iterator["StepRecord"], step: int) -> "StepRecord | None":
+    def take(self, records: Iterator[StepRecord], step: int) -> StepRecord | None:
         with torch.profiler.record_function(f"step {step}"):
             record = next(records, None)
         if record is not None:

@@ -9,9 +9,7 @@ from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any
 
-from ft_recipes.build.mechanics import (
-    Mechanics,
-)
+from ft_recipes.build.mechanics import Mechanics
 from ft_recipes.build.saving import export
 from ft_recipes.config import find_recipe
 from ft_recipes.data import Dataset
@@ -89,12 +87,8 @@ class Run:
     def train(self) -> Generator[StepRecord, None, None]:
         """Load the weights, yield each step's record, and write the result. Raises RunError."""
         self._start()
-        inputs, config, placement, leads = (
-            self._inputs,
-            self._config,
-            self._placement,
-            self._placement.rank == 0,
-        )
+        inputs, config, placement = self._inputs, self._config, self._placement
+        leads = placement.rank == 0
         path = str(placement.exchange(config.output_dir or (leads and new_run_path(self._recipe)))[0])
         folder = RunFolder(user_path(path), config.model_copy(update={"output_dir": path}))
         settings = result_settings(self._prepared, inputs, self._schedule)
@@ -123,7 +117,7 @@ class Run:
                 progress = Progress(
                     val_loss_before=trainer.stepper.validate(inputs.val)[0] if inputs.val else None
                 )
-                sampler.before(trainer.model)
+                sampler.take(trainer.model, "before")
             loggers = stack.enter_context(
                 Loggers(config, folder.path, first_step=progress.step + 1, rank=placement.rank)
             )
@@ -187,13 +181,8 @@ class Run:
                 try:
                     saver.wait(block=False)
                     if saves:
-                        saver.save(
-                            stepper.model,
-                            stepper.optimizer,
-                            progress,
-                            last=over or interrupted,
-                            timed=not (asked_for or interrupted),
-                        )
+                        timed = not (asked_for or interrupted)
+                        saver.save(stepper, progress, last=over or interrupted, timed=timed)
                 except Exception as error:
                     if not (over and is_disk_full(error)):
                         raise
@@ -232,9 +221,7 @@ class Run:
             logger.warning("%s has no whole checkpoint, so the run starts from the beginning.", folder.path)
             return None
         if checkpoint.format_version == 1:
-            checkpoint = first_format.upgraded(
-                checkpoint, settings, self._prepared.weights, self._config, self._inputs
-            )
+            checkpoint = first_format.upgraded(checkpoint, settings, self._prepared, self._inputs)
         check_resumable(checkpoint, settings, self._schedule.steps)
         logger.info("Resuming from %s.", checkpoint.path)
         return checkpoint
@@ -273,10 +260,9 @@ class Run:
         inputs, config, placement = self._inputs, self._config, self._placement
         kept = restore_best(stepper, folder, progress)
         export(self._prepared, inputs.tokenizer, folder.result)
-        sampler.after(stepper.model)
-        summary = {"recipe": self._recipe, "result": str(folder.result)} | stepper.objective.finish(
-            stepper, folder.path
-        )
+        sampler.take(stepper.model, "after")
+        summary: dict[str, Any] = {"recipe": self._recipe, "result": str(folder.result)}
+        summary |= stepper.objective.finish(stepper, folder.path)
         summary |= summarise(stepper, inputs, self.overview, records, progress, kept)
         warn_if_worse(self._recipe, config, records, progress, kept)
         summary |= best_of(folder, progress) | {"warnings": list(self._warnings.messages)}

@@ -22,6 +22,7 @@ from ft_recipes.settings.files import as_yaml
 from ft_recipes.storage import atomic
 from ft_recipes.storage.checkpoint import MANIFEST, newest_first
 from ft_recipes.storage.own_files import is_own, remove_checkpoint, remove_result
+from ft_recipes.storage.records import read_steps
 from ft_recipes.storage.stages import adapter_in, base_of
 from ft_recipes.training.record import StepRecord
 
@@ -214,11 +215,9 @@ class RunFolder:
         return (self.path / "samples.json").exists()
 
     def _read_records(self) -> list[StepRecord]:
-        """A crash can cut the last line short, and a failing disk can spoil any."""
         records = []
-        for line in self._metrics.read_bytes().splitlines() if self._metrics.exists() else ():
-            with contextlib.suppress(ValueError, TypeError, AttributeError, RecursionError):
-                figures = json.loads(line)
+        for figures in read_steps(self.path) if self._metrics.exists() else ():
+            with contextlib.suppress(TypeError):  # A spoilt line may lack a figure.
                 if all(isinstance(value, int | float) for value in figures.values()):
                     records.append(StepRecord.from_line(figures))
         return records

@@ -10,8 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 import ft_memory
 from ft_recipes.errors import RunError
@@ -32,6 +31,7 @@ from ft_recipes.storage.checkpoint import (
     weights_key,
 )
 from ft_recipes.storage.own_files import remove_checkpoint
+from ft_recipes.training.stepper import Stepper
 
 # Training goes on during a write only if a copy of the state fits this easily in the host's free memory.
 _MOST_OF_FREE_MEMORY = 0.25
@@ -63,15 +63,7 @@ class Saver:
         unsaved = time.monotonic() - self._saved_at
         return unsaved + step_seconds >= 60 * self._minutes and self._pause <= _MOST_OF_THE_TIME * unsaved
 
-    def save(
-        self,
-        model: nn.Module,
-        optimizer: torch.optim.Optimizer,
-        progress: Progress,
-        *,
-        last: bool,
-        timed: bool,
-    ) -> None:
+    def save(self, stepper: Stepper, progress: Progress, *, last: bool, timed: bool) -> None:
         """With `last`, nothing is left to overlap with, so the state is written without being copied.
 
         A `timed` checkpoint is only a safeguard, and takes the place of none that was saved for another reason.
@@ -79,8 +71,8 @@ class Saver:
         started = time.monotonic()
         self.wait()
         ft_memory.trim_heap()
-        tensors = {OPTIMIZER + key: tensor for key, tensor in optimizer.state_dict().items()}
-        for name, parameter in model.named_parameters():
+        tensors = {OPTIMIZER + key: tensor for key, tensor in stepper.optimizer.state_dict().items()}
+        for name, parameter in stepper.model.named_parameters():
             rows = self._placement.own_range(len(parameter))
             if parameter.requires_grad and rows:
                 tensors[weights_key(name, rows)] = self._placement.local(parameter).detach()

@@ -1,5 +1,7 @@
 """Combinations of keys that cannot take effect, whatever the machine."""
 
+from collections.abc import Iterator
+
 from ft_recipes.credentials import is_masked
 from ft_recipes.errors import InputError
 from ft_recipes.settings.recipe import Recipe
@@ -7,6 +9,11 @@ from ft_recipes.settings.schema import Config
 
 
 def check_rules(recipe: Recipe, config: Config) -> None:
+    if conflicts := list(_conflicts(recipe, config)):
+        raise InputError("\n".join(conflicts))
+
+
+def _conflicts(recipe: Recipe, config: Config) -> Iterator[str]:
     method, _, where = recipe.name.rpartition("-")
     validates = bool(config.dataset_val or config.val_fraction)
     in_backward = config.optimizer_in_bwd is True
@@ -14,98 +21,58 @@ def check_rules(recipe: Recipe, config: Config) -> None:
     host_optimizer = config.optimizer.name == "cpu_offload_adamw"
     owners = {key: f"{key}-{where}" for key in config.method_sections}
     owners |= {"teacher": f"distill-{where}", "options": "the added recipe that reads it"}
-    rules = [
-        *(
-            (
-                getattr(config, key) is not None and key not in recipe.keys,
-                f"{recipe.name} would ignore {key}. Use {owner}, or set {key}=null.",
-            )
-            for key, owner in owners.items()
-        ),
-        *config.method.rules(config),
-        (
-            bool(config.added_tokens) and config.teacher is not None,
-            "added_tokens would give the student tokens that the teacher lacks. Remove it.",
-        ),
-        (
-            "teacher" in recipe.keys and config.teacher is None,
-            f"{recipe.name} needs a model to learn from. Set teacher= to a hub id or a folder.",
-        ),
-        (
-            recipe.uses_lora and not recipe.lora_optional and config.lora is None,
-            f"lora=null leaves {recipe.name} nothing to train. Use full-{where} to train all weights.",
-        ),
-        (
-            not recipe.uses_lora and not recipe.lora_optional and config.lora is not None,
-            f"{recipe.name} trains all weights and would ignore the lora keys. Use lora-{where}, or set lora=null.",
-        ),
-        (
-            not recipe.distributed and config.fsdp is not None,
-            f"{recipe.name} would ignore the fsdp keys. Use {method}-distributed, or set fsdp=null.",
-        ),
-        (
-            config.stream_weights is True and not (config.lora or config.teacher),
+    for key, owner in owners.items():
+        if getattr(config, key) is not None and key not in recipe.keys:
+            yield f"{recipe.name} would ignore {key}. Use {owner}, or set {key}=null."
+    yield from config.method.conflicts(config)
+    if config.added_tokens and config.teacher is not None:
+        yield "added_tokens would give the student tokens that the teacher lacks. Remove it."
+    if "teacher" in recipe.keys and config.teacher is None:
+        yield f"{recipe.name} needs a model to learn from. Set teacher= to a hub id or a folder."
+    if recipe.uses_lora and not recipe.lora_optional and config.lora is None:
+        yield f"lora=null leaves {recipe.name} nothing to train. Use full-{where} to train all weights."
+    if not recipe.uses_lora and not recipe.lora_optional and config.lora is not None:
+        yield f"{recipe.name} trains all weights and would ignore the lora keys. Use lora-{where}, or set lora=null."
+    if not recipe.distributed and config.fsdp is not None:
+        yield f"{recipe.name} would ignore the fsdp keys. Use {method}-distributed, or set fsdp=null."
+    if config.stream_weights is True and not (config.lora or config.teacher):
+        yield (
             f"stream_weights streams frozen weights, and this {recipe.name} run has none. "
-            "Use lora-single, or remove it.",
-        ),
-        (
-            config.stream_weights is True and recipe.distributed,
-            "stream_weights does not combine with sharding. Use fsdp.cpu_offload=true, or lora-single.",
-        ),
-        (
-            in_backward and config.clip_grad_norm is not None,
+            "Use lora-single, or remove it."
+        )
+    if config.stream_weights is True and recipe.distributed:
+        yield "stream_weights does not combine with sharding. Use fsdp.cpu_offload=true, or lora-single."
+    if in_backward and config.clip_grad_norm is not None:
+        yield (
             "optimizer_in_bwd updates weights before the whole gradient's norm is known, so clip_grad_norm "
-            "cannot apply. Set clip_grad_norm=null or optimizer_in_bwd=false.",
-        ),
-        (
-            host_optimizer and (in_backward or config.clip_grad_norm is not None or recipe.distributed),
+            "cannot apply. Set clip_grad_norm=null or optimizer_in_bwd=false."
+        )
+    if host_optimizer and (in_backward or config.clip_grad_norm is not None or recipe.distributed):
+        yield (
             "optimizer.name=cpu_offload_adamw copies gradients away during backward, so it combines with none "
-            "of clip_grad_norm, optimizer_in_bwd and sharding. Use adamw; when sharding, with fsdp.cpu_offload.",
-        ),
-        (
-            no_checkpointing and (config.checkpointed_blocks is not None or config.selective_checkpointing),
-            "checkpointed_blocks and selective_checkpointing need enable_activation_checkpointing, which is false.",
-        ),
-        (
-            isinstance(config.mlp_tile_tokens, int) and config.compile is True,
+            "of clip_grad_norm, optimizer_in_bwd and sharding. Use adamw; when sharding, with fsdp.cpu_offload."
+        )
+    if no_checkpointing and (config.checkpointed_blocks is not None or config.selective_checkpointing):
+        yield "checkpointed_blocks and selective_checkpointing need enable_activation_checkpointing, which is false."
+    if isinstance(config.mlp_tile_tokens, int) and config.compile is True:
+        yield (
             "mlp_tile_tokens does not combine with compile=true, which would need a graph for each number of "
-            "tiles. Remove one of them.",
-        ),
-        (
-            config.float8 and bool(config.lora and config.lora.quantize_base),
-            "float8 does not combine with lora.quantize_base, which rounds the weights its own way. Remove it.",
-        ),
-        (
-            config.offload_with_stream != "auto" and config.enable_activation_offloading is not True,
-            "offload_with_stream has no effect without enable_activation_offloading=true.",
-        ),
-        (
-            config.val_split == "row" and not config.val_fraction,
-            "val_split=row has nothing to split without val_fraction. Set val_fraction, or val_split=prompt.",
-        ),
-        (
-            config.run_val_every_n_steps is not None and not validates,
-            "run_val_every_n_steps has nothing to validate on. Set dataset_val.path or val_fraction.",
-        ),
-        (
-            config.early_stopping_patience is not None and not validates,
-            "early_stopping_patience has nothing to validate on. Set dataset_val.path or val_fraction.",
-        ),
-        (
-            config.resume_from_checkpoint and config.output_dir is None,
-            "resume_from_checkpoint needs the run's folder. Set output_dir.",
-        ),
-        (
-            config.resume_from_checkpoint and config.overwrite,
-            "overwrite would remove the checkpoints that resume_from_checkpoint needs. Keep one of them.",
-        ),
-        *(
-            (
-                is_masked(value),
-                f"options.{key}={value} was stored without its password or token. Give the whole address again.",
-            )
-            for key, value in (config.options or {}).items()
-        ),
-    ]
-    if broken := [message for fails, message in rules if fails]:
-        raise InputError("\n".join(broken))
+            "tiles. Remove one of them."
+        )
+    if config.float8 and config.lora and config.lora.quantize_base:
+        yield "float8 does not combine with lora.quantize_base, which rounds the weights its own way. Remove it."
+    if config.offload_with_stream != "auto" and config.enable_activation_offloading is not True:
+        yield "offload_with_stream has no effect without enable_activation_offloading=true."
+    if config.val_split == "row" and not config.val_fraction:
+        yield "val_split=row has nothing to split without val_fraction. Set val_fraction, or val_split=prompt."
+    if config.run_val_every_n_steps is not None and not validates:
+        yield "run_val_every_n_steps has nothing to validate on. Set dataset_val.path or val_fraction."
+    if config.early_stopping_patience is not None and not validates:
+        yield "early_stopping_patience has nothing to validate on. Set dataset_val.path or val_fraction."
+    if config.resume_from_checkpoint and config.output_dir is None:
+        yield "resume_from_checkpoint needs the run's folder. Set output_dir."
+    if config.resume_from_checkpoint and config.overwrite:
+        yield "overwrite would remove the checkpoints that resume_from_checkpoint needs. Keep one of them."
+    for key, value in (config.options or {}).items():
+        if is_masked(value):
+            yield f"options.{key}={value} was stored without its password or token. Give the whole address again."

@@ -1,6 +1,7 @@
 """Every key of the config, with its default."""
 
 import os
+from collections.abc import Iterable
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PrivateAttr, field_validator
@@ -118,9 +119,9 @@ class MethodSection(Section):
         """Whether it holds a model of its own in NF4."""
         return False
 
-    def rules(self, config: "Config") -> list[tuple[bool, str]]:
-        """For each of its rules, whether `config` breaks it, and the message if so."""
-        return []
+    def conflicts(self, config: "Config") -> Iterable[str]:
+        """A message for each of its rules that `config` breaks."""
+        return ()
 
     def leaner(self) -> dict[str, Any]:
         """Its keys with values that would save memory, to suggest when a run does not fit."""

@@ -1,8 +1,10 @@
 """Writing so that a crash at any moment leaves either the old state or the new one."""
 
+import contextlib
 import os
 import shutil
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 PARTIAL = ".partial"
@@ -25,6 +27,16 @@ def sync(path: Path) -> None:
 def write_text(path: Path, text: str) -> None:
     partial_path(path).write_text(text, encoding="utf-8")
     publish(path)
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[Path]:
+    """Where to write the file or folder. It is published if the block succeeds, and removed if not."""
+    try:
+        yield partial_path(path)
+        publish(path)
+    finally:
+        remove(partial_path(path))
 
 
 def publish(path: Path) -> None:

@@ -1,5 +1,6 @@
 """Reading what a run wrote about itself, whether it has finished or not."""
 
+import contextlib
 import json
 from pathlib import Path
 from typing import Any
@@ -34,14 +35,12 @@ def read_object(path: Path) -> dict[str, Any]:
 
 
 def read_steps(run: Path) -> list[dict[str, Any]]:
+    """A crash can cut the last line short, the run may be writing it now, and a failing disk can spoil any."""
     steps = []
     for line in (run / "metrics.jsonl").read_bytes().splitlines():
-        try:
-            step = json.loads(line)
-        except ValueError:  # A crash cut the line short, or the run is writing it now.
-            continue
-        if isinstance(step, dict) and "step" in step:
-            steps.append(step)
+        with contextlib.suppress(ValueError, RecursionError):
+            if isinstance(step := json.loads(line), dict) and "step" in step:
+                steps.append(step)
     return steps
 
 

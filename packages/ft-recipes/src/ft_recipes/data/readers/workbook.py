@@ -40,13 +40,10 @@ def read_workbook(path: Path, config: DatasetConfig, note: Note) -> Iterator[Rec
 
 
 def _unreadable(error: Exception) -> BadFile:
-    return (
-        error
-        if isinstance(error, BadFile)
-        else BadFile(
-            f"it is not a readable xlsx workbook ({printable(str(error))}). Save it again as xlsx or CSV."
-        )
-    )
+    if isinstance(error, BadFile):
+        return error
+    cause = printable(str(error))
+    return BadFile(f"it is not a readable xlsx workbook ({cause}). Save it again as xlsx or CSV.")
 
 
 def _choose_sheet(tops: dict[str, list[Row]], config: DatasetConfig, note: Note) -> str | None:

@@ -1,5 +1,6 @@
 """Direct preference optimisation: its keys, its rules and its recipe."""
 
+from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -15,18 +16,14 @@ class DpoConfig(MethodSection):
 
     pairs = True
 
-    def rules(self, config: Config) -> list[tuple[bool, str]]:
-        return [
-            (
-                self.loss == "ipo" and self.label_smoothing > 0,
-                "dpo.loss=ipo would ignore dpo.label_smoothing. Remove it, or use dpo.loss=sigmoid.",
-            ),
-            (
-                config.float8,
+    def conflicts(self, config: Config) -> Iterator[str]:
+        if self.loss == "ipo" and self.label_smoothing > 0:
+            yield "dpo.loss=ipo would ignore dpo.label_smoothing. Remove it, or use dpo.loss=sigmoid."
+        if config.float8:
+            yield (
                 "float8 does not combine with DPO, whose reference would be rounded otherwise than the model. "
-                "Remove it.",
-            ),
-        ]
+                "Remove it."
+            )
 
 
 RECIPE = Recipe(

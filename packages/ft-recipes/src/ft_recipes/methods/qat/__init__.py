@@ -1,5 +1,6 @@
 """Quantisation-aware training: its keys, its rules and its recipe."""
 
+from collections.abc import Iterator
 from typing import Annotated, Literal, Self
 
 from pydantic import Field
@@ -15,13 +16,9 @@ class QatConfig(MethodSection):
 
     rounds_weights = True
 
-    def rules(self, config: Config) -> list[tuple[bool, str]]:
-        return [
-            (
-                config.float8,
-                "float8 does not combine with QAT, which rounds the weights its own way. Remove it.",
-            )
-        ]
+    def conflicts(self, config: Config) -> Iterator[str]:
+        if config.float8:
+            yield "float8 does not combine with QAT, which rounds the weights its own way. Remove it."
 
     def at_full_cost(self) -> Self:
         return self.model_copy(update={"start_step": 1})

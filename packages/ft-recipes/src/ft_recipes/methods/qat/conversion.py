@@ -36,11 +36,8 @@ def write_quantized_model(setup: Setup, folder: Path) -> None:
     if placement.rank != 0:
         collections.deque(weights, maxlen=0)  # Every process takes part in each gather.
         return
-    partial, source = atomic.partial_path(folder), ft_models.model_folder(base_of(setup.config.model))
-    try:
+    source = ft_models.model_folder(base_of(setup.config.model))
+    with atomic.writing(folder) as partial:
         ft_peft.save_quantized(model, partial, weights=weights, device=placement.device)
         ft_models.save_settings(model, partial, source=source, stop_ids=sorted(tokenizer.stop_ids))
         tokenizer.save(partial)
-        atomic.publish(folder)
-    finally:
-        atomic.remove(partial)

@@ -9,7 +9,7 @@ import ft_peft
 from ft_recipes.build.objective import Objective, Running
 from ft_recipes.build.setup import Setup
 from ft_recipes.data.batches import MicroBatch
-from ft_recipes.errors import InputError
+from ft_recipes.errors import InputError, as_input_error
 from ft_recipes.methods.qat import QatConfig
 from ft_recipes.methods.qat.conversion import check_convertible, write_quantized_model
 
@@ -19,12 +19,10 @@ logger = logging.getLogger(__name__)
 def qat(setup: Setup) -> Objective:
     settings, model = setup.section(QatConfig), setup.model
     targets = model.adaptable_layers()
-    try:
+    with as_input_error(f"{setup.config.model} cannot be quantised. "):
         uneven = ft_peft.prepare_qat(
             model, scheme=settings.scheme, group_size=settings.group_size, targets=targets
         )
-    except ValueError as error:
-        raise InputError(f"{setup.config.model} cannot be quantised. {error}") from None
     # Off until the first batch: a model of transformers compares its paths before that, which needs exactness.
     ft_peft.set_fake_quantization(model, False)
     if setup.schedule is None:

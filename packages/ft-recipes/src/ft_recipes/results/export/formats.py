@@ -41,7 +41,9 @@ def export_hf(
         )
         tokenizer.save(folder)
         (folder / "README.md").write_text(model_card(result, output.resolve().name, origin), encoding="utf-8")
-        staging.publish_folder(folder, output)
+        # An existing folder may be a mount point or a shell's working directory, so it is filled and not replaced.
+        entries = {entry: output / entry.name for entry in folder.iterdir()}
+        staging.publish(entries if output.is_dir() else {folder: output})
     return [output]
 
 

@@ -79,13 +79,10 @@ class Vocabulary:
         writer.add_chat_template(self.template)
 
     def _tokens(self, rows: int) -> tuple[list[str], list[TokenType]]:
-        known = {
-            index: (
-                token,
-                TokenType.BYTE if not self._splitter and _BYTE.fullmatch(token) else TokenType.NORMAL,
-            )
-            for token, index in self._file["model"]["vocab"].items()
-        }
+        known = {}
+        for token, index in self._file["model"]["vocab"].items():
+            is_byte = not self._splitter and _BYTE.fullmatch(token)
+            known[index] = token, TokenType.BYTE if is_byte else TokenType.NORMAL
         for token in self._file["added_tokens"]:
             kind = TokenType.CONTROL if token["special"] else TokenType.USER_DEFINED
             unknown = not self._splitter and token["content"] == self._file["model"].get("unk_token")
@@ -104,16 +101,13 @@ class Vocabulary:
         # The end of a turn comes first, since some programs heed only this one.
         candidates = [int(chat.ids[chat.targets][-1]), named("eos"), *sorted(self._tokenizer.stop_ids)]
         stops = list(dict.fromkeys(index for index in candidates if index in self._tokenizer.stop_ids))
+        add_stops = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
         roles = [
             # Without one, llama.cpp would take an ordinary token for it.
             (writer.add_bos_token_id, stops[0] if start is None else start),
             (writer.add_unk_token_id, named("unk")),
             (writer.add_pad_token_id, named("pad")),
-            *zip(
-                (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id),
-                stops,
-                strict=False,
-            ),
+            *zip(add_stops, stops, strict=False),
         ]
         for add, index in roles:
             if index is not None:

@@ -83,10 +83,5 @@ def publish(moves: Mapping[Path, Path]) -> None:
         undo.pop_all()
 
 
-def publish_folder(staged: Path, place: Path) -> None:
-    # An existing folder may be a mount point or a shell's working directory, so it is filled and not replaced.
-    publish({entry: place / entry.name for entry in staged.iterdir()} if place.is_dir() else {staged: place})
-
-
 def _nearest_existing(path: Path) -> Path:
     return next(place for place in (path.absolute(), *path.absolute().parents) if os.path.lexists(place))
