@@ -52,7 +52,8 @@ def plan(
 ) -> None:
     """Predict the peak memory, and the settings that `auto` would choose.
 
-    It needs only the model's config.json. For another machine, give device= and memory_budget=.
+    It needs only the model's config.json. For another machine, name its card, as in device=T4, 4090, A100
+    or H100, or give device=cuda and memory_budget=.
     """
     with without_collection():
         result = _plan(recipe, config, overrides, each, nnodes, longest)
@@ -81,9 +82,8 @@ def _plan(
 
 
 def _show(result: "Plan") -> None:
-    where = (
-        result.device if result.processes == 1 else f"each of {result.processes} {result.device} processes"
-    )
+    device = (result.assumed and result.assumed.card) or result.device
+    where = device if result.processes == 1 else f"each of {result.processes} {device} processes"
     out.print(
         f"Predicted peak on {where}: {gib(result.peak_memory_bytes)} of {gib(result.budget_bytes)}",
         style="bold",

@@ -10,6 +10,7 @@ from ft_models.errors import ModelError
 from ft_models.foreign import ForeignConfig, ForeignLM, VisionLM
 from ft_models.generation import generate
 from ft_models.graphs.replay import is_replaying, replay_blocks, replay_obstacle
+from ft_models.ops.attention import assuming_flash, has_flash_kernel
 from ft_models.save import save_model, save_settings
 from ft_models.text import Tokenizer, load_tokenizer
 
@@ -31,9 +32,11 @@ __all__ = [
     "VisionLM",
     "Weights",
     "allocate",
+    "assuming_flash",
     "build_model",
     "fill",
     "generate",
+    "has_flash_kernel",
     "is_replaying",
     "load_model",
     "load_tokenizer",

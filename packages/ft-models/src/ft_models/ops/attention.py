@@ -3,6 +3,7 @@
 Queries, keys and values are (tokens, heads, head_dim).
 """
 
+import contextlib
 import operator
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
@@ -17,6 +18,7 @@ from ft_models.transfer import send
 
 # The window of a layer that has none. A number, so that both kinds of layer share a compiled graph.
 UNLIMITED = 2**31 - 1
+_flash_is_assumed = True
 
 
 class Documents(NamedTuple):
@@ -73,12 +75,25 @@ def attend(
 
 
 def has_flash_kernel(query: Tensor, head_dim: int) -> bool:
-    """Whether flash attention runs on `query`. Fake CUDA tensors, in planning, are taken to be on a recent card."""
+    """Whether flash attention runs on `query`. For fake CUDA tensors, `assuming_flash` decides."""
     if not query.is_cuda or query.dtype == torch.float32 or head_dim % 8 or head_dim > 256:
         return False
     from ft_models.ops.flash_attention import runs_on  # Imports torch's compiler.
 
-    return not torch.cuda.is_available() or runs_on(query.device, query.dtype, operator.index(head_dim))
+    if not torch.cuda.is_available():
+        return _flash_is_assumed
+    return runs_on(query.device, query.dtype, operator.index(head_dim))
+
+
+@contextlib.contextmanager
+def assuming_flash(available: bool) -> Iterator[None]:
+    """Say whether the card that a memory trace simulates has flash attention. By default it has."""
+    global _flash_is_assumed
+    before, _flash_is_assumed = _flash_is_assumed, available
+    try:
+        yield
+    finally:
+        _flash_is_assumed = before
 
 
 def attend_anywhere(

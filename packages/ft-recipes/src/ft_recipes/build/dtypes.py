@@ -7,6 +7,7 @@ import torch
 import ft_memory
 from ft_models import Architecture
 from ft_recipes.errors import InputError
+from ft_recipes.machine.cards import Card
 from ft_recipes.settings import Config
 
 logger = logging.getLogger(__name__)
@@ -15,8 +16,10 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
-def stored_dtype(config: Config, checkpoint: torch.dtype, device: torch.device, here: bool) -> torch.dtype:
-    """`here` says that the device exists. One that is only planned for is taken to have bf16."""
+def stored_dtype(
+    config: Config, checkpoint: torch.dtype, device: torch.device, card: Card | None
+) -> torch.dtype:
+    """`card` stands for a device that is only planned for."""
     if config.dtype == "fp16" and not config.lora:
         raise InputError(
             "dtype=fp16 is for the frozen base of an adapter: weights that train would lose their updates in it. "
@@ -24,7 +27,7 @@ def stored_dtype(config: Config, checkpoint: torch.dtype, device: torch.device, 
         )
     if config.dtype != "auto" or checkpoint != torch.float16:
         return DTYPES.get(config.dtype, checkpoint)
-    if config.compute_dtype == "bf16" or (config.compute_dtype == "auto" and _has_bf16(device, here)):
+    if config.compute_dtype == "bf16" or (config.compute_dtype == "auto" and _has_bf16(device, card)):
         return torch.bfloat16  # Every product would round the weights to it anyway.
     return torch.float16 if config.lora else torch.float32
 
@@ -35,13 +38,13 @@ def teacher_dtype(config: Config, checkpoint: torch.dtype) -> torch.dtype:
 
 
 def compute_dtype(
-    config: Config, model: Architecture, dtype: torch.dtype, device: torch.device, here: bool
+    config: Config, model: Architecture, dtype: torch.dtype, device: torch.device, card: Card | None
 ) -> torch.dtype:
     """For weights that are held in `dtype`."""
     if config.compute_dtype != "auto":
-        _check_asked(config, model, dtype, device, here)
+        _check_asked(config, model, dtype, device, card)
         return DTYPES[config.compute_dtype]
-    if dtype == torch.float32 or (dtype == torch.bfloat16 and _has_bf16(device, here)):
+    if dtype == torch.float32 or (dtype == torch.bfloat16 and _has_bf16(device, card)):
         return dtype
     if device.type != "cuda":
         return torch.float32
@@ -53,17 +56,18 @@ def compute_dtype(
     return torch.float16
 
 
-def _has_bf16(device: torch.device, here: bool) -> bool:
-    return not here or ft_memory.has_native_bf16(device)
+def _has_bf16(device: torch.device, card: Card | None) -> bool:
+    return card.has_bf16 if card else ft_memory.has_native_bf16(device)
 
 
 def _check_asked(
-    config: Config, model: Architecture, dtype: torch.dtype, device: torch.device, here: bool
+    config: Config, model: Architecture, dtype: torch.dtype, device: torch.device, card: Card | None
 ) -> None:
     asked = config.compute_dtype
-    if asked == "bf16" and not _has_bf16(device, here):
+    if asked == "bf16" and not _has_bf16(device, card):
         if device.type != "cpu":
-            raise InputError(f"compute_dtype=bf16, but this {device.type} device has no bf16. Remove it.")
+            name = card.name if card else f"{device.type} device"
+            raise InputError(f"compute_dtype=bf16, but this {name} has no bf16. Remove it.")
         logger.warning("compute_dtype=bf16 is emulated on this CPU, and many times slower than fp32.")
     if asked == "fp16" and (obstacle := _scaling_obstacle(config)):
         raise InputError(f"compute_dtype=fp16 cannot take effect, as {obstacle}. Remove one of them.")

@@ -14,6 +14,7 @@ from ft_models import Architecture, build_model, replay_obstacle
 from ft_recipes.build import dtypes
 from ft_recipes.build.workload import Workload
 from ft_recipes.errors import InputError
+from ft_recipes.machine.cards import Card, find_card
 from ft_recipes.settings import Config
 
 logger = logging.getLogger(__name__)
@@ -24,7 +25,7 @@ SWITCHES = (
     "stream_weights",
     "optimizer_in_bwd",
 )
-_DEVICE_TYPES = ("cuda", "xpu", "mps", "cpu")
+DEVICE_TYPES = ("cuda", "xpu", "mps", "cpu")
 # The fewest tokens that keep the matmuls at full speed.
 _CPU_MICRO_BATCH, _ACCELERATOR_MICRO_BATCH = 1024, 4096
 _WORTH_OFFLOADING = 256 * 2**20
@@ -80,10 +81,14 @@ class Mechanics:
 def choose_device(name: str) -> torch.device:
     if name == "auto":
         return torch.device(
-            next(kind for kind in _DEVICE_TYPES if torch.get_device_module(kind).is_available())
+            next(kind for kind in DEVICE_TYPES if torch.get_device_module(kind).is_available())
+        )
+    if find_card(name):
+        raise InputError(
+            f"device={name} names a card, which only `ft plan` takes. To use this machine's GPU, set device=cuda."
         )
     kind, colon, index = name.partition(":")
-    if kind not in _DEVICE_TYPES or (colon and not index.isdecimal()):
+    if kind not in DEVICE_TYPES or (colon and not index.isdecimal()):
         raise InputError(f"device={name} is not a device. Use auto, cpu, cuda, cuda:N, mps or xpu.")
     module = torch.get_device_module(kind)
     count = module.device_count() if module.is_available() else 0
@@ -138,19 +143,19 @@ def choose_mechanics(
     workload: Workload,
     *,
     blocks: int | None = None,
-    here: bool = True,
+    card: Card | None = None,
 ) -> Mechanics:
-    """With every `auto` switch off. `stored` is the checkpoint's dtype; `here` says that the device exists."""
-    dtype = dtypes.stored_dtype(config, stored, device, here)
-    compute_dtype = dtypes.compute_dtype(config, model, dtype, device, here)
-    if config.compile is True and here and (missing := ft_memory.missing_compiler(device)):
+    """With every `auto` switch off. `stored` is the checkpoint's dtype; `card` stands for an absent device."""
+    dtype = dtypes.stored_dtype(config, stored, device, card)
+    compute_dtype = dtypes.compute_dtype(config, model, dtype, device, card)
+    if config.compile is True and not card and (missing := ft_memory.missing_compiler(device)):
         raise InputError(f"compile=true needs {missing}. Install it, or set compile=false.")
     if config.offload_with_stream is True and device.type != "cuda":
         raise InputError(f"offload_with_stream=true needs CUDA, and the device is {device}. Remove it.")
-    if config.float8 and not (compute_dtype == torch.bfloat16 and _has_float8(device, here)):
+    if config.float8 and not (compute_dtype == torch.bfloat16 and _has_float8(device, card)):
         raise InputError(
             "float8=true needs bf16 compute on a CUDA device that multiplies float8, such as an L4 or an H100. "
-            f"This run computes in {dtypes.NAMES[compute_dtype]} on {device}. Remove it."
+            f"This run computes in {dtypes.NAMES[compute_dtype]} on {card.name if card else device}. Remove it."
         )
     if config.float8 and getattr(model, "experts", None):
         logger.warning("float8 leaves out the experts, which hold most of this model's weights.")
@@ -215,8 +220,8 @@ def graphs_obstacle(
     return next((why for why, holds in obstacles.items() if holds), None) or replay_obstacle(model)
 
 
-def _has_float8(device: torch.device, here: bool) -> bool:
-    return device.type == "cuda" and (not here or ft_peft.has_float8(device))
+def _has_float8(device: torch.device, card: Card | None) -> bool:
+    return device.type == "cuda" and (card.has_float8 if card else ft_peft.has_float8(device))
 
 
 def activations_per_token(model: Architecture, checkpointed: int) -> int:

@@ -24,6 +24,7 @@ from ft_recipes.build.workload import Workload
 from ft_recipes.data import Dataset
 from ft_recipes.data.schedule import Schedule
 from ft_recipes.errors import InputError, as_input_error
+from ft_recipes.machine.cards import Card
 from ft_recipes.machine.placement import Placement
 from ft_recipes.paths import absolute, user_path
 from ft_recipes.settings import Config, Recipe
@@ -39,8 +40,8 @@ class Machine(NamedTuple):
 
     device: torch.device
     processes: int
-    here: bool = True
-    """Whether this machine has the device."""
+    card: Card | None = None
+    """What stands for the device, unless it is this machine's own."""
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ def prepare(
     config = with_start(config)
     check_rules(recipe, config)
     config = with_rate(recipe, config)
-    device, processes, here = planned_for or Machine(placement.device, placement.world_size)
+    device, processes, card = planned_for or Machine(placement.device, placement.world_size)
     optimizer = optimizer_choice(config) if planned_for else choose_optimizer(config, device)
 
     inputs = read_inputs(config, progress, pairs=recipe.pairs) if config.has_data else None
@@ -113,7 +114,7 @@ def prepare(
 
     stored = base.dtype if base else architecture.dtype
     rows = [*tokenizer.added_tokens, *untrained] if tokenizer else None
-    dtype = stored_dtype(config, stored, device, here)
+    dtype = stored_dtype(config, stored, device, card)
     setup = set_up(config, architecture, dtype, placement, rows, adapter_in(config.model))
     if not planned_for:
         setup = replace(setup, inputs=inputs, schedule=schedule)
@@ -127,7 +128,7 @@ def prepare(
         length = min(config.max_seq_len, architecture.max_position_embeddings)
         workload = Workload.of_full_rows(config, length, objective, processes)
     blocks = len(ft_memory.find_blocks(setup.model))
-    mechanics = choose_mechanics(config, architecture, stored, device, workload, blocks=blocks, here=here)
+    mechanics = choose_mechanics(config, architecture, stored, device, workload, blocks=blocks, card=card)
     every = [base, *(each.weights() for each in setup.frozen)] if base and weights == "download" else []
     return Prepared(
         recipe,
@@ -199,7 +200,7 @@ def _with_dtype_of(earlier: Checkpoint, config: Config, stored: torch.dtype, dev
     """What `auto` makes of an fp16 checkpoint depends on the device."""
     before = getattr(torch, earlier.settings["dtype"])
     if (config.dtype, stored) == ("auto", torch.float16) and before != stored_dtype(
-        config, stored, device, True
+        config, stored, device, None
     ):
         return config.model_copy(update={"dtype": NAMES[before]})
     return config

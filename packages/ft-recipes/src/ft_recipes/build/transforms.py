@@ -121,8 +121,12 @@ def _apply_techniques(
 
 
 def _check_compilable(blocks: Sequence[nn.Module], device: torch.device) -> None:
-    holds_bf16 = any(weight.dtype == torch.bfloat16 for block in blocks for weight in block.parameters())
-    if holds_bf16 and not ft_memory.compiles_bf16(device):
+    if not ft_memory.compiles_bf16(device):
+        refuse_compiling_bf16(blocks)
+
+
+def refuse_compiling_bf16(blocks: Sequence[nn.Module]) -> None:
+    if any(weight.dtype == torch.bfloat16 for block in blocks for weight in block.parameters()):
         raise InputError(
             "compile=true cannot take effect: torch compiles nothing that reads bf16 on a GPU without it, and "
             "these weights, or NF4's scales, are bf16. Remove it."

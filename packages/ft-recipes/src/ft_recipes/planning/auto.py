@@ -13,9 +13,11 @@ from ft_recipes.build.sample_limits import most_sampled_tokens
 from ft_recipes.build.setup import Setup
 from ft_recipes.errors import DoesNotFit
 from ft_recipes.machine.budget import host_share, resident_bytes, run_budget
+from ft_recipes.machine.cards import Card
 from ft_recipes.planning.answer import Untraceable, answer_apart
 from ft_recipes.planning.costs import Costs
 from ft_recipes.planning.request import Choice, PlanRequest
+from ft_recipes.planning.target import has_flash
 from ft_recipes.settings import Config
 from ft_recipes.sizes import gib
 
@@ -39,6 +41,7 @@ def resolve(prepared: Prepared) -> Prepared:
         shards=placement.world_size // placement.replicas,
         host_free=min(placement.exchange(host_share())),
         imagine=getattr(placement, "imagined", None),
+        flash=all(placement.exchange(has_flash(prepared.architecture, placement.device, None))),
     )
     outcome = placement.exchange(_decide(request, prepared.setup) if placement.rank == 0 else None)[0]
     if not isinstance(outcome, Mechanics):
@@ -59,14 +62,18 @@ def _compiles(device: torch.device) -> bool:
     return True
 
 
-def may_compile(config: Config, architecture: ft_models.Architecture, device: torch.device | None) -> bool:
+def may_compile(config: Config, architecture: ft_models.Architecture, device: torch.device | Card) -> bool:
     """Another library's model may not compile whole. That compiled dropout draws alike is known only on a CPU."""
+    if isinstance(device, Card):
+        works = device.has_bf16
+    else:
+        works = ft_memory.compiles_bf16(device) and device.type in ("cpu", "cuda")
+        works = works and not ft_memory.missing_compiler(device)
     return (
         config.compile == "auto"
         and architecture.capabilities.compiles
         and not (config.lora and config.lora.dropout)
-        and (device is None or ft_memory.compiles_bf16(device))
-        and (device is None or (device.type in ("cpu", "cuda") and not ft_memory.missing_compiler(device)))
+        and works
     )
 
 

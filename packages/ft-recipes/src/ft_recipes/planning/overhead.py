@@ -4,6 +4,7 @@ import torch
 
 from ft_recipes.build.mechanics import Mechanics
 from ft_recipes.planning.request import PlanRequest
+from ft_recipes.planning.target import attention_kernels
 
 _MIB = 2**20
 # The code of the kernels that a step runs, the BLAS's buffers, and the tiles that weights are widened into.
@@ -26,10 +27,10 @@ _DECODED_TILE = 128 * _MIB
 _GPU_ALLOCATOR_WASTE = 0.1
 
 
-def _bands(request: PlanRequest) -> int:
+def _bands(request: PlanRequest, mechanics: Mechanics) -> int:
     """Banded attention is one operator, so a trace sees its results but not its scores."""
     model, workload = request.architecture, request.workload
-    if request.device_type == "cuda":
+    if "banded" not in attention_kernels(request, mechanics):
         return 0
     longest = workload.longest_of_all // workload.documents_per_row
     return model.attention_scratch_bytes(longest)
@@ -40,7 +41,8 @@ def overhead(request: PlanRequest, mechanics: Mechanics, tokens: int, activation
     quantized = bool((config.lora and config.lora.quantize_base) or config.method.uses_nf4)
     if request.device_type != "cpu":
         decodes = quantized or mechanics.dtype != mechanics.compute_dtype
-        return GPU_FIXED + decodes * _DECODED_TILE + _bands(request) + _GPU_ALLOCATOR_WASTE * activations
+        scratch = decodes * _DECODED_TILE + _bands(request, mechanics)
+        return GPU_FIXED + scratch + _GPU_ALLOCATOR_WASTE * activations
     imports_bitsandbytes = quantized and mechanics.compute_dtype != torch.float32
     imports_compiler = (
         imports_bitsandbytes

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from ft_recipes.build.mechanics import choose_device
+import ft_memory
 from ft_recipes.build.prepare import Machine, prepare
+from ft_recipes.build.transforms import refuse_compiling_bf16
 from ft_recipes.config import find_recipe
 from ft_recipes.errors import DoesNotFit, InputError
 from ft_recipes.machine.budget import free_for_run, host_share, resident_bytes
@@ -16,6 +17,7 @@ from ft_recipes.planning.answer import Untraceable, answer, tracing
 from ft_recipes.planning.auto import may_compile
 from ft_recipes.planning.longest_row import Limit, LongestRow, longest_row
 from ft_recipes.planning.request import PlanRequest, Simulate
+from ft_recipes.planning.target import Assumptions, assumptions, described, has_flash, target
 from ft_recipes.settings import Config
 from ft_recipes.settings.dataset import DatasetConfig
 from ft_recipes.settings.schema import NO_DATA
@@ -41,6 +43,7 @@ class Plan:
     """The longest that would fit, where `longest_row` is this run's. None unless it was asked for."""
     longest_row_settings: dict[str, Any] | None = None
     longest_row_limit: Limit | None = None
+    assumed: Assumptions | None = None
 
 
 def plan(
@@ -83,8 +86,8 @@ def plan(
 
 
 def _longest_row(request: PlanRequest) -> LongestRow | None:
-    device, here = _device(request.config)
-    machine = Machine(device, request.workload.processes, here)
+    device, card = target(request.config)
+    machine = Machine(device, request.workload.processes, card)
     no_data = {"dataset": DatasetConfig(path=NO_DATA)}
 
     def with_rows(length: int) -> PlanRequest:
@@ -101,7 +104,11 @@ def _longest_row(request: PlanRequest) -> LongestRow | None:
 def plan_of(request: PlanRequest) -> Plan:
     choice, workload = answer(request), request.workload
     longest = workload.longest_row // workload.documents_per_row
+    assumed, card = assumptions(request, choice.mechanics), request.named_card
     notes = {
+        described(request, assumed): True,
+        "memory_budget is more than the card has.": card and request.budget > card.usable_bytes,
+        "A step that overflows in fp16 is repeated in fp32, which is not counted.": choice.mechanics.scales_loss,
         f"No data was given, so every row is taken to have {longest:,} tokens.": not request.config.has_data,
         f"Streaming and offloading take {gib(choice.host_bytes)} of the host's memory.": choice.host_bytes,
         "Images are not counted.": getattr(request.architecture, "image_tokens", None),
@@ -114,6 +121,7 @@ def plan_of(request: PlanRequest) -> Plan:
         *(choice.peak, choice.breakdown, choice.mechanics.settings(), request.budget),
         *(request.device_type, workload.processes, longest),
         notes=tuple(note for note, holds in notes.items() if holds),
+        assumed=assumed,
     )
 
 
@@ -124,29 +132,21 @@ def request_for(
     recipe.require_one_process(processes)
     if recipe.distributed and imagine is None:
         raise InputError(f"{name} needs imagine=ft_distributed.Sharded.imagined.")
-    device, here = _device(config)
-    prepared = prepare(recipe, config, _TRACED_ON, planned_for=Machine(device, processes, here))
+    device, card = target(config)
+    prepared = prepare(recipe, config, _TRACED_ON, planned_for=Machine(device, processes, card))
+    if card and not card.has_bf16 and config.compile is True:
+        refuse_compiling_bf16(ft_memory.find_blocks(prepared.setup.model))
     sharding = config.fsdp.sharding if config.fsdp else "none"
     return PlanRequest.of(
         prepared,
         device_type=device.type,
-        budget=config.budget_bytes or free_for_run(device, processes_per_node),
+        budget=config.budget_bytes
+        or (card.usable_bytes if card else free_for_run(device, processes_per_node)),
         resident=resident_bytes(),
-        may_compile=may_compile(config, prepared.architecture, device if here else None),
+        may_compile=may_compile(config, prepared.architecture, card or device),
         shards={"none": 1, "hybrid": processes_per_node}.get(sharding, processes),
-        host_free=host_share(processes_per_node) if here else None,
+        host_free=None if card else host_share(processes_per_node),
         imagine=imagine,
+        card=card,
+        flash=has_flash(prepared.architecture, device, card),
     )
-
-
-def _device(config: Config) -> tuple[torch.device, bool]:
-    """The device, and whether this machine has it."""
-    try:
-        return choose_device(config.device), True
-    except InputError:
-        kind = config.device.partition(":")[0]
-        if kind not in ("cuda", "xpu", "mps"):
-            raise
-    if config.memory_budget is None:
-        raise InputError(f"This machine has no {config.device}, so say how much it has: memory_budget=24GiB.")
-    return torch.device(kind), False

@@ -14,10 +14,11 @@ _SHORTEST_ROW = 128
 
 def refusal(request: PlanRequest, least: Choice) -> str:
     config = request.config
+    free = f"that the {card.name} offers" if (card := request.named_card) else "that are free"
     limit = (
         f"memory_budget={config.memory_budget}"
         if config.memory_budget
-        else f"the {gib(request.budget)} that are free"
+        else f"the {gib(request.budget)} {free}"
     )
     lines = [
         f"No settings are predicted to fit {limit}. "

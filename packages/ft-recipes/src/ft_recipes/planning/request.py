@@ -11,6 +11,7 @@ from ft_recipes.build.objective import Objective
 from ft_recipes.build.prepare import Prepared, objective_of, set_up
 from ft_recipes.build.setup import Setup
 from ft_recipes.build.workload import Workload
+from ft_recipes.machine.cards import RECENT, Card
 from ft_recipes.machine.placement import Placement
 from ft_recipes.settings import Config, Recipe
 
@@ -38,6 +39,14 @@ class PlanRequest:
     host_free: int | None = None
     """This process's share of the host's free memory. None for another machine."""
     imagine: Simulate | None = None
+    card: Card | None = None
+    """What stands for the device, unless it is this machine's own."""
+    flash: bool = True
+    """Whether the device, if it is CUDA, has flash attention."""
+
+    @property
+    def named_card(self) -> Card | None:
+        return None if self.card == RECENT else self.card
 
     @classmethod
     def of(cls, prepared: Prepared, **machine: Any) -> "PlanRequest":

@@ -76,7 +76,10 @@ def _trace(
     with placement_of(request) as placement:
         setup, objective = request.set_up(placement, blocks, FEWEST_BLOCKS)
         transform(setup, objective, mechanics, None)
-        with ft_memory.trace_memory(accelerator=request.device_type) as trace:
+        with (
+            ft_models.assuming_flash(request.flash),
+            ft_memory.trace_memory(accelerator=request.device_type) as trace,
+        ):
             for each in setup.models:
                 ft_models.allocate(each, placement.storage)
             trace.label("weights")

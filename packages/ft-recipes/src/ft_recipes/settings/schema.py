@@ -34,6 +34,11 @@ def _as_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
+def _number_as_text(value: Any) -> Any:
+    """YAML reads the card in device=4090 as a number."""
+    return str(value) if type(value) is int else value
+
+
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_bool)]
 Natural = Annotated[int, Field(ge=0), BeforeValidator(_not_a_bool)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_a_bool)]
@@ -163,7 +168,7 @@ class Config(Section):
     dtype: Dtype = "auto"
     float8: bool = False
 
-    device: str = "auto"
+    device: Annotated[str, BeforeValidator(_number_as_text)] = "auto"
     compute_dtype: Dtype = "auto"
     micro_batch_tokens: Literal["auto"] | Count = "auto"
     compile: Switch = "auto"
