@@ -2,6 +2,7 @@ import json
 import shutil
 
 import huggingface_hub
+import pytest
 import torch
 from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import load_file, save_file
@@ -59,3 +60,15 @@ def test_a_hub_model_brings_its_tool_template_and_no_other_subfolder(tiny_model,
     assert "ring_bell" in prompt
     assert ft_models.model_folder("owner/name") == folder
     assert [path.name for path in folder.iterdir() if path.is_dir()] == ["additional_chat_templates"]
+
+
+def test_a_mistyped_folder_is_not_sought_on_the_hub(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs").mkdir()
+    serve(tiny_model(), tmp_path / "snapshot", monkeypatch)
+    with pytest.raises(ft_models.ModelError, match="does not exist, though runs does"):
+        ft_models.model_folder("runs/frist")
+    assert not (tmp_path / "snapshot").exists()
+
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda repository, name: name)
+    assert ft_models.model_folder("runs/frist") == tmp_path / "snapshot"

@@ -31,6 +31,11 @@ def model_folder(model: str | Path, *, weights: bool = True) -> Path:
         raise ModelError(f"{model} is a file. Name the folder that holds config.json and the weights.")
     if not _HUB_ID.fullmatch(str(model)):
         raise ModelError(f"The model folder {model} does not exist. Name a folder, or a hub id (owner/name).")
+    if len(path.parts) > 1 and path.parent.is_dir() and not _is_cached(str(model)):
+        raise ModelError(
+            f"The model folder {model} does not exist, though {path.parent} does. Check the spelling or, if you "
+            f"mean the hub's model, first run `hf download {model} config.json`."
+        )
     # Not *.safetensors: some repositories also hold the same weights under other names.
     patterns = [*_DESCRIPTION_FILES, SINGLE_FILE] if weights else _DESCRIPTION_FILES
     folder = _download(str(model), patterns)
@@ -47,6 +52,15 @@ def shard_names(folder: Path) -> list[str]:
             f"{folder / INDEX_FILE}: weight_map must map each tensor to a file in the same folder."
         )
     return sorted(set(shards.values()))
+
+
+def _is_cached(repository: str) -> bool:
+    from huggingface_hub import errors, try_to_load_from_cache
+
+    try:
+        return isinstance(try_to_load_from_cache(repository, "config.json"), str)
+    except errors.HFValidationError:
+        return False
 
 
 def _download(repository: str, patterns: list[str]) -> Path:
