@@ -6,6 +6,7 @@ import shutil
 import pytest
 from click.testing import CliRunner
 
+import ft_recipes
 from ft_cli.main import main
 
 SETTINGS = ["epochs=2", "val_fraction=0.3", "lr_scheduler.name=constant", "report_samples=0"]
@@ -26,6 +27,8 @@ def result(*arguments):
     [
         ("lora-single", ["lora.quantize_base=nf4", "added_tokens=[ab]"]),
         ("full-single", ["dtype=bf16", "added_tokens=[ab, cd, ef, gh, ac, ad]"]),
+        ("qat-single", ["dtype=bf16"]),
+        ("qat-single", ["lora.quantize_base=nf4", "lora.dora=true", "added_tokens=[ab]"]),
     ],
 )
 def test_a_checkpoint_is_the_run_that_ended_there(train, recipe, keys, tmp_path):
@@ -76,3 +79,15 @@ def test_a_full_runs_checkpoint_does_not_take_an_edited_config_of_its_base(train
 
     assert "has changed" in ft("generate", checkpoint, "hi").stderr
     assert ft("generate", checkpoint, "hi", "--max-new-tokens", 1, "--base", tiny_model()).exit_code == 0
+
+
+def test_a_result_without_its_run_is_measured_with_its_system_prompt(train, tiny_model, write_rows, tmp_path):
+    rows = f"dataset.path={write_rows(tmp_path / 'rows.jsonl', [3, 4])}"
+    folder = train("dataset.system_prompt=Be brief.").folder
+    copy = shutil.copytree(folder / "adapter", tmp_path / "copy")
+    trainer = ft_recipes.Trainer(tiny_model(), device="cpu", dataset={"system_prompt": "Be brief."})
+
+    expected = result("eval", folder, rows)
+    assert result("eval", copy, rows) == expected
+    assert result("eval", trainer.save(tmp_path / "saved"), rows)["tokens"] == expected["tokens"]
+    assert result("eval", copy, rows, "dataset.system_prompt=none")["tokens"] < expected["tokens"]

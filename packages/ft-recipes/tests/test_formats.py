@@ -9,6 +9,8 @@ import torch
 import ft_models
 import ft_peft
 import ft_recipes
+from ft_recipes.results.loading import Source
+from ft_recipes.results.result import find_result
 
 STORED = sorted(Path(__file__).with_name("formats").glob("*/*-run"))
 
@@ -31,6 +33,17 @@ def test_a_stored_adapter_loads(stored):
     ft_peft.load_adapter(model, stored / "adapter")
 
     assert not torch.allclose(model(ids), before, atol=1e-3)
+
+
+def test_an_adapter_without_a_run_says_how_it_was_trained(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("formats") / "2", tmp_path / "copy"))
+    result = find_result("lone-adapter")
+    assert (Source.open(result).dtype, result.system_prompt) == (torch.bfloat16, "Count in words.")
+
+    weights = Path("model/model.safetensors")
+    weights.write_bytes(weights.read_bytes()[:-2] + b"??")
+    with pytest.raises(ft_recipes.InputError, match="not those"):
+        Source.open(result)
 
 
 @pytest.fixture

@@ -2,7 +2,9 @@
 
 import itertools
 import json
+import logging
 import shutil
+import signal
 from types import SimpleNamespace
 
 import pytest
@@ -290,3 +292,25 @@ def test_chats_that_open_with_a_few_greetings_are_split_by_their_questions(base_
     assert (
         ft_recipes.preview_data(ft_recipes.load_config("lora-single", None, keys))["validation"]["rows"] == 4
     )
+
+
+def test_a_moved_runs_config_repeats_it_in_a_new_folder(killed, tmp_path):
+    killed.folder.rename(tmp_path / "b")
+    config = ft_recipes.load_config("lora-single", tmp_path / "b/config.yaml")
+    assert config.output_dir is None
+    assert "gets a new folder" in config.warnings[0]
+
+
+def test_warnings_from_before_a_resume_are_in_the_summary_and_the_report(train, tmp_path):
+    def warn_then_stop(record):
+        if record.step % 2:
+            logging.getLogger("ft_memory").warning("Something odd in step %d.", record.step)
+            signal.raise_signal(signal.SIGTERM)
+
+    for resume in ([], [RESUME]):
+        with pytest.raises(ft_recipes.RunError, match="was stopped"):
+            train(*SEVEN_STEPS, *resume, folder=tmp_path, on_step=warn_then_stop)
+    warnings = train(*SEVEN_STEPS, RESUME, folder=tmp_path).summary["warnings"]
+
+    assert warnings == [f"Something odd in step {step}." for step in (1, 3)]
+    assert "Something odd in step 1." in (tmp_path / "report.html").read_text(encoding="utf-8")

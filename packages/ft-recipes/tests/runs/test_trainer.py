@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,8 @@ from safetensors.torch import load_file
 
 import ft_recipes
 from ft_recipes import InputError, RunError
+from ft_recipes.results.loading import Source
+from ft_recipes.results.result import find_result
 
 ROWS = [{"input": f"Say {number}.", "output": "ab" * number} for number in (1, 9, 4, 20, 2, 6)]
 OPTIMIZER = {"lr": 1e-2, "eps": 1e-3}
@@ -160,7 +163,6 @@ def test_save_replaces_only_its_own(make, tmp_path):
             lambda make: make(max_seq_len=8).log_probs([{"input": "long " * 9, "output": "a"}]),
             "no target among",
         ),
-        (lambda make: make(dataset={"system_prompt": "Hi"}), "would not record"),
         (lambda make: make().sample([{"role": "user", "content": "Hi"}]), "A prompt is a text"),
         (lambda make: make().save("."), "working directory"),
         (lambda make: make().sample(["Hi"], temperature=-1), "temperature"),
@@ -267,3 +269,44 @@ def test_rows_of_several_formats_and_from_pandas_come_in_one_call(make):
     together = trainer.log_probs([text, ROWS[0], table.iloc[0].to_dict()])
     apart = [trainer.log_probs(rows)[0] for rows in ([text], ROWS[:1], table)]
     torch.testing.assert_close(together, apart)
+
+
+def test_weights_that_the_last_update_overflowed_are_not_saved(make, tmp_path):
+    trainer = make(lora=None, optimizer={"name": "sgd", "lr": 1.0})
+    trainer.forward_backward(ROWS, loss=lambda each: 1e9 * each[0].sum())
+    trainer.optim_step(lr=1e38)
+    with pytest.raises(RunError, match="left non-finite weights"):
+        trainer.save(tmp_path / "result")
+    assert not (tmp_path / "result").exists()
+
+
+@pytest.mark.parametrize(("recipe", "lora"), [("lora-single", {}), ("full-single", None)])
+def test_a_runs_system_prompt_goes_on_in_training_sampling_and_saving(train, recipe, lora, tmp_path):
+    folder = train("dataset.system_prompt=Be brief.", "max_steps=1", recipe=recipe).folder
+    prompted = ft_recipes.Trainer(folder, device="cpu", lora=lora)
+    bare = ft_recipes.Trainer(folder, device="cpu", lora=lora, dataset={"system_prompt": "none"})
+    spelt_out = [row | {"system": "Be brief."} for row in ROWS]
+    torch.testing.assert_close(prompted.log_probs(ROWS), bare.log_probs(spelt_out), rtol=0, atol=0)
+
+    saved = prompted.save(tmp_path / "prompted")
+    for trainer in (prompted, ft_recipes.Trainer(saved, device="cpu", lora=lora), bare):
+        ((sample,),) = trainer.sample(["Hi"], max_new_tokens=1)
+        assert ("Be brief." in trainer.tokenizer.decode(sample.prompt_ids)) == (trainer is not bare)
+    assert find_result(saved).system_prompt == "Be brief."
+    assert find_result(bare.save(tmp_path / "bare")).system_prompt is None
+
+
+def test_a_saved_adapter_knows_its_dtype_and_its_base(tiny_model, tmp_path):
+    base = shutil.copytree(tiny_model(), tmp_path / "base")
+    trainer = ft_recipes.Trainer(base, device="cpu", dtype="bf16")
+    saved = trainer.save(tmp_path / "adapter")
+    assert Source.open(find_result(saved)).dtype == torch.bfloat16
+    assert ft_recipes.Trainer(saved, device="cpu").stepper.mechanics.dtype == torch.bfloat16
+
+    shutil.copy(tiny_model(initializer_range=0.05) / "model.safetensors", base)
+    trainer.save(saved)
+    with pytest.raises(InputError, match="not those"):
+        Source.open(find_result(saved))
+    with pytest.raises(InputError, match="not those"):
+        ft_recipes.Trainer(saved, device="cpu")
+    Source.open(find_result(saved, base=str(base)))

@@ -1,7 +1,12 @@
 """No secret or local path is written where it would be shared."""
 
+import json
 import logging
+import os
 import shutil
+import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -69,3 +74,33 @@ def test_the_report_and_an_export_hold_no_local_folder(train, tiny_model, write_
     for file in (run.folder / "report.html", run.folder / "samples.json", *(tmp_path / "export").iterdir()):
         assert b"Private" not in file.read_bytes()
         assert tmp_path.name.encode() not in file.read_bytes()
+
+
+@pytest.mark.parametrize("recipe", ["lora-single", "qat-single"])
+def test_no_result_or_export_quotes_a_row(train, recipe, tmp_path):
+    rows = [{"input": f"Confidential question {n}", "output": f"Confidential answer {n}"} for n in range(6)]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    folder = train(f"dataset.path={tmp_path / 'rows.jsonl'}", "val_fraction=0.3", recipe=recipe).folder
+    export_hf(find_result(folder), folder / "export")
+
+    quoting = [path for path in folder.rglob("*") if path.is_file() and b"Confidential" in path.read_bytes()]
+    assert sorted(quoting) == [folder / "report.html", folder / "samples.json"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Elsewhere the temporary folder is private.")
+@pytest.mark.parametrize(
+    ("folder_mode", "file_mode", "expected"),
+    [(0o755, 0o644, 0o644), (0o755, 0o640, 0o600), (0o700, 0o644, 0o600)],
+)
+def test_what_quotes_rows_is_no_more_readable_than_they_are(
+    train, write_rows, request, folder_mode, file_mode, expected
+):
+    umask = os.umask(0o022)
+    request.addfinalizer(lambda: os.umask(umask))
+    with tempfile.TemporaryDirectory(dir="/tmp") as data:  # pytest's own folders are private.
+        rows = write_rows(Path(data, "rows.jsonl"), [3, 4, 5, 6])
+        rows.chmod(file_mode)
+        rows.parent.chmod(folder_mode)
+        folder = train(f"dataset.path={rows}", "val_fraction=0.25", "report_samples=1").folder
+    for name in ("report.html", "samples.json", "summary.json"):
+        assert (folder / name).stat().st_mode & 0o777 == expected

@@ -165,10 +165,11 @@ def set_up(
 def _base_weights(model: str, tokenizer: ft_models.Tokenizer) -> ft_models.Weights:
     base, adapter = base_of(model), adapter_in(model)
     weights = starting_weights(ft_models.model_folder(base), tokenizer, trained_ids(model))
-    if adapter and (run := run_of(adapter)) and is_other_base(run, weights):
+    if adapter and is_other_base(adapter, run_of(adapter), weights):
         raise InputError(
             f"The weights or the config of {base} are not those that {adapter} was trained on. Restore them or, "
-            "to use these all the same, start from a copy of that folder outside its run."
+            "to use these all the same, start from a copy of that folder outside its run, with base_checksum "
+            "removed from its ft_training.json."
         )
     return weights
 

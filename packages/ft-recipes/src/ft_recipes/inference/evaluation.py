@@ -196,7 +196,8 @@ def _read_data(result: Result, config: EvalConfig) -> _Data:
 
     if config.dataset and not is_own:
         given = config.dataset if isinstance(config.dataset, list) else [config.dataset]
-        return load([with_held_out_files(_read_like_the_run(each, run) if run else each) for each in given])
+        sets = (_read_like_the_run(each, run) if run else _prompted_like(each, result) for each in given)
+        return load(list(map(with_held_out_files, sets)))
     if run and (run.val_sets or run.val_fraction):
         train, val = (
             [each.model_copy(update=changes) for each in sets] for sets in (run.train_sets, run.val_sets)
@@ -219,6 +220,13 @@ def _held_out(entry: DatasetConfig, run: Config) -> DatasetConfig:
     if not entry.split and not Path(absolute(entry.path)).is_absolute():
         entry = entry.model_copy(update={"split": "validation"})
     return with_held_out_files(like_training(entry, run.train_sets))
+
+
+def _prompted_like(given: DatasetConfig, result: Result) -> DatasetConfig:
+    """Without its run, a result still knows its system prompt."""
+    if "system_prompt" in given.model_fields_set:
+        return given
+    return given.model_copy(update={"system_prompt": result.system_prompt})
 
 
 def _read_like_the_run(given: DatasetConfig, run: Config) -> DatasetConfig:

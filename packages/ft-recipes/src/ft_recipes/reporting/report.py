@@ -53,9 +53,11 @@ def write_report(run: Path) -> Path | None:
 
 
 def save_report(run: Path) -> Path:
-    path, text = run / "report.html", _render(run)
-    with atomic.writing(path) as partial:
-        partial.write_text(text, encoding="utf-8")
+    path, mode = run / "report.html", 0o666
+    for quoted in (run / SAMPLES_FILE, run / "summary.json"):
+        if quoted.exists():
+            mode &= quoted.stat().st_mode | 0o600
+    atomic.write_text(path, _render(run), mode)
     return path
 
 

@@ -21,6 +21,7 @@ from ft_recipes.reporting.report import SAMPLES_FILE
 from ft_recipes.settings import Config
 from ft_recipes.storage import atomic
 from ft_recipes.storage.records import read_object
+from ft_recipes.storage.sharing import quoting_mode
 
 logger = logging.getLogger(__name__)
 
@@ -59,8 +60,7 @@ class Sampler:
             if not (note or samples):
                 note = f"No held-out prompt has at most {LONGEST_PROMPT} tokens. {_INSTEAD}"
             stored = {"format_version": FORMAT_VERSION, "note": note, "samples": samples}
-            with atomic.writing(path) as partial:
-                partial.write_text(json.dumps(stored, indent=2) + "\n", encoding="utf-8")
+            atomic.write_text(path, json.dumps(stored, indent=2) + "\n", quoting_mode(self.config))
         except Exception as error:
             logger.warning("The report will lack the samples from %s training (%s).", stage, error)
 

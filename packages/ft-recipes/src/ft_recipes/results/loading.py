@@ -52,9 +52,7 @@ class Source:
             )
             _check_base(result, weights)
         stored = weights.dtype if weights else result.architecture.dtype
-        return cls(
-            result, weights, DTYPES.get(result.summary.get("dtype", "") if dtype == "auto" else dtype, stored)
-        )
+        return cls(result, weights, DTYPES.get(result.dtype if dtype == "auto" else dtype, stored))
 
     @cached_property
     def merged_architecture(self) -> Any:
@@ -152,7 +150,7 @@ def load_result(
 
 
 def _check_base(result: Result, weights: ft_models.Weights) -> None:
-    if result.adapter and result.run and is_other_base(result.run, weights):
+    if result.adapter and is_other_base(result.adapter, result.run, weights):
         other = f"The weights or the config of {result.model} are not those that the adapter was trained on."
         if not result.is_base_given:
             raise InputError(f"{other} Name those with --base, or these to use them all the same.")

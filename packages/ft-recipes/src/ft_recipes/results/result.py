@@ -27,13 +27,14 @@ from ft_recipes.storage.stages import (
     has_tokenizer,
     result_in,
     run_of,
+    settings_of,
     system_prompt_of,
 )
 
 
 @dataclass(frozen=True)
 class Result:
-    """Finding one downloads and loads no weights."""
+    """Finding one downloads and loads no weights, except to quantise a checkpoint of QAT."""
 
     model: str
     """The hub id or folder of the weights; for an adapter, those of its base."""
@@ -44,7 +45,7 @@ class Result:
     """The model that was tuned, where that is known."""
     run: Path | None = None
     settings: dict[str, Any] = field(default_factory=dict)
-    """The run's config.yaml."""
+    """The run's config.yaml or, without a run, the few keys that the folder itself records."""
     summary: dict[str, Any] = field(default_factory=dict)
     chat_template: str | None = None
     """In place of the saved one."""
@@ -88,6 +89,11 @@ class Result:
         names = self.origin.get("nf4_weights", [])
         only_layers = all(name.endswith(".weight") for name in names)
         return [name.removesuffix(".weight") for name in names] if only_layers else []
+
+    @property
+    def dtype(self) -> str:
+        """What the weights were held in while they trained, or "auto" if that is not known."""
+        return str(self.summary.get("dtype") or self.settings.get("dtype", "auto"))
 
     @property
     def quantized(self) -> bool:
@@ -165,8 +171,7 @@ def find_result(name: str | Path, base: str | None = None) -> Result:
     folder = result_in(folder, quantized=True)
     if not (folder / "config.json").is_file() and not adapter_in(folder) and not run_of(folder):
         return Result(str(name), base=base)
-    run = run_of(folder)
-    settings = records.read_settings(run) if run else {}
+    run, settings = run_of(folder), settings_of(folder)
     summary = records.read_object(run / "summary.json") if run else {}
     if not adapter_in(folder):
         return Result(
@@ -197,6 +202,8 @@ def _checkpoint_result(folder: Path, base: str | None) -> Result:
     from_checkpoint.write_result(checkpoint, config, weights, files := Path(scratch.name))
     summary = from_checkpoint.summary_of(checkpoint, records.read_object(run / "summary.json"))
     result = Result(str(files), None, {}, weights, run, settings, summary, step=checkpoint, scratch=scratch)
+    if result.quantized:
+        return dataclasses.replace(result, step=None)
     if not config.lora:
         return result
     origin = records.read_object(files / ORIGIN)

@@ -10,6 +10,7 @@ from types import FrameType
 
 from ft_recipes.errors import RunError
 from ft_recipes.machine.exhaustion import is_disk_full, is_out_of_memory
+from ft_recipes.settings.warning_log import NOT_KEPT
 from ft_recipes.storage.checkpoint import newest
 
 logger = logging.getLogger(__name__)
@@ -24,7 +25,7 @@ def deferred_signals(impatient: bool) -> Iterator[threading.Event]:
         if not requested.is_set():
             requested.set()
             with contextlib.suppress(OSError):  # After a hang-up there is no terminal to tell.
-                logger.warning("Stopping after this step, with a checkpoint.")
+                logger.warning("Stopping after this step, with a checkpoint.", extra=NOT_KEPT)
         elif impatient and number == signal.SIGINT:
             raise KeyboardInterrupt
 

@@ -32,7 +32,7 @@ from ft_recipes.runs.saver import Saver
 from ft_recipes.runs.trainer import Trainer, check_finite, train_on
 from ft_recipes.settings import Config
 from ft_recipes.settings.warning_log import WarningLog
-from ft_recipes.storage.checkpoint import Checkpoint, Progress, newest_intact
+from ft_recipes.storage.checkpoint import MODEL, Checkpoint, Progress, newest_intact
 from ft_recipes.training.record import StepRecord
 from ft_recipes.training.stepper import Stepper
 
@@ -60,8 +60,9 @@ class Run:
         progress: Callable[[int], None] | None = None,
         reshape: Callable[[Dataset], Dataset] | None = None,
     ) -> None:
-        found, self._warnings = find_recipe(recipe), WarningLog(list(config.warnings))
-        with self._warnings.listening():
+        found, self._checks = find_recipe(recipe), WarningLog(list(config.warnings))
+        self._warnings = WarningLog()
+        with self._checks.listening():
             placement = choose_placement(found, config, place)
             prepared = resolve(prepare_run(found, config, placement, progress=progress, reshape=reshape))
         inputs, schedule = prepared.setup.inputs, prepared.setup.schedule
@@ -88,7 +89,7 @@ class Run:
         """Load the weights, yield each step's record, and write the result. Raises RunError."""
         self._start()
         inputs, config, placement = self._inputs, self._config, self._placement
-        leads = placement.rank == 0
+        leads, warnings = placement.rank == 0, self._warnings.messages
         path = str(placement.exchange(config.output_dir or (leads and new_run_path(self._recipe)))[0])
         folder = RunFolder(user_path(path), config.model_copy(update={"output_dir": path}))
         settings = result_settings(self._prepared, inputs, self._schedule)
@@ -97,6 +98,7 @@ class Run:
             stack.callback(folder.release)
             checkpoint = self._enter(folder, settings)
             progress = checkpoint.progress if checkpoint else Progress()
+            warnings[:0] = checkpoint.warnings if checkpoint else []
             finished, earlier = self._is_over(progress), placement.exchange(folder.read_summary())[0]
             if (
                 finished
@@ -123,10 +125,10 @@ class Run:
             )
 
             if not finished:
-                saver = Saver(folder.checkpoints, placement, config, settings, inputs.about())
+                saver = Saver(folder.checkpoints, placement, config, settings, inputs.about(), warnings)
                 stack.callback(saver.wait)
                 progress = yield from self._take_steps(trainer, folder, saver, loggers, progress, records)
-            self.summary = self._finish(trainer.stepper, folder, sampler, records, progress)
+            self.summary = self._finish(trainer.stepper, folder, sampler, records, progress, settings[MODEL])
             loggers.finish(self.summary)
 
     def rehearse(self, scratch_dir: Path, steps: int | None = None) -> Generator[StepRecord, None, None]:
@@ -256,16 +258,18 @@ class Run:
         sampler: Sampler,
         records: list[StepRecord],
         progress: Progress,
+        base: dict[str, Any],
     ) -> dict[str, Any]:
         inputs, config, placement = self._inputs, self._config, self._placement
         kept = restore_best(stepper, folder, progress)
-        export(self._prepared, inputs.tokenizer, folder.result)
+        export(self._prepared, inputs.tokenizer, folder.result, base)
         sampler.take(stepper.model, "after")
         summary: dict[str, Any] = {"recipe": self._recipe, "result": str(folder.result)}
         summary |= stepper.objective.finish(stepper, folder.path)
         summary |= summarise(stepper, inputs, self.overview, records, progress, kept)
         warn_if_worse(self._recipe, config, records, progress, kept)
-        summary |= best_of(folder, progress) | {"warnings": list(self._warnings.messages)}
+        warnings = dict.fromkeys(self._checks.messages + self._warnings.messages)
+        summary |= best_of(folder, progress) | {"warnings": list(warnings)}
         if placement.rank == 0:
             folder.write_summary(summary)
             write_report(folder.path)

@@ -23,6 +23,7 @@ from ft_recipes.storage import atomic
 from ft_recipes.storage.checkpoint import MANIFEST, newest_first
 from ft_recipes.storage.own_files import is_own, remove_checkpoint, remove_result
 from ft_recipes.storage.records import read_steps
+from ft_recipes.storage.sharing import quoting_mode
 from ft_recipes.storage.stages import adapter_in, base_of
 from ft_recipes.training.record import StepRecord
 
@@ -65,9 +66,8 @@ class RunFolder:
         starts = (user_path(place).resolve() for place in (config.model, base_of(config.model)))
         if adapter_in(config.model) and self.path.resolve() in starts:
             raise InputError(f"output_dir={self.path} is an input of this run. Choose another folder.")
-        existing = next(path for path in (self.path, *self.path.absolute().parents) if os.path.lexists(path))
-        if not existing.is_dir() or not os.access(existing, os.W_OK):
-            raise InputError(f"output_dir={self.path}: {existing} is not a writable folder. Choose another.")
+        if obstacle := atomic.obstacle(self.path):
+            raise InputError(f"output_dir={self.path}: {obstacle}. Choose another.")
         if not self.path.exists():
             return
         if (self.path / _LOCK).exists() and not self._lock.is_locked:
@@ -229,7 +229,9 @@ class RunFolder:
             atomic.sync(self._metrics)
 
     def write_summary(self, summary: dict[str, Any]) -> None:
-        atomic.write_text(self.path / "summary.json", json.dumps(summary, indent=2) + "\n")
+        """Its warnings may quote the data."""
+        text = json.dumps(summary, indent=2) + "\n"
+        atomic.write_text(self.path / "summary.json", text, quoting_mode(self._config))
 
 
 def _line(record: StepRecord) -> str:

@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor
 
 import ft_memory
-from ft_recipes.errors import RunError
+from ft_recipes.build.saving import check_weights
 from ft_recipes.machine.environment import free_host_memory
 from ft_recipes.machine.placement import Placement
 from ft_recipes.settings import Config
@@ -22,7 +22,6 @@ from ft_recipes.storage.checkpoint import (
     FORMAT_VERSION,
     MANIFEST,
     OPTIMIZER,
-    WEIGHTS,
     Checkpoint,
     Progress,
     checksums,
@@ -47,9 +46,11 @@ class Saver:
         config: Config,
         settings: dict[str, Any],
         about: dict[str, Any],
+        warnings: list[str],
     ) -> None:
+        """Each checkpoint keeps the `warnings` that are in the list by then."""
         self._folder, self._placement = folder, placement
-        self._settings, self._about = settings, about
+        self._settings, self._about, self._warnings = settings, about, warnings
         self._keep_last, self._minutes = config.keep_last_n_checkpoints, config.save_every_n_minutes
         self._budget = config.budget_bytes if placement.device.type == "cpu" else None
         self._saved_at, self._pause = time.monotonic(), 0.0
@@ -76,12 +77,7 @@ class Saver:
             rows = self._placement.own_range(len(parameter))
             if parameter.requires_grad and rows:
                 tensors[weights_key(name, rows)] = self._placement.local(parameter).detach()
-        # A step's own numbers come from before its update, so they do not show that the update overflowed.
-        finite = all(tensor.sum().isfinite() for key, tensor in tensors.items() if key.startswith(WEIGHTS))
-        if not all(self._placement.exchange(finite)):
-            raise RunError(
-                f"Step {progress.step} left non-finite weights, which were not kept. Lower optimizer.lr."
-            )
+        check_weights(stepper.model, self._placement, progress.step)
         path = self._folder / f"step-{progress.step}"
         atomic.partial_path(path).mkdir(parents=True, exist_ok=True)
 
@@ -119,6 +115,7 @@ class Saver:
             "settings": self._settings,
             "timed": timed,
             "about": self._about,
+            "warnings": list(self._warnings),
             "files": {file.name: file.stat().st_size for file in files},
             "checksums": checksums(files),
         }

@@ -1,7 +1,6 @@
 """`Trainer`: a model, its optimizer and the mechanics, with no dataset and no folder. Every recipe runs on it."""
 
 import math
-import os
 import time
 from collections.abc import Callable, Generator, Iterable
 from numbers import Real
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 import ft_memory
 import ft_models
 from ft_recipes.build.prepare import Prepared
-from ft_recipes.build.saving import export
+from ft_recipes.build.saving import check_weights, export
 from ft_recipes.data.batches import Rows, count_targets
 from ft_recipes.errors import InputError, RunError
 from ft_recipes.inference.sampling import Prompt, Sample, Sampling, draw
@@ -22,8 +21,9 @@ from ft_recipes.machine.placement import Placer
 from ft_recipes.paths import private_cache, user_path
 from ft_recipes.runs.given_rows import GivenRows, Row
 from ft_recipes.runs.trainer_settings import prepare_trainer
-from ft_recipes.storage.atomic import partial_path
+from ft_recipes.storage import atomic
 from ft_recipes.storage.checkpoint import Checkpoint
+from ft_recipes.storage.identity import identity
 from ft_recipes.storage.own_files import is_only_a_result
 from ft_recipes.training.learning_rate import learning_rate
 from ft_recipes.training.loading import load
@@ -38,8 +38,12 @@ class Trainer:
     each its own; the work is spread evenly either way. Wrong input raises InputError or ft_models.ModelError.
     """
 
+    _base: dict[str, Any] | None = None
+
     def __init__(self, model: str | Path, *, place: Placer | None = None, **keys: Any) -> None:
         prepared = prepare_trainer(model, keys, place)
+        if prepared.config.lora:  # Now, since the files may have changed by the time of saving.
+            self._base = identity(prepared.weights[0])
         self._start(prepared, private_cache("scratch"), None, prepared.config.max_steps)
 
     @classmethod
@@ -175,27 +179,28 @@ class Trainer:
         """
         if self._diverged:
             raise RunError("A step was non-finite, so the weights are of no use and were not saved.")
+        check_weights(self.model, self._placement, self.steps)
         path = user_path(folder).resolve()
         obstacles = self._placement.exchange(self._obstacle(path, overwrite or path in self._saved))
         if obstacle := next(filter(None, obstacles), None):
             raise InputError(f"Nothing was saved, since {folder} {obstacle}")
-        export(self._prepared, self.tokenizer, path)
+        export(self._prepared, self.tokenizer, path, self._base)
         self._placement.exchange(None)
         self._saved.add(path)
         return path
 
     def _obstacle(self, path: Path, may_replace: bool) -> str | None:
         """Saving puts a whole new folder in the place of `path`."""
-        existing = next(each for each in (path, *path.parents) if each.exists())
-        if not existing.is_dir() or not os.access(existing, os.W_OK):
-            return f"cannot be written: {existing} is not a writable folder. Choose another."
+        if obstacle := atomic.obstacle(path) or atomic.obstacle(path.parent):
+            return f"cannot be written: {obstacle}. Choose another."
         in_use = Path(self._config.model), self._prepared.weights[0].folder, Path.cwd()
         if any(each.resolve().is_relative_to(path) for each in in_use):
             return (
                 "holds the working directory, or the model that training started from. Choose a new folder."
             )
-        if not all(is_only_a_result(each) for each in (path, partial_path(path)) if each.exists()):
-            return f"is not empty, and holds more than one result, or {partial_path(path).name} does. Choose another."
+        partial = atomic.partial_path(path)
+        if not all(is_only_a_result(each) for each in (path, partial) if each.exists()):
+            return f"is not empty, and holds more than one result, or {partial.name} does. Choose another."
         if any(path.glob("*")) and not may_replace:
             return "is not empty. Choose another folder, or replace that result with overwrite=True."
         return None

@@ -1,5 +1,6 @@
 """From a `Trainer`'s keywords to a prepared model."""
 
+import logging
 import pkgutil
 from dataclasses import replace
 from pathlib import Path
@@ -10,9 +11,13 @@ from ft_recipes.build.prepare import Prepared, prepare
 from ft_recipes.config import find_recipe, load_config
 from ft_recipes.errors import InputError
 from ft_recipes.machine.placement import Placer
-from ft_recipes.paths import absolute
+from ft_recipes.paths import absolute, user_path
 from ft_recipes.planning.auto import resolve
 from ft_recipes.runs.checking import choose_placement, launched_processes
+from ft_recipes.settings import Config
+from ft_recipes.storage.stages import settings_of, system_prompt_of
+
+logger = logging.getLogger(__name__)
 
 _OF_A_WHOLE_RUN = (
     *("dataset_val", "val_fraction", "val_split", "epochs", "max_steps_per_epoch", "shuffle", "output_dir"),
@@ -27,7 +32,7 @@ _OF_A_WHOLE_RUN = (
 )
 _OF_A_PLAN = ("batch_size", "gradient_accumulation_steps")
 _OF_A_ROW = {
-    *("format", "column_map", "ignore_columns", "image_dir", "train_on_input"),
+    *("format", "column_map", "ignore_columns", "image_dir", "system_prompt", "train_on_input"),
     *("skip_bad_rows", "keep_empty_answers", "truncate_texts"),
 }
 
@@ -39,6 +44,7 @@ def prepare_trainer(model: str | Path, keys: dict[str, Any], place: Placer | Non
         f"{'full' if keys.get('lora', {}) is None else 'lora'}-{'distributed' if is_sharded else 'single'}"
     )
     config = load_config(recipe.name, needs_data=False, keys={"model": absolute(str(model)), **keys})
+    config = _with_earlier_system_prompt(config)
     scheduler = config.lr_scheduler
     if config.max_steps is None and "name" in scheduler.model_fields_set and scheduler.name != "constant":
         raise InputError(f"lr_scheduler.name={scheduler.name} decays towards a last step. Set max_steps.")
@@ -60,6 +66,19 @@ def prepare_trainer(model: str | Path, keys: dict[str, Any], place: Placer | Non
     return replace(prepared, workload=short, mechanics=mechanics)
 
 
+def _with_earlier_system_prompt(config: Config) -> Config:
+    (reading,) = config.train_sets
+    earlier = system_prompt_of(settings_of(user_path(config.model)))
+    if not earlier or "system_prompt" in reading.model_fields_set:
+        return config
+    logger.warning(
+        "Rows and prompts get the system prompt that %s was trained with, in place of any of their own: %.200r. "
+        'To leave them as they are, pass dataset={"system_prompt": "none"}.',
+        *(config.model, earlier),
+    )
+    return config.model_copy(update={"dataset": reading.model_copy(update={"system_prompt": earlier})})
+
+
 def sharded() -> Placer:
     """By name, since ft-recipes works without ft-distributed."""
     try:
@@ -78,11 +97,6 @@ def _refuse_idle_keys(keys: dict[str, Any]) -> None:
         if isinstance(reading, dict)
         else ["dataset"]
     )
-    if "dataset.system_prompt" in idle:
-        raise InputError(
-            "What a Trainer saves would not record dataset.system_prompt, so it would later be prompted without. "
-            "Give each row a system turn or a `system` column, and pass --system to `ft generate`."
-        )
     if idle:
         raise InputError(
             f"A Trainer has no dataset and no folder, so {idle[0]} cannot take effect. Remove it, or use "

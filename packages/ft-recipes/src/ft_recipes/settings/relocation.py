@@ -1,11 +1,14 @@
 """A run's config.yaml belongs to the folder that it lies in, also after that was copied or moved."""
 
 import glob
+import logging
 from pathlib import Path
 from typing import Any
 
 from ft_recipes.errors import InputError
 from ft_recipes.paths import user_path
+
+logger = logging.getLogger(__name__)
 
 
 def is_runs_own(config_file: Path) -> bool:
@@ -46,5 +49,11 @@ def choose_folder(settings: dict[str, Any], run: Path) -> None:
             )
     elif settings.get("resume_from_checkpoint"):
         settings["output_dir"] = str(run) if is_elsewhere else settings["output_dir"]
-    elif is_runs_own(named / "config.yaml"):
+    else:
+        if not is_runs_own(named / "config.yaml"):  # A move cannot be told from an edit.
+            logger.warning(
+                "%s names output_dir=%s, but lies in another run, so this run gets a new folder. "
+                "To choose one, add output_dir= to the command.",
+                *(run / "config.yaml", named),
+            )
         del settings["output_dir"]

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from ft_recipes.credentials import masked_text
 
 _PACKAGES = ("ft_distributed", "ft_memory", "ft_models", "ft_peft", "ft_recipes")
+# The `extra` of a warning that says nothing about the result.
+NOT_KEPT = {"kept": False}
 
 
 @dataclass
@@ -34,7 +36,8 @@ class _Keeper(logging.Handler):
         self._messages = messages
 
     def emit(self, record: logging.LogRecord) -> None:
-        if (message := masked_text(record.getMessage())) not in self._messages:
+        message = masked_text(record.getMessage())
+        if getattr(record, "kept", True) and message not in self._messages:
             self._messages.append(message)
         # Python prints a warning by itself only if no handler gets it, and this one must not count.
         handlers = list(_handlers_of(logging.getLogger(record.name)))

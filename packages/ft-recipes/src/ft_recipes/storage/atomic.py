@@ -24,9 +24,19 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_text(path: Path, text: str) -> None:
-    partial_path(path).write_text(text, encoding="utf-8")
-    publish(path)
+def obstacle(folder: Path) -> str | None:
+    """Why nothing could be written in the folder, which need not exist yet."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    writable = existing.is_dir() and os.access(existing, os.W_OK)
+    return None if writable else f"{existing} is not a writable folder"
+
+
+def write_text(path: Path, text: str, mode: int = 0o666) -> None:
+    """The file has at most the permissions of `mode`, from its first byte on."""
+    with writing(path) as partial:
+        remove(partial)
+        partial.touch(mode)
+        partial.write_text(text, encoding="utf-8")
 
 
 @contextlib.contextmanager

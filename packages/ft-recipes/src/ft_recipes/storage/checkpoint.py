@@ -69,6 +69,8 @@ class Checkpoint:
     """Whether it was saved only because its time had come."""
     about: dict[str, Any]
     """What a finished run's summary would say of how the model is prompted."""
+    warnings: list[str]
+    """Those given since training began. The checks before that are made again at each start."""
 
     @classmethod
     def open(cls, path: Path) -> "Checkpoint | None":
@@ -88,6 +90,7 @@ class Checkpoint:
                     checksums=manifest.get("checksums", {}),
                     timed=manifest.get("timed", False),
                     about=manifest.get("about", {}),
+                    warnings=manifest.get("warnings", []),
                 )
         except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError, SafetensorError):
             return None

@@ -14,6 +14,7 @@ from xxhash import xxh3_128, xxh3_128_hexdigest
 import ft_models
 from ft_recipes.errors import InputError, RunError
 from ft_recipes.paths import private_cache
+from ft_recipes.storage import provenance
 from ft_recipes.storage.checkpoint import MODEL, newest
 from ft_recipes.storage.records import flattened, read_object
 from ft_recipes.storage.stages import ADAPTER_CONFIG, ADAPTER_WEIGHTS
@@ -44,10 +45,12 @@ def adapter_identity(adapter: Path) -> dict[str, Any]:
     return {"weights": f"{_checksums([adapter / ADAPTER_WEIGHTS])[0]:032x}", "config": config}
 
 
-def is_other_base(run: Path, weights: ft_models.Weights) -> bool:
+def is_other_base(adapter: Path, run: Path | None, weights: ft_models.Weights) -> bool:
     """An adapter fits any model of the right shapes, and a folder or a hub id can come to hold another."""
+    if checksum := provenance.read(adapter).get("base_checksum"):
+        return bool(checksum != provenance.base_checksum(identity(weights)))
     with contextlib.suppress(InputError, RunError):
-        if checkpoint := newest(run / "checkpoints"):
+        if run and (checkpoint := newest(run / "checkpoints")):
             recorded = checkpoint.settings.get(MODEL)
             return bool(recorded != (identity if isinstance(recorded, dict) else sampled_identity)(weights))
     return False

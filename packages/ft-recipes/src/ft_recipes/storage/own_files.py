@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 _IN_A_RESULT = re.compile(
-    r"(adapter_config|ft_adapter|ft_quantized|(generation_|tokenizer_)?config|tokenizer)\.json"
+    r"(adapter_config|ft_(adapter|quantized|training)|(generation_|tokenizer_)?config|tokenizer)\.json"
     r"|(video_pre|pre)?processor_config\.json|model\.safetensors\.index\.json|(chat_template|tool_use)\.jinja"
     r"|(adapter_model|model(-\d+-of-\d+)?|quantized-\d+)\.safetensors"
 )

@@ -1,14 +1,32 @@
-"""What may leave this machine, in a report, a model card or a tracker: names, but no folders or secrets."""
+"""What others get to see. A report, a model card or a tracker has names, but no folders or secrets."""
 
 import os
 import re
+import stat
 from pathlib import Path
 from typing import Any
 
 from ft_recipes.credentials import masked, masked_text
+from ft_recipes.data.sources import input_files
+from ft_recipes.settings import Config
 from ft_recipes.storage.records import flattened
 
 _SEPARATORS = re.escape("/" + os.sep)
+
+
+def quoting_mode(config: Config) -> int:
+    """The permissions for a file that quotes a run's rows: its owner's alone, unless anyone can read them all."""
+    inputs = [input_files(dataset) for dataset in config.train_sets + config.val_sets]
+    # A hub dataset has no files here, and may be private.
+    return 0o666 if all(files and all(map(_is_public, files)) for files in inputs) else 0o600
+
+
+def _is_public(path: Path) -> bool:
+    try:
+        reachable = all(folder.stat().st_mode & stat.S_IXOTH for folder in path.resolve().parents)
+        return reachable and bool(path.stat().st_mode & stat.S_IROTH)
+    except OSError:
+        return False
 
 
 def shareable(value: Any, settings: dict[str, Any]) -> Any:

@@ -12,7 +12,7 @@ from ft_recipes.errors import InputError
 from ft_recipes.paths import user_path
 from ft_recipes.settings import Config
 from ft_recipes.settings.schema import LoraConfig, VisionConfig
-from ft_recipes.storage import records
+from ft_recipes.storage import provenance, records
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS, ORIGIN = (
     "adapter_config.json",
@@ -42,6 +42,11 @@ def result_in(folder: Path, *, quantized: bool = False) -> Path:
 def run_of(result: Path) -> Path | None:
     folder = result.absolute()
     return folder.parent if folder.name in _RESULTS and records.is_run(folder.parent) else None
+
+
+def settings_of(result: Path) -> dict[str, Any]:
+    """The config.yaml of its run or, outside one, what the folder itself says of its training."""
+    return records.read_settings(run) if (run := run_of(result)) else provenance.settings_in(result)
 
 
 def adapter_in(model: str | Path) -> Path | None:
@@ -79,8 +84,8 @@ def with_start(config: Config) -> Config:
         changes["teacher"] = _result("teacher", config.teacher)
         if adapter_in(changes["teacher"]):
             raise _needs_merging(f"teacher={config.teacher} is an adapter, and a teacher is a whole model")
-    run, adapter = run_of(user_path(changes["model"])), adapter_in(changes["model"])
-    earlier = records.read_settings(run) if run else {}
+    start, adapter = user_path(changes["model"]), adapter_in(changes["model"])
+    earlier = settings_of(start)
     carried = {"chat_template_kwargs": config.chat_template is None, "dtype": adapter}
     for key, applies in carried.items():
         if applies and earlier.get(key) and key not in config.model_fields_set:
@@ -90,7 +95,7 @@ def with_start(config: Config) -> Config:
         changes["vision"] = VisionConfig(
             **vision | (config.vision.model_dump(exclude_unset=True) if config.vision else {})
         )
-    if adapter or changes["model"] != config.model:
+    if adapter or changes["model"] != config.model or not run_of(start):
         _check_system_prompt(config, system_prompt_of(earlier))
     if adapter:
         if config.lora is None:

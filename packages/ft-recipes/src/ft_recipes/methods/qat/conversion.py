@@ -8,12 +8,20 @@ import ft_models
 import ft_peft
 from ft_recipes.build.setup import Setup
 from ft_recipes.errors import InputError
+from ft_recipes.methods.qat import QatConfig
 from ft_recipes.storage import atomic
 from ft_recipes.storage.stages import base_of
 
 logger = logging.getLogger(__name__)
 
 _WORTH_A_WARNING = 0.1
+
+
+def add_rounding(model: ft_models.Model, settings: QatConfig) -> list[str]:
+    """Returns the layers whose rows end in a shorter group. Raises ValueError."""
+    return ft_peft.prepare_qat(
+        model, scheme=settings.scheme, group_size=settings.group_size, targets=model.adaptable_layers()
+    )
 
 
 def check_convertible(setup: Setup) -> None:

@@ -11,18 +11,15 @@ from ft_recipes.build.setup import Setup
 from ft_recipes.data.batches import MicroBatch
 from ft_recipes.errors import InputError, as_input_error
 from ft_recipes.methods.qat import QatConfig
-from ft_recipes.methods.qat.conversion import check_convertible, write_quantized_model
+from ft_recipes.methods.qat.conversion import add_rounding, check_convertible, write_quantized_model
 
 logger = logging.getLogger(__name__)
 
 
 def qat(setup: Setup) -> Objective:
     settings, model = setup.section(QatConfig), setup.model
-    targets = model.adaptable_layers()
     with as_input_error(f"{setup.config.model} cannot be quantised. "):
-        uneven = ft_peft.prepare_qat(
-            model, scheme=settings.scheme, group_size=settings.group_size, targets=targets
-        )
+        uneven = add_rounding(model, settings)
     # Off until the first batch: a model of transformers compares its paths before that, which needs exactness.
     ft_peft.set_fake_quantization(model, False)
     if setup.schedule is None:
