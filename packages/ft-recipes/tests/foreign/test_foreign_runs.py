@@ -311,3 +311,16 @@ def test_a_second_stage_starts_where_the_first_ended(train, keys, kind, modes):
     if modes:
         with pytest.raises(ft_recipes.InputError, match="in which that part is lora"):
             train(*data, f"model={one.folder}", "vision.encoder=frozen")
+
+
+def test_a_budget_is_refused_where_there_are_images(train, keys, toy):
+    model, budget = toy("idefics3"), "memory_budget=50GiB"
+    config = ft_recipes.load_config("lora-single", None, [*keys("idefics3"), budget])
+    for start in (
+        lambda: ft_recipes.Run("lora-single", config),
+        lambda: ft_recipes.plan("lora-single", config),
+        lambda: ft_recipes.Trainer(model, memory_budget="50GiB"),
+    ):
+        with pytest.raises(ft_recipes.InputError, match="memory_budget cannot be kept"):
+            start()
+    assert train(f"model={model}", budget, "max_steps=1").summary["steps"] == 1

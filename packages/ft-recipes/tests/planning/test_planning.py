@@ -1,6 +1,7 @@
 """Predictions against tensors that were really allocated, and what `auto` does with them."""
 
 import dataclasses
+import itertools
 import json
 import logging
 import re
@@ -10,17 +11,21 @@ import pytest
 import torch
 
 import ft_distributed
+import ft_memory
 import ft_models
 import ft_recipes
 from ft_memory import compiling
 from ft_recipes.build import objective
+from ft_recipes.build.prepare import Machine, prepare
+from ft_recipes.machine.placement import OneDevice
 from ft_recipes.planning import auto, search
 from ft_recipes.planning.answer import answer
 from ft_recipes.planning.plan import request_for
 from ft_recipes.planning.prediction import Predictor
+from ft_recipes.planning.request import PlanRequest
 from ft_recipes.sizes import parse_size
 
-GIB = 2**30
+GIB, CPU = 2**30, torch.device("cpu")
 CHECKPOINT, OFFLOAD = "enable_activation_checkpointing=true", "enable_activation_offloading=true"
 
 
@@ -162,6 +167,39 @@ def test_streaming_and_offloading_share_the_hosts_memory(shared_data):
     assert roomy.mechanics.stream_weights and roomy.mechanics.offloading
     assert tight.mechanics.stream_weights and not tight.mechanics.offloading
     assert tight.host_bytes == pytest.approx(32 * 218e6 * 2, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "key", "processes"),
+    [
+        ("full-distributed", "fsdp.cpu_offload=true", 4),
+        ("full-single", "optimizer.name=cpu_offload_adamw", 1),
+    ],
+)
+def test_offloaded_state_is_counted_on_the_host_and_refused_where_it_lacks_room(
+    shared_data, recipe, key, processes
+):
+    model = f"model={shared_data / 'model-configs/Llama-3.1-8B'}"
+    settings = [model, "device=cuda", "max_seq_len=512", "memory_budget=80GiB", key]
+    config = ft_recipes.load_config(recipe, None, settings, needs_data=False)
+    request = request_for(recipe, config, processes, 1, ft_distributed.Sharded.imagined)
+    # A weight, its gradient and two moments, all in bf16.
+    needed = Predictor(request).host_bytes(request.mechanics)
+    assert needed == pytest.approx(8.03e9 * 8 / processes, rel=0.01)
+
+    prepared = prepare(request.recipe, config, OneDevice(CPU), planned_for=Machine(CPU, processes))
+    machine = {"device_type": "cuda", "budget": 80 * GIB, "resident": 0, "may_compile": False}
+    PlanRequest.of(prepared, **machine, shards=processes, host_free=needed)
+    with pytest.raises(ft_recipes.DoesNotFit, match=f"{key} needs .* of the host's memory"):
+        PlanRequest.of(prepared, **machine, shards=processes, host_free=needed - 1)
+
+
+def test_a_peak_that_the_plan_missed_is_reported_once(train, monkeypatch):
+    assert not any("over memory_budget" in each for each in train("memory_budget=50GiB").summary["warnings"])
+    peaks = itertools.count(51 * GIB, GIB)
+    monkeypatch.setattr(ft_memory, "peak_memory_bytes", lambda device=None: next(peaks))
+    warnings = train("memory_budget=50GiB").summary["warnings"]
+    assert sum("over memory_budget=50GiB" in each for each in warnings) == 1
 
 
 def test_a_tighter_budget_gets_more_savings_and_what_was_set_stays(eight_billion):

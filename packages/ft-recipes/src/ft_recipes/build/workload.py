@@ -38,6 +38,7 @@ class Workload:
     rows_apart: bool = False
     longest_held_out: int = 0
     held_out_tokens: int = 0
+    has_images: bool = False
 
     @classmethod
     def of(
@@ -62,6 +63,7 @@ class Workload:
             sizes=tuple(sorted(sizes)),
             documents_per_row=together,
             rows_apart=objective.rows_apart,
+            has_images=data.has_images,
         )
 
     @classmethod
@@ -80,7 +82,8 @@ class Workload:
         longest = data.longest
         if self.documents_per_row > 1:
             longest = max(sum(len(example.ids) for example in row) for row in data)
-        return replace(self, longest_held_out=longest, held_out_tokens=data.tokens)
+        has_images = self.has_images or data.has_images
+        return replace(self, longest_held_out=longest, held_out_tokens=data.tokens, has_images=has_images)
 
     def cut_to(self, length: int) -> "Workload":
         """As with a lower `max_seq_len`."""

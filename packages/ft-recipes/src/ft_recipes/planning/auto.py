@@ -78,9 +78,7 @@ def may_compile(config: Config, architecture: ft_models.Architecture, device: to
 
 
 def _decide(request: PlanRequest, setup: Setup) -> Mechanics | Exception:
-    config, base, inputs = request.config, request.mechanics, setup.inputs
-    if config.memory_budget and inputs and inputs.train.has_images:
-        logger.warning("memory_budget does not count what images take. `ft profile` measures it.")
+    config, base = request.config, request.mechanics
     if _generous_bound(request, setup) <= request.budget:
         chosen = Costs(request).sped_up(base, fits=lambda _: True)
         if changed := chosen.changes_from(base):

@@ -112,7 +112,8 @@ class Predictor:
         tokens = max(each.tokens for each in self.passes(mechanics))
         each = activations_per_token(self.request.architecture, mechanics.checkpointed_blocks)
         offloaded = tokens * each * mechanics.compute_dtype.itemsize
-        return mechanics.stream_weights * self.streamed_bytes + mechanics.offloading * offloaded
+        moved = mechanics.stream_weights * self.streamed_bytes + mechanics.offloading * offloaded
+        return self.request.host_state + moved
 
     def _forwards(self, mechanics: Mechanics) -> list[Variant]:
         """The passes that have no backward, but may need more than those that do."""

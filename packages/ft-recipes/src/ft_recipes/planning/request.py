@@ -13,6 +13,7 @@ from ft_recipes.build.setup import Setup
 from ft_recipes.build.workload import Workload
 from ft_recipes.machine.cards import RECENT, Card
 from ft_recipes.machine.placement import Placement
+from ft_recipes.planning.limits import check_budget_applies, check_host, offloaded_state_bytes
 from ft_recipes.settings import Config, Recipe
 
 Simulate = Callable[[int, int, Any, bool], AbstractContextManager[Placement]]
@@ -38,6 +39,8 @@ class PlanRequest:
     shards: int = 1
     host_free: int | None = None
     """This process's share of the host's free memory. None for another machine."""
+    host_state: int = 0
+    """The bytes of weights, gradients and optimizer state that it offloads there."""
     imagine: Simulate | None = None
     card: Card | None = None
     """What stands for the device, unless it is this machine's own."""
@@ -50,8 +53,13 @@ class PlanRequest:
 
     @classmethod
     def of(cls, prepared: Prepared, **machine: Any) -> "PlanRequest":
+        """Raises InputError for a run that no choice of switches can keep within its limits."""
+        check_budget_applies(prepared.config, prepared.workload)
         run = prepared.recipe, prepared.config, prepared.architecture, prepared.mechanics
-        return cls(*run, prepared.blocks, prepared.workload, **machine)
+        request = cls(*run, prepared.blocks, prepared.workload, **machine)
+        state = offloaded_state_bytes(prepared.setup, request.device_type, request.shards)
+        check_host(request.config, state, request.host_free)
+        return replace(request, host_state=state)
 
     def set_up(
         self, placement: Placement, blocks: int | None = None, frozen_blocks: int | None = None

@@ -128,7 +128,8 @@ class _Search:
     def _overflows_host(self, mechanics: Mechanics) -> bool:
         room = self._question.host_free
         if room is None:
-            room = _ASSUMED_HOST_MEMORY + mechanics.stream_weights * self._predictor.streamed_bytes
+            weights = self._question.host_state + mechanics.stream_weights * self._predictor.streamed_bytes
+            room = _ASSUMED_HOST_MEMORY + weights
         return not fits(self._predictor.host_bytes(mechanics), room)
 
     def _cuts(self) -> list[Mechanics]:

@@ -128,7 +128,7 @@ class Run:
                 saver = Saver(folder.checkpoints, placement, config, settings, inputs.about(), warnings)
                 stack.callback(saver.wait)
                 progress = yield from self._take_steps(trainer, folder, saver, loggers, progress, records)
-            self.summary = self._finish(trainer.stepper, folder, sampler, records, progress, settings[MODEL])
+            self.summary = self._finish(trainer, folder, sampler, records, progress, settings[MODEL])
             loggers.finish(self.summary)
 
     def rehearse(self, scratch_dir: Path, steps: int | None = None) -> Generator[StepRecord, None, None]:
@@ -253,7 +253,7 @@ class Run:
 
     def _finish(
         self,
-        stepper: Stepper,
+        trainer: Trainer,
         folder: RunFolder,
         sampler: Sampler,
         records: list[StepRecord],
@@ -261,12 +261,14 @@ class Run:
         base: dict[str, Any],
     ) -> dict[str, Any]:
         inputs, config, placement = self._inputs, self._config, self._placement
+        stepper = trainer.stepper
         kept = restore_best(stepper, folder, progress)
         export(self._prepared, inputs.tokenizer, folder.result, base)
         sampler.take(stepper.model, "after")
         summary: dict[str, Any] = {"recipe": self._recipe, "result": str(folder.result)}
         summary |= stepper.objective.finish(stepper, folder.path)
         summary |= summarise(stepper, inputs, self.overview, records, progress, kept)
+        trainer.warn_if_over_budget(summary["peak_memory_bytes"])
         warn_if_worse(self._recipe, config, records, progress, kept)
         warnings = dict.fromkeys(self._checks.messages + self._warnings.messages)
         summary |= best_of(folder, progress) | {"warnings": list(warnings)}

@@ -1,5 +1,6 @@
 """`Trainer`: a model, its optimizer and the mechanics, with no dataset and no folder. Every recipe runs on it."""
 
+import logging
 import math
 import time
 from collections.abc import Callable, Generator, Iterable
@@ -21,6 +22,7 @@ from ft_recipes.machine.placement import Placer
 from ft_recipes.paths import private_cache, user_path
 from ft_recipes.runs.given_rows import GivenRows, Row
 from ft_recipes.runs.trainer_settings import prepare_trainer
+from ft_recipes.sizes import gib
 from ft_recipes.storage import atomic
 from ft_recipes.storage.checkpoint import Checkpoint
 from ft_recipes.storage.identity import identity
@@ -29,6 +31,8 @@ from ft_recipes.training.learning_rate import learning_rate
 from ft_recipes.training.loading import load
 from ft_recipes.training.log_probs import Loss, log_probs, with_slopes
 from ft_recipes.training.record import StepRecord
+
+logger = logging.getLogger(__name__)
 
 
 class Trainer:
@@ -66,6 +70,7 @@ class Trainer:
         self._batch: list[Any] = []
         self._own_loss = 0.0
         self._samplings = 0
+        self._budget = prepared.config.budget_bytes
         self._saved: set[Path] = set()
 
     @property
@@ -143,7 +148,18 @@ class Trainer:
         )
         self._diverged |= not math.isfinite(record.loss + grad_norm)
         check_finite(record, "loss", "grad_norm")
+        self.warn_if_over_budget(record.peak_memory_bytes)
         return record
+
+    def warn_if_over_budget(self, peak_bytes: int) -> None:
+        """Once. A plan can be wrong, and to stop then would lose work without undoing the peak."""
+        if self._budget and peak_bytes > self._budget:
+            self._budget = None
+            logger.warning(
+                "The peak memory is %s, which is over memory_budget=%s. Lower micro_batch_tokens, or turn on "
+                "more of the memory switches; `ft profile` measures them.",
+                *(gib(peak_bytes), self._config.memory_budget),
+            )
 
     def log_probs(self, rows: Iterable[Row]) -> list[Tensor]:
         """For each row, the log-probabilities of its target tokens under the current weights, on the CPU."""

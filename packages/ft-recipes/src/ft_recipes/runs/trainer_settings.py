@@ -52,7 +52,8 @@ def prepare_trainer(model: str | Path, keys: dict[str, Any], place: Placer | Non
         recipe, config, choose_placement(recipe, config, place or (sharded() if is_sharded else None))
     )
     if config.memory_budget:
-        return resolve(prepared)
+        sees = getattr(prepared.architecture, "image_tokens", None) is not None  # Any row may bring one.
+        return resolve(replace(prepared, workload=replace(prepared.workload, has_images=sees)))
     # The rows are not known yet, and to plan for the longest possible would slow down all others.
     short = replace(prepared.workload, longest_row=1, sizes=())
     mechanics = choose_mechanics(
