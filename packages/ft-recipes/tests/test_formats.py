@@ -9,7 +9,8 @@ import torch
 import ft_models
 import ft_peft
 import ft_recipes
-from ft_recipes.results.loading import Source
+from ft_recipes.inference import evaluate, load_eval_config
+from ft_recipes.results.loading import Source, load_result
 from ft_recipes.results.result import find_result
 
 STORED = sorted(Path(__file__).with_name("formats").glob("*/*-run"))
@@ -33,6 +34,22 @@ def test_a_stored_adapter_loads(stored):
     ft_peft.load_adapter(model, stored / "adapter")
 
     assert not torch.allclose(model(ids), before, atol=1e-3)
+
+
+@pytest.mark.parametrize("stored", STORED, ids=lambda path: f"{path.parent.name}/{path.name}")
+def test_a_stored_run_and_its_checkpoint_open_as_results(stored, monkeypatch):
+    monkeypatch.chdir(stored.parent)
+    places, ids = ("model", f"{stored.name}/checkpoints/step-2", stored.name), torch.arange(9)
+    base, halfway, tuned = (load_result(find_result(place), torch.device("cpu"))(ids) for place in places)
+    assert 0 < (tuned - halfway).norm() < (tuned - base).norm()
+
+
+@pytest.mark.parametrize(("place", "step"), [("qat", 4), ("qat/checkpoints/step-2", 2)])
+def test_a_stored_quantised_model_has_the_loss_that_was_validated(place, step, finished, monkeypatch):
+    monkeypatch.chdir(Path(__file__).with_name("formats") / "1")
+    figures = evaluate(find_result(place), load_eval_config(["device=cpu"]))
+    validated = finished(Path("qat")).steps[step - 1]["val_loss"]
+    assert figures["loss"] == pytest.approx(validated, abs=1e-5)
 
 
 def test_an_adapter_without_a_run_says_how_it_was_trained(tmp_path, monkeypatch):
