@@ -94,6 +94,19 @@ def test_bf16_follows_the_cpu(run, without_waiting, recipe, maths, mechanics):
     assert_close_in_bf16(run(recipe, *maths, *mechanics, *BF16, CUDA), on_cpu, norm=0.1)
 
 
+@pytest.mark.parametrize("flash", [True, False])
+@pytest.mark.parametrize(("recipe", "maths", "mechanics"), [CASES[0], CASES[6], CASES[7]])
+def test_fp16_passes_its_trial_and_follows_the_cpu(run, monkeypatch, recipe, maths, mechanics, flash):
+    """Without the flash kernel, any card runs the code that a T4 does."""
+    if not flash:
+        monkeypatch.setattr("ft_models.ops.attention.has_flash_kernel", lambda *_: False)
+    narrow = run(recipe, *maths, *mechanics, *BF16, CUDA, "compute_dtype=fp16")
+
+    assert narrow.summary["compute_dtype"] == "fp16"
+    assert not [warning for warning in narrow.summary["warnings"] if "overflowed" in warning]
+    assert_close_in_bf16(narrow, run(recipe, *maths, *BF16, "compute_dtype=fp32"))
+
+
 def test_the_check_for_waiting_can_fail(run, without_waiting, monkeypatch):
     real = Stepper.measure
     monkeypatch.setattr(Stepper, "measure", lambda loop, batch: (sums := real(loop, batch)) + 0 * sums.item())

@@ -16,11 +16,13 @@ import ft_peft
 import ft_recipes
 from ft_recipes.build import mechanics
 from ft_recipes.build import transforms as preparation
+from ft_recipes.build.objective import Objective
 from ft_recipes.build.workload import Workload
 from ft_recipes.planning import auto
 from ft_recipes.results.export import export_hf
 from ft_recipes.results.loading import load_result
 from ft_recipes.results.result import find_result
+from ft_recipes.training import loading
 from ft_recipes.training import stepper as loop
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
@@ -68,15 +70,44 @@ def held(monkeypatch):
 
 @pytest.fixture
 def passes(monkeypatch):
-    """The dtype of each training pass's hidden states."""
-    seen, real = [], ft_memory.chunked_head.ChunkedLoss.sweep
+    """The dtype of each training pass's hidden states, without those of the trial before the first step."""
+    seen, real, real_check = [], ft_memory.chunked_head.ChunkedLoss.sweep, loading.check_fp16
+
+    def check(*args):
+        before = len(seen)
+        real_check(*args)
+        del seen[before:]
 
     def sweep(self, hidden, weight, wants_hidden, *rest):
         seen.extend([hidden.dtype] * wants_hidden)
         return real(self, hidden, weight, wants_hidden, *rest)
 
     monkeypatch.setattr(ft_memory.chunked_head.ChunkedLoss, "sweep", sweep)
+    monkeypatch.setattr(loading, "check_fp16", check)
     return seen
+
+
+@pytest.fixture
+def spoil(monkeypatch):
+    """Passes the first block's output in fp16 through `change(output, step)`. The trial is step 0."""
+
+    def install(change):
+        real_check, real_start, steps = loading.check_fp16, Objective.start_step, []
+
+        def hook(_, __, output):
+            return change(output, steps[-1]) if output.dtype == FP16 else None
+
+        def check(stepper, tokenizer):
+            steps.append(0)
+            ft_memory.find_blocks(stepper.model)[0].register_forward_hook(hook)
+            real_check(stepper, tokenizer)
+
+        monkeypatch.setattr(loading, "check_fp16", check)
+        monkeypatch.setattr(
+            Objective, "start_step", lambda own, step: steps.append(step) or real_start(own, step)
+        )
+
+    return install
 
 
 @pytest.fixture(scope="module")
@@ -157,11 +188,83 @@ def test_a_step_whose_gradients_overflow_is_repeated_with_a_lower_scale(run, mon
 
 @pytest.mark.parametrize("name", ["lora", "dpo-full"])
 def test_a_model_that_overflows_trains_in_fp32_and_says_so_once(run, overflowing, caplog, name):
-    run(name, IN_FP16, model=overflowing).assert_same_training(
-        run(name, IN_FP32, model=overflowing), exactly=True
-    )
+    narrow, wide = (run(name, key, model=overflowing) for key in (IN_FP16, IN_FP32))
 
-    assert caplog.text.count("overflowed in fp16 and was repeated in fp32") == 1
+    narrow.assert_same_training(wide, exactly=True)
+    assert (
+        caplog.text.count("overflowed") == caplog.text.count("fp16 overflowed. The run computes in fp32") == 1
+    )
+    assert narrow.summary["compute_dtype"] == "fp32"
+
+
+def test_validation_and_samples_do_not_overflow_even_if_the_trial_misses_it(run, overflowing, monkeypatch):
+    monkeypatch.setattr(loading, "check_fp16", lambda *_: None)
+    narrow, wide = (run("lora", key, "report_samples=1", model=overflowing) for key in (IN_FP16, IN_FP32))
+
+    narrow.assert_same_training(wide, exactly=True)
+    assert narrow.summary["val_loss_before"] == wide.summary["val_loss_before"]
+    assert (narrow.folder / "samples.json").read_text() == (wide.folder / "samples.json").read_text()
+
+
+def _weaken_gradient(output, _):
+    return output / 2 + (output / 2).detach()
+
+
+def _fail(*_):
+    raise RuntimeError("no kernel for Half")
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda output, _: -output, "changed the"),
+        (_weaken_gradient, "changed the gradients by"),
+        (_fail, "failed (no kernel for Half)"),
+    ],
+)
+def test_fp16_that_is_finite_but_wrong_is_given_up(run, spoil, caplog, change, words):
+    spoil(change)
+
+    run("lora", IN_FP16).assert_same_training(run("lora", IN_FP32), exactly=True)
+    assert f"In a short trial, fp16 {words}" in caplog.text
+
+
+def test_a_later_overflow_costs_only_its_own_step_and_resumes_exactly(run, spoil, passes, caplog, tmp_path):
+    spoil(lambda output, step: output * 60_000 if step == 2 else output)
+    keys = IN_FP16, "save_every_n_steps=1", "keep_last_n_checkpoints=3", "resume_from_checkpoint=true"
+    whole = run("lora", *keys)
+
+    assert passes == [FP16, FP16, FP32, FP16]
+    assert "Step 2 overflowed in fp16 and was repeated in fp32" in caplog.text
+    whole.assert_same_training(run("lora", IN_FP32), tolerance=5e-3)
+    shutil.copytree(whole.folder, tmp_path / "run", ignore=shutil.ignore_patterns("step-3", "summary.json"))
+    del passes[:]
+    run("lora", *keys, folder=tmp_path / "run").assert_same_training(whole, exactly=True)
+    assert passes == [FP16]
+
+
+@pytest.mark.slow
+def test_fp16_follows_fp32_on_real_weights(smollm, finished, spoil, passes, caplog, tmp_path):
+    rows = [
+        {"input": f"Add {n} and {3 * n}.", "output": f"That makes {4 * n} in all."} for n in range(11, 27)
+    ]
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+
+    def train(dtype):
+        keys = [f"model={smollm}", f"dataset.path={tmp_path / 'rows.json'}", "batch_size=2", "device=cpu"]
+        keys += [f"compute_dtype={dtype}", "val_fraction=0", f"output_dir={tmp_path / dtype}"]
+        list(ft_recipes.Run("lora-single", ft_recipes.load_config("lora-single", None, keys)).train())
+        return finished(tmp_path / dtype)
+
+    spoil(lambda output, step: output * 60_000 if step == 4 else output)
+    narrow = train("fp16")
+
+    assert passes == [FP16] * 4 + [FP32] + [FP16] * 4
+    assert "Step 4 overflowed" in caplog.text
+    wide = train("fp32")
+    assert wide.column("loss")[-1] < 0.9 * wide.column("loss")[0]
+    assert narrow.column("loss") == pytest.approx(wide.column("loss"), rel=0.02)
+    assert narrow.column("grad_norm") == pytest.approx(wide.column("grad_norm"), rel=0.05)
 
 
 def test_a_teacher_that_overflows_is_repeated_in_fp32_too(run, overflowing):

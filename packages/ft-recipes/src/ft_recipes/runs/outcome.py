@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 import ft_memory
+from ft_recipes.build.dtypes import NAMES
 from ft_recipes.build.inputs import Inputs
 from ft_recipes.config import find_recipe
 from ft_recipes.machine.environment import environment
@@ -104,7 +105,7 @@ def summarise(
         "truncated": inputs.train.truncated,
         "skipped": inputs.train.skipped,
         "dtype": overview.dtype,
-        "compute_dtype": overview.compute_dtype,
+        "compute_dtype": NAMES[stepper.mechanics.compute_dtype],
         "settings": stepper.mechanics.settings(),
         **environment(stepper.placement),
     }

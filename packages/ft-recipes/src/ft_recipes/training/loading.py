@@ -7,6 +7,7 @@ from pathlib import Path
 from ft_recipes.build.prepare import Prepared
 from ft_recipes.build.transforms import load_weights, transform
 from ft_recipes.storage.checkpoint import Checkpoint
+from ft_recipes.training.fp16_check import check_fp16
 from ft_recipes.training.recovery import recover
 from ft_recipes.training.stepper import Stepper
 
@@ -27,6 +28,9 @@ def load(prepared: Prepared, scratch_dir: Path, checkpoint: Checkpoint | None = 
     leaner = functools.partial(recover, longest_row=prepared.workload.longest_row, scratch_dir=scratch_dir)
     stepper = Stepper(setup.model, optimizer, objective, setup.placement, setup.config, mechanics, leaner)
     objective.prepare(stepper)
+    if mechanics.scales_loss:
+        assert prepared.tokenizer
+        check_fp16(stepper, prepared.tokenizer)
     if checkpoint:
         checkpoint.load_weights(setup.model, setup.placement)
         checkpoint.load_optimizer(optimizer)
