@@ -21,8 +21,9 @@ _KEPT_HOLES, _KEPT_HOLES_PER_ACTIVATION = 16 * _MIB, 0.15
 # Adapted layers leave holes that later activations fit.
 _KEPT_HOLES_PER_ADAPTED_ACTIVATION = 0.08
 
-# CUDA's context, and the least that the allocator was seen to reserve on an H100 beyond what it handed out.
-GPU_FIXED = (512 + 384) * _MIB
+GPU_CONTEXT = 512 * _MIB
+# With the least that the allocator was seen to reserve on an H100 beyond what it handed out.
+GPU_FIXED = GPU_CONTEXT + 384 * _MIB
 _DECODED_TILE = 128 * _MIB
 _GPU_ALLOCATOR_WASTE = 0.1
 
