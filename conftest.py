@@ -337,16 +337,20 @@ def real_bytes():
 
 @pytest.fixture(scope="session")
 def write_rows():
-    """Writes a JSONL file of prompts and answers whose answers have these numbers of characters."""
+    """Writes a JSONL file of prompts and answers whose answers have these numbers of characters.
 
-    def write(path, answer_lengths):
+    Prompts are numbered from `first`, by which held-out rows get prompts of their own.
+    """
+
+    def write(path, answer_lengths, first=0):
         generator = random.Random(0)
 
         def text(length):
             return "".join(generator.choices("abcdefgh", k=length))
 
         rows = [
-            {"input": f"{index} {text(4)}", "output": text(size)} for index, size in enumerate(answer_lengths)
+            {"input": f"{index} {text(4)}", "output": text(size)}
+            for index, size in enumerate(answer_lengths, first)
         ]
         path.write_text("".join(json.dumps(row) + "\n" for row in rows))
         return path

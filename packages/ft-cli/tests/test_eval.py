@@ -26,7 +26,7 @@ def write(path, rows):
 
 @pytest.fixture(scope="module")
 def held_out(write_rows, tmp_path_factory):
-    return write_rows(tmp_path_factory.mktemp("val") / "val.jsonl", [30, 3, 11, 1200])
+    return write_rows(tmp_path_factory.mktemp("val") / "val.jsonl", [30, 3, 11, 1200], first=5)
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,7 @@ def test_a_hub_dataset_is_measured_on_the_split_that_the_run_held_out(train, mon
     datasets = pytest.importorskip("datasets")
 
     def load_dataset(path, subset, split):
-        return datasets.Dataset.from_list([{"input": str(n), "output": split} for n in range(3)])
+        return datasets.Dataset.from_list([{"input": f"{split} {n}", "output": split} for n in range(3)])
 
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
     run = train("dataset.path=owner/name", "dataset_val.path=owner/name", "report_samples=0")

@@ -39,7 +39,7 @@ def run(train):
 
 @pytest.fixture(scope="module")
 def held_out(write_rows, tmp_path_factory):
-    return write_rows(tmp_path_factory.mktemp("val") / "val.jsonl", [30, 3, 11])
+    return write_rows(tmp_path_factory.mktemp("val") / "val.jsonl", [30, 3, 11], first=5)
 
 
 @pytest.mark.parametrize(

@@ -49,6 +49,7 @@ def test_the_long_command_gets_as_far_as_the_gated_download(monkeypatch, split):
     ours = [
         f"model={REPOSITORY}",
         "dataset={path: yahma/alpaca-cleaned, format: instruct, train_on_input: true}",
+        "dataset.keep_empty_answers=true",
         "lora={rank: 16, alpha: 16, targets: all, quantize_base: nf4}",
         "optimizer={name: adamw_8bit, lr: 3e-4, weight_decay: 0.01}",
         "lr_scheduler.warmup_steps=100",

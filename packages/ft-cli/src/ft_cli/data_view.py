@@ -27,6 +27,7 @@ _COUNTS = {
     "skipped": "Skipped bad rows",
     "duplicates": "Duplicate rows",
     "overlap": "Prompt also in training",
+    "overlap_left_out": "Left out for a trained prompt",
 }
 
 

@@ -23,7 +23,13 @@ def settings(tiny_model, tmp_path_factory):
     path.write_text(json.dumps({"messages": CHAT}) + "\n")
 
     def of(tied, tokens):
-        data = [f"dataset.path={path}", f"dataset_val.path={path}", "epochs=3", "report_samples=0"]
+        data = [
+            f"dataset.path={path}",
+            f"dataset_val.path={path}",
+            "val_split=row",
+            "epochs=3",
+            "report_samples=0",
+        ]
         return [f"model={tiny_model(tie_word_embeddings=tied)}", f"added_tokens={tokens}", *data]
 
     return of

@@ -48,6 +48,22 @@ def value_at(config, key):
     return node
 
 
+def test_a_builder_cuts_texts_and_keeps_empty_answers_as_torchtune_does(file):
+    assert load_config(LORA, file).dataset.keep_empty_answers
+    assert not load_config(LORA, file, ["dataset.keep_empty_answers=false"]).dataset.keep_empty_answers
+    texts = "dataset._component_=torchtune.datasets.text_completion_dataset"
+    assert load_config(LORA, file, [texts, "tokenizer.max_seq_len=64"]).dataset.truncate_texts
+    assert not load_config(LORA, file, [texts]).dataset.truncate_texts
+
+
+def test_a_resumed_run_keeps_its_own_switches(file, tiny_model, tmp_path):
+    import ft_recipes
+
+    shutil.copytree(tiny_model(), tmp_path / "my-model")
+    list(ft_recipes.Run(LORA, load_config(LORA, file, ["dataset.keep_empty_answers=false"])).train())
+    assert not load_config(LORA, file, ["resume_from_checkpoint=true"]).dataset.keep_empty_answers
+
+
 def test_a_torchtune_file_trains_as_its_ft_form_does(file, tiny_model, train, finished, tmp_path):
     import ft_recipes
 

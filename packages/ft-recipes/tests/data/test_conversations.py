@@ -238,8 +238,10 @@ def test_thinking_that_is_asked_for_gives_a_plain_row_an_empty_thought(trained):
 def test_a_kwarg_that_the_template_never_reads_is_refused_or_named(trained, caplog):
     with pytest.raises(ModelError, match=r"'enable_thinkng'.*never reads.*enable_thinking"):
         trained("qwen3", chat("Hi", "Ho"), tokenizer={"chat_template_kwargs": {"enable_thinkng": False}})
-    trained("qwen3", chat("Hi", "Ho", documents=[{"text": "A timetable"}]))
-    assert "does not use the row's 'documents'" in caplog.text
+    with pytest.raises(InputError, match=r"does not write documents.*ignore_columns: \['documents'"):
+        trained("qwen3", chat("Hi", "Ho", documents=[{"text": "A timetable"}]))
+    trained("qwen3", chat("Hi", "Ho", chat_template_kwargs={"mood": "calm"}))
+    assert "does not use the row's 'mood'" in caplog.text
 
 
 def test_documents_reach_the_template_and_not_the_result(trained, tmp_path):
@@ -379,9 +381,9 @@ def test_the_choice_of_thinking_follows_the_weights_of_a_mix(template_tokenizer,
     assert data.template_defaults == {"enable_thinking": True}
 
 
-def test_a_column_that_may_hold_reasoning_is_named(trained, caplog):
-    trained("qwen3", {"question": "9 + 4?", "teacher_reasoning": "Add.", "answer": "13"})
-    assert "column_map: {reasoning: 'teacher_reasoning'}" in caplog.text
+def test_a_column_that_may_hold_reasoning_is_named(trained):
+    with pytest.raises(InputError, match=r"column_map: {reasoning: 'teacher_reasoning'}"):
+        trained("qwen3", {"question": "9 + 4?", "teacher_reasoning": "Add them.", "answer": "13"})
 
 
 def test_a_second_call_that_the_template_drops_is_named_as_the_cause(trained):

@@ -195,33 +195,56 @@ def test_cells_of_several_lines_are_not_taken_for_rows(delimiter, cell, write, l
 
 
 def test_a_cell_that_looks_like_rows_among_quoted_cells_is_reported(write, load, caplog):
-    assert len(load(write(table([HEADER, ["Q", "x,y\n1,2"], ["Q", "Yes, do"]]), "rows.csv"))) == 2
+    path = write(table([HEADER, ["Q", "x,y\n1,2"], ["Q", "Yes, do"]]), "rows.csv")
+    with pytest.raises(InputError, match=r"line 2: a quotation mark opens a cell.*lenient: true"):
+        load(path)
+    assert len(load(path, lenient=True)) == 2
     assert "line 2: a quotation mark opens a cell" in caplog.text
+    assert len(load(write(table([HEADER, ["Q", "x,y\n1,2"], ["Q", 'Say "do"']]), "rows.csv"))) == 2
+    assert len(load(write('"question","answer"\n"Q","x,y\n1,2"\n', "rows.csv"))) == 1
+
+
+def test_stray_quotes_do_not_join_the_rows_of_one_column(write, load):
+    path = write('text\nFirst\n"Onward\nTeal\nA pipe of 3"\n"Speech"\n', "rows.csv")
+    with pytest.raises(InputError, match="line 3: a quotation mark opens a cell"):
+        load(path)
+    assert len(load(path, lenient=True)) == 3
+
+
+@pytest.mark.parametrize("others", [["Yes, do", "a", "b"], ['Say "do"', "a", "b"], ["A\nverse", "a"]])
+def test_one_column_that_is_written_as_csv_may_have_cells_of_several_lines(others, write, load, caplog):
+    cells = ["text", "Two\nlines", *others]
+    assert len(load(write(table([[cell] for cell in cells]), "rows.csv"))) == len(cells) - 1
+    assert not caplog.text
 
 
 @pytest.mark.parametrize(
     ("content", "warning"),
     [
-        ("question,answer,topic\nQ,A,T\nQ,one\ntwo,T\n", "line 3 and 1 more: it has another number of cells"),
-        ("question,answer,topic\nQ,A,\nQ,yes, please,\n", "line 3: it has another number of cells"),
+        ("question,answer,topic\nQ,A,T\nQ,one\ntwo,T\n", "line 3 and 1 more: its cells do not line up"),
+        ("question,answer,topic\nQ,A,\nQ,yes, please,\n", "line 3: its cells do not line up"),
         ("question,answer,\nQ,A,\nQ,yes, please\n", "line 3: a cell beyond the last named column"),
         ("question,answer\nQ,A,\nR,B,\n", None),
     ],
 )
 def test_rows_that_may_be_cut_in_the_wrong_place_are_reported(content, warning, write, load, caplog):
-    load(write(content, "rows.csv"))
+    path = write(content, "rows.csv")
+    if warning:
+        with pytest.raises(InputError, match=r"line 3: its cells do not line up.*lenient: true"):
+            load(path)
+    load(path, lenient=bool(warning))
     assert warning in caplog.text if warning else not caplog.text
 
 
 @pytest.mark.parametrize("content", [{"system": "S", "data": ROWS}, {"data": ROWS, "system": "S"}])
-def test_a_prompt_beside_the_list_of_rows_is_reported(content, write, load, caplog):
-    load(write(json.dumps(content), "rows.json"))
-    assert "'system' is beside the list of rows" in caplog.text
+def test_a_prompt_beside_the_list_of_rows_is_reported(content, write, load):
+    with pytest.raises(InputError, match="'system' is beside the list of rows"):
+        load(write(json.dumps(content), "rows.json"))
 
 
 BROKEN = {
     "wide.csv": ('question,answer\n"Two\nlines",A\nQ,yes, please\n', "line 4: it has 3 cells"),
-    "short.csv": ("question,answer\nQ,A\nQ\n", "line 3, field 'answer': it is missing"),
+    "short.csv": ("question,answer\nQ,A\nQ\n", "line 3: its cells do not line up"),
     "unclosed.csv": ('question,answer\nQ,A\nQ,"A\nQ,A\n', "line 3: its quotation marks do not pair up"),
     "twice.csv": ("question,answer,answer\nQ,A,B\n", "two columns are named 'answer'"),
     "unknown.csv": ("content;type\nHello;text\nWorld;text\n", "line 2: the columns are 'content', 'type'"),
@@ -394,9 +417,12 @@ def test_a_stray_text_and_a_linked_folder_are_reported(write, load, tmp_path, ca
     write("To do: more rows", "data/notes.txt")
     write(ROWS[:1], "data/z.jsonl")
     (tmp_path / "data/more").symlink_to(write(ROWS, "elsewhere/b.jsonl").parent)
-    with pytest.raises(InputError, match=r"notes\.txt: it is plain text, beside files of conversations"):
+    (tmp_path / "data/photos").symlink_to(write("", "photos/1.png").parent)
+    with pytest.raises(InputError, match=r"links to folders are not followed: 'more'\. "):
         load(tmp_path / "data")
-    assert len(load(tmp_path / "data", all_files=True)) == 3
+    with pytest.raises(InputError, match=r"notes\.txt: it is plain text, beside files of conversations"):
+        load(tmp_path / "data", lenient=True)
+    assert len(load(tmp_path / "data", all_files=True, lenient=True)) == 3
     assert "links to folders are not followed: 'more'" in caplog.text
 
 
@@ -468,7 +494,7 @@ def test_a_key_repeated_inside_a_message(messages, write, load):
         load(write(f'{{"messages": {messages}}}\n'))
 
 
-def test_a_txt_table_with_unknown_headers_is_text_with_a_warning(write, load, shown, caplog):
+def test_a_txt_table_with_unknown_headers_is_not_taken_for_text(write, load, shown, caplog):
     path = write("mr\tref\nQ\tA\n", "export.txt")
     as_text = shown(load(path, format="text"))
     load(write("\tOne\n\tTwo\n", "poem.txt"))
@@ -476,8 +502,9 @@ def test_a_txt_table_with_unknown_headers_is_text_with_a_warning(write, load, sh
     assert shown(mapped) == ["<user\nQ>\n<assistant\n«A>»\n"]
     assert not caplog.text
 
-    assert shown(load(path)) == as_text == ["m«r\tref\nQ\tA\n>»"]
-    assert "equally many tabs" in caplog.text
+    assert as_text == ["m«r\tref\nQ\tA\n>»"]
+    with pytest.raises(InputError, match=r"equally many tabs.*column_map.*format: text"):
+        load(path)
 
 
 def test_class_labels_train_as_their_names(load, shown, tmp_path, monkeypatch):

@@ -160,7 +160,7 @@ def test_the_fingerprint_follows_the_tokens_and_nothing_else(write, load):
     assert load(write([pair("Q", "Ansxxx"), rows[1]]), max_seq_len=PROMPT + 3).fingerprint == cut
 
 
-def test_the_description(write, load_both, tokenizer, caplog):
+def test_the_description(write, load_both, tokenizer):
     rows = [pair("Q", "x" * length) for length in (*range(1, 30), 1, 1, 200)] + [pair("Q" * 200, "A")]
     validation = [pair("Q", "xx"), pair("Q", "new"), pair("R", "xx")]
     train, val = load_both(
@@ -174,8 +174,7 @@ def test_the_description(write, load_both, tokenizer, caplog):
     assert description["target_tokens"] == sum(
         label >= 0 for _, labels in examples(train) for label in labels
     )
-    assert description["validation"]["overlap"] == 2
-    assert "also trained on: 2 of 3." in caplog.text
+    assert {"rows": 1, "overlap": 0, "overlap_left_out": 2}.items() <= description["validation"].items()
     assert [(tuple(row["ids"]), tuple(row["labels"])) for row in description["examples"]] == examples(train)[
         :20
     ]

@@ -39,6 +39,7 @@ def files(shown):
         ("train.jsonl", "test.jsonl", []),
         ("rows.jsonl", "dev.jsonl", ["test_set.jsonl"]),
         ("train/blood_test.jsonl", "validation/0.jsonl", ["test/0.jsonl"]),
+        ("train-00000-of-00001-9fa2.jsonl", "test-00000-of-00001-c3be.jsonl", []),
         ("chatTrain.jsonl", "chatTest.jsonl", []),
         ("train-00000-of-00001.jsonl", "test-00000-of-00001.jsonl", []),
     ],
@@ -51,6 +52,19 @@ def test_held_out_files_serve_only_dataset_val(
     assert (files(train), files(val)) == ([trained], [measured])
     assert re.search(f"not trained on.*{measured.rpartition('/')[2]}", caplog.text)
     assert with_held_out_files(entry).split in ("validation", "test")
+
+
+@pytest.mark.parametrize(
+    ("other", "unclear"), [("train.jsonl", "blood_test_faq.jsonl"), ("chat.jsonl", "chat_test.jsonl")]
+)
+def test_a_name_that_may_or_may_not_be_held_out_stops_the_run(other, unclear, folder, load, files):
+    path = folder(other, unclear)
+    with pytest.raises(InputError, match=f"'{unclear}' may or may not.*all_files: true"):
+        load(path)
+    assert files(load(path, all_files=True)) == sorted([other, unclear])
+    (path / "test").mkdir()
+    (path / unclear).rename(path / "test" / unclear)
+    assert files(load(path)) == [other]
 
 
 def test_files_can_be_chosen(folder, load, files):

@@ -36,6 +36,7 @@ def held_out(tiny_model, tmp_path):
         else:
             data = f"dataset.path={save('train', training)}"
         keys = [f"model={tiny_model()}", data, f"dataset_val.path={save('val', validation)}", *keys]
+        keys.append("val_split=row")
         config = ft_recipes.load_config("lora-single", None, keys)
         (tmp_path / "stored.yaml").write_text(as_yaml(config))
         found = first(config)

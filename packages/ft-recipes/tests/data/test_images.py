@@ -164,14 +164,15 @@ def test_a_bad_image_is_named_by_file_and_row(row, complaint, see, write):
     assert see([sound, sound | row], skip_bad_rows=True).skipped == 1
 
 
-def test_a_text_only_model_warns_of_a_column_of_images(load, write, caplog):
+def test_a_text_only_model_stops_at_a_column_of_images(load, write, caplog):
     path = write([{"input": "Q", "output": "A", "image": ONE, "images": "[not JSON]"}])
     ignoring = load(path, ignore_columns=["image", "images", "imgae"])
     assert "ignore_columns has 'imgae', which no row has" in caplog.text
     assert "reads only text" not in caplog.text
 
-    assert load(path).fingerprint == ignoring.fingerprint
-    assert "trains without the images in 'image'" in caplog.text
+    with pytest.raises(InputError, match=r"reads only text.*ignore_columns: \['image'"):
+        load(path)
+    assert load(path, lenient=True).fingerprint == ignoring.fingerprint
 
 
 def test_a_text_only_model_refuses_images_that_are_mapped_or_in_messages(load, write):

@@ -211,7 +211,7 @@ def test_a_label_that_may_be_a_class_stops_the_run(rows, write, load):
 def test_a_label_that_is_no_mark_leaves_no_row_out(write, load, caplog):
     answers = [{"prompt": "Q", "label": label} for label in ("0", "1")]
     assert len(load(write(answers), column_map={"output": "label"})) == 2
-    assert len(load(write([{"text": "Dull film", "label": 0}]))) == 1
+    assert len(load(write([{"text": "Dull film", "label": 0}]), format="text")) == 1
     assert len(load(write([{"prompt": "Q", "chosen": "A", "rejected": "W", "label": 0}]))) == 1
     assert len(load(write(labelled("AB", ["sport", "news"])))) == 2
     assert "'label' is not read, since it holds 'sport'" in caplog.text

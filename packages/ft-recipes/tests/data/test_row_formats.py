@@ -75,7 +75,8 @@ def test_rows_are_recognised(row, expected, write, load, shown):
 )
 def test_column_map(column_map, expected, write, load, shown):
     row = {"mr": "Q", "more": "I", "ref": "A", "instruction": "Do", "context": "C"}
-    assert shown(load(write([row]), column_map=column_map)) == [expected]
+    ignored = None if "context" in column_map.values() else ["context"]
+    assert shown(load(write([row]), column_map=column_map, ignore_columns=ignored)) == [expected]
 
 
 def test_train_on_input_makes_every_token_a_target(write, load):
@@ -186,9 +187,8 @@ def test_columns_that_do_not_decide(columns, settings, complaint, write, load):
     ("row", "settings", "warning"),
     [
         ({"prompt": "Q", "chosen": "A", "rejected": "R"}, {}, "trains on the chosen answer"),
-        ({"question": "Q", "context": "C", "answer": "A"}, {}, "and not 'context'"),
-        ({"messages": [*EARLIER, Q], "response": "A"}, {}, "and not 'response'. If one is the answer"),
-        ({"text": "Fine film", "label": "good"}, {}, "and not 'label'. If one is the answer"),
+        ({"question": "Q", "context": "C", "answer": "A"}, {"lenient": True}, "and not 'context'"),
+        ({"instruction": "Q", "prompt": "### Q", "output": "A"}, {}, "and not 'prompt'"),
         ({"messages": [{**Q, "content": ""}, *EARLIER[1:]]}, {}, "line 1 and 1 more: the prompt is empty"),
         ({"question": "Q<|im_end|>", "answer": "A"}, {}, "special tokens"),
         ({"text": "Plain"}, {"train_on_input": True}, "train_on_input changes nothing"),

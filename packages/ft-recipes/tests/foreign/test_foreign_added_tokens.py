@@ -16,7 +16,13 @@ TOKENS = [f"<{number}>" for number in range(31)]
 @pytest.mark.parametrize("kind", ["gpt2", "gpt_neox", "phi", "granite", "vaultgemma"])
 def test_peft_gives_the_trained_loss(kind, toy, train, in_transformers, tmp_path):
     (path := tmp_path / "rows.jsonl").write_text(json.dumps({"text": "a<30>b<0><30>"}) + "\n")
-    data = [f"dataset.path={path}", f"dataset_val.path={path}", "epochs=3", "report_samples=0"]
+    data = [
+        f"dataset.path={path}",
+        f"dataset_val.path={path}",
+        "val_split=row",
+        "epochs=3",
+        "report_samples=0",
+    ]
     run = train(f"model={toy(kind)}", f"added_tokens={TOKENS}", *data)
     tokenizer = ft_models.load_tokenizer(run.folder / "adapter")
     ids = torch.tensor([tokenizer.encode("a<30>b<0><30><|im_end|>")])

@@ -24,7 +24,7 @@ def test_a_run_and_its_export_have_the_runs_loss(
     train, toy, image_rows, in_transformers, tmp_path, kind, keys
 ):
     data = [f"dataset.path={image_rows}"] if kind in ("mllama", "idefics3") else []
-    held_out = [f"dataset_val.path={image_rows}"] if data else ["val_fraction=0.3"]
+    held_out = [f"dataset_val.path={image_rows}", "val_split=row"] if data else ["val_fraction=0.3"]
     run = train(f"model={toy(kind)}", *data, *held_out, *keys, "report_samples=0")
     result, expected = find_result(run.folder), pytest.approx(run.summary["val_loss"], abs=2e-5)
     assert evaluate(result, load_eval_config([]))["loss"] == expected
@@ -45,6 +45,7 @@ def test_an_image_is_shown_as_in_training(train, toy, image_rows, pictures):
         f"model={toy('idefics3')}",
         f"dataset.path={image_rows}",
         f"dataset_val.path={image_rows}",
+        "val_split=row",
         "report_samples=1",
     )
     (sample,) = json.loads((run.folder / "samples.json").read_text())["samples"]

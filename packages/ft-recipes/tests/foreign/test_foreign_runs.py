@@ -91,7 +91,7 @@ def test_a_gpt2_adapter_loads_in_peft(train, keys, toy, in_transformers, recwarn
 def test_adapted_and_trained_parts_load_in_peft(
     train, keys, toy, in_transformers, processor_of, image_rows, kind, modes
 ):
-    run = train(*keys(kind), f"dataset_val.path={image_rows}", *modes)
+    run = train(*keys(kind), f"dataset_val.path={image_rows}", "val_split=row", *modes)
     chosen = {"encoder": "frozen", "connector": "lora", "decoder": "lora"}
     chosen |= dict(mode.removeprefix("vision.").split("=") for mode in modes)
     assert trained_parts(run.weights, toy(kind)) == {
@@ -108,7 +108,7 @@ def test_adapted_and_trained_parts_load_in_peft(
 def test_a_full_run_with_a_frozen_encoder_exports_the_whole_model(
     train, keys, toy, in_transformers, processor_of, image_rows, kind, extra
 ):
-    run = train(*keys(kind), f"dataset_val.path={image_rows}", *extra, recipe="full-single")
+    run = train(*keys(kind), f"dataset_val.path={image_rows}", "val_split=row", *extra, recipe="full-single")
     result, base = in_transformers(run.folder / "model"), in_transformers(toy(kind))
 
     loss = loss_in_transformers(result, processor_of(run.folder / "model", kind), image_rows)

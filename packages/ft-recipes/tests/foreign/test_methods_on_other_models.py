@@ -22,7 +22,7 @@ def model(kind, families, family_model, toy):
 
 @pytest.fixture(scope="module")
 def validation(base_settings):
-    return [base_settings[1].replace("dataset.", "dataset_val."), "report_samples=0"]
+    return [base_settings[1].replace("dataset.", "dataset_val."), "val_split=row", "report_samples=0"]
 
 
 @pytest.mark.parametrize("kind", KINDS)

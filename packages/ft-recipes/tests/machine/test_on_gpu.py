@@ -219,7 +219,11 @@ def test_auto_takes_graphs_in_a_long_run_and_goes_on_if_recording_fails(train, r
 
 
 def test_each_family_follows_the_cpu(train, base_settings, family_model, family):
-    keys = f"model={family_model(family)}", base_settings[1].replace("dataset.", "dataset_val.")
+    keys = (
+        f"model={family_model(family)}",
+        base_settings[1].replace("dataset.", "dataset_val."),
+        "val_split=row",
+    )
     on_gpu = train(*keys, CUDA)
     on_gpu.assert_same_training(train(*keys), tolerance=1e-3)
     assert_close_in_bf16(train(*keys, *BF16, CUDA), on_gpu, norm=0.15)

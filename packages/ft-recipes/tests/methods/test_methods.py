@@ -56,7 +56,7 @@ def keys(base_settings, teacher, pairs):
     def of(method):
         rows = f"dataset.path={pairs}" if method == "dpo" else base_settings[1]
         own = [f"teacher={teacher}"] if method == "distill" else []
-        return [rows, rows.replace("dataset.", "dataset_val."), "report_samples=0", *own]
+        return [rows, rows.replace("dataset.", "dataset_val."), "val_split=row", "report_samples=0", *own]
 
     return of
 

@@ -91,7 +91,7 @@ def test_the_traced_bytes_are_those_of_a_real_run(deep, real_bytes, tmp_path, re
 )
 def test_the_plan_counts_validation(deep, train, write_rows, real_bytes, tmp_path, lengths, overrides):
     short = [*deep, f"dataset.path={write_rows(tmp_path / 'short.jsonl', [3, 4])}", *overrides]
-    held_out = f"dataset_val.path={write_rows(tmp_path / 'val.jsonl', lengths)}"
+    held_out = f"dataset_val.path={write_rows(tmp_path / 'val.jsonl', lengths, first=5)}"
     with real_bytes() as real:
         train(*short, held_out, "max_seq_len=4096")
 
@@ -145,7 +145,7 @@ def test_a_held_out_row_that_breaks_the_budget_is_refused_with_a_fix_that_fits(
 ):
     def check(*overrides):
         wide = f"model={tiny_model(intermediate_size=2**15)}", "max_seq_len=4096", "memory_budget=1400MiB"
-        held_out = f"dataset_val.path={write_rows(tmp_path / 'val.jsonl', [4000])}"
+        held_out = f"dataset_val.path={write_rows(tmp_path / 'val.jsonl', [4000], first=5)}"
         settings = [*base_settings, *wide, held_out, "mlp_tile_tokens=null", *overrides]
         ft_recipes.Run("lora-single", ft_recipes.load_config("lora-single", None, settings))
 

@@ -53,7 +53,8 @@ def sft(files):
 @pytest.fixture(scope="module")
 def dpo(files):
     return [f"{key}.path={files / 'pairs.jsonl'}" for key in ("dataset", "dataset_val")] + [
-        "report_samples=0"
+        "val_split=row",
+        "report_samples=0",
     ]
 
 

@@ -198,13 +198,37 @@ def test_a_step_leaves_the_callers_random_numbers_alone(make):
     assert torch.equal(torch.get_rng_state(), before)
 
 
-def test_classes_are_not_taken_for_marks_in_small_calls(make):
+@pytest.mark.parametrize("earlier", [0, 1])
+def test_a_label_that_may_be_a_class_is_refused_whichever_rows_came_first(earlier, make):
     trainer = make()
-    rows = [{"input": f"Review {n}", "output": ("poor", "fine")[n % 2], "label": n % 2} for n in range(4)]
-    trainer.forward_backward(rows[:1])
-    trainer.forward_backward(rows[1:3])
-    with pytest.raises(InputError, match="as from a class"):
-        trainer.forward_backward(rows[3:])
+    rows = [{"input": f"Review {n}", "output": ("fine", "poor")[n], "label": 1 - n} for n in range(2)]
+    trainer.forward_backward(rows[:earlier])
+    with pytest.raises(InputError, match=r"is a class.*ignore_columns.*column_map"):
+        trainer.forward_backward(rows[1:])
+
+
+def test_rows_are_left_out_by_a_switch_or_a_mapped_label(make):
+    def targets(column, **reading):
+        trainer = make(dataset=reading)
+        trainer.forward_backward([{"input": "Q", "output": "abc", column: value} for value in (0, 1)])
+        return trainer.optim_step().target_tokens
+
+    assert targets("weight") == targets("label", column_map={"label": "label"}) == 4
+    assert targets("label", ignore_columns=["label"]) == 8
+
+
+def test_a_long_row_is_cut_only_when_that_is_asked_for(make, tiny_model):
+    row = {"input": "Q", "output": "a" * 4200}
+    roomy = ft_recipes.Trainer(tiny_model(max_position_embeddings=8192), device="cpu")
+    assert len(roomy.log_probs([row])[0]) == 4201
+    with pytest.raises(InputError, match=r"index 1: it has 4,2\d\d tokens.*max_seq_len="):
+        make().forward_backward([ROWS[0], row])
+    assert len(make(max_seq_len=64).log_probs([row])[0]) < 64
+
+
+def test_a_prompt_may_come_with_its_reference_answer(make):
+    row = {"messages": [{"role": "user", "content": "2+2?"}], "answer": "4"}
+    assert len(make().sample([row], max_new_tokens=1)) == 1
 
 
 def test_what_is_not_finite_is_neither_trained_on_nor_saved(make, tmp_path):
@@ -246,7 +270,7 @@ def test_a_result_inside_another_survives_and_so_does_a_change_of_folder(tiny_mo
 
 def test_a_loss_sees_the_rows_that_plain_training_leaves_out(make):
     rows = [{"prompt": "a", "completion": answer, "correct": answer == "b"} for answer in ("b", "c", "")]
-    trainer = make()
+    trainer = make(dataset={"column_map": {"label": "correct"}})
     trainer.forward_backward(rows)
     imitated = trainer.optim_step().target_tokens
     assert list(map(len, trainer.log_probs(rows))) == [imitated, imitated, imitated - 1]

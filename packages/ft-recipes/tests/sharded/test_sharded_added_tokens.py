@@ -11,7 +11,13 @@ CASES = [("lora", True, ONE), ("lora", False, SEVEN), ("full", True, SEVEN), ("f
 def test_two_processes_equal_one(base_settings, tiny_model, train, run_sharded, finished, tmp_path):
     validation = base_settings[1].replace("dataset.", "dataset_val.")
     keys = [
-        [f"model={tiny_model(tie_word_embeddings=tied)}", f"added_tokens={tokens}", validation, "epochs=2"]
+        [
+            f"model={tiny_model(tie_word_embeddings=tied)}",
+            f"added_tokens={tokens}",
+            validation,
+            "val_split=row",
+            "epochs=2",
+        ]
         for _, tied, tokens in CASES
     ]
     runs = [

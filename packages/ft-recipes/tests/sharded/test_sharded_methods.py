@@ -41,6 +41,7 @@ def keys(base_settings, tiny_model, tmp_path_factory):
         return [
             data,
             data.replace("dataset.", "dataset_val."),
+            "val_split=row",
             "report_samples=0",
             *own,
             *(CASES | IN_FP16)[name][0],

@@ -71,7 +71,7 @@ def keys(base_settings, tiny_model):
     def of(case):
         _, tied, both, _ = case
         validation = base_settings[1].replace("dataset.", "dataset_val.")
-        return [f"model={tiny_model(tie_word_embeddings=tied)}", validation, *COMMON, *both]
+        return [f"model={tiny_model(tie_word_embeddings=tied)}", validation, "val_split=row", *COMMON, *both]
 
     return of
 

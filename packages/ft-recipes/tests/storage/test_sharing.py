@@ -64,7 +64,13 @@ def test_a_path_keeps_only_its_last_name(text, expected):
 def test_the_report_and_an_export_hold_no_local_folder(train, tiny_model, write_rows, tmp_path):
     home = tmp_path / "Jo Private"
     model, rows = shutil.copytree(tiny_model(), home / "base"), write_rows(home / "rows.jsonl", [3, 4, 5])
-    keys = [f"model={model}", f"dataset.path={rows}", f"dataset_val.path={rows}", "report_samples=1"]
+    keys = [
+        f"model={model}",
+        f"dataset.path={rows}",
+        f"dataset_val.path={rows}",
+        "val_split=row",
+        "report_samples=1",
+    ]
     run = train(
         *keys, folder=home / "run", on_step=lambda _: logging.getLogger("ft_models").warning("See %s.", rows)
     )

@@ -53,7 +53,9 @@ def test_a_full_run_starts_at_transformers_loss_and_its_export_ends_at_ours(
     family, family_model, reference_model, train, keys, base_settings
 ):
     validation = base_settings[1].replace("dataset.", "dataset_val.")
-    result = train(*keys(family, "full"), validation, "report_samples=0", recipe="full-single")
+    result = train(
+        *keys(family, "full"), validation, "val_split=row", "report_samples=0", recipe="full-single"
+    )
     tokenizer = ft_models.load_tokenizer(family_model(family))
     rows = map(json.loads, Path(validation.partition("=")[2]).read_text().splitlines())
     examples = []

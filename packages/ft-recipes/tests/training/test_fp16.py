@@ -51,7 +51,7 @@ def run(train, tiny_model, base_settings, tmp_path_factory):
         recipe, own = METHODS[name]
         data = f"dataset.path={pairs}" if "dpo" in name else base_settings[1]
         teacher = [f"teacher={tiny_model('float16', num_hidden_layers=1)}"] * (name == "distill")
-        held_out = data.replace("dataset.", "dataset_val."), "report_samples=0"
+        held_out = data.replace("dataset.", "dataset_val."), "val_split=row", "report_samples=0"
         model = f"model={model or tiny_model('float16')}"
         return train(model, data, *held_out, *teacher, *own, *keys, recipe=recipe, **options)
 
@@ -391,7 +391,7 @@ def test_a_graph_that_the_compiler_skips_is_run_uncompiled(run, monkeypatch, cap
     def skip(*_, **__):
         raise torch._dynamo.exc.SkipFrame("BF16 is not supported")
 
-    keys = [IN_FP32] if validates else [IN_FP32, "dataset_val=null"]
+    keys = [IN_FP32] if validates else [IN_FP32, "dataset_val=null", "val_split=prompt"]
     plain, compile = run("lora", *keys), torch.compile
     monkeypatch.setattr(
         torch, "compile", lambda function, **options: compile(function, backend=skip, **options)

@@ -161,6 +161,7 @@ def test_qlora_merged_onto_the_decoded_base_has_the_runs_loss(train, base_settin
         f"lora.dora={dora}",
         "report_samples=0",
         base_settings[1].replace("dataset.", "dataset_val."),
+        "val_split=row",
     )
     model = ft_models.load_model(tiny_model())
     ft_peft.quantize_nf4(model)

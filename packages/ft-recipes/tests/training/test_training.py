@@ -80,7 +80,10 @@ def test_the_exported_result_has_the_validation_loss_in_transformers(
     train, base_settings, tiny_model, recipe
 ):
     run = train(
-        base_settings[1].replace("dataset.", "dataset_val."), "run_val_every_n_steps=2", recipe=recipe
+        base_settings[1].replace("dataset.", "dataset_val."),
+        "val_split=row",
+        "run_val_every_n_steps=2",
+        recipe=recipe,
     )
     examples, base = examples_of(base_settings), load_plain(tiny_model())
     assert run.summary["val_loss_before"] == pytest.approx(plain_loss(base, examples), abs=1e-4)
@@ -100,7 +103,13 @@ def test_smollm_has_the_loss_and_gradients_of_transformers_with_peft(train, smol
     # One step of SGD at rate 1 leaves each B at minus its gradient.
     sgd = ["optimizer.name=sgd", "optimizer.eps=null", "optimizer.lr=1"]
     run = train(
-        *data, *sgd, "batch_size=4", "compute_dtype=fp32", f"dataset_val.path={rows}", "report_samples=0"
+        *data,
+        *sgd,
+        "batch_size=4",
+        "compute_dtype=fp32",
+        f"dataset_val.path={rows}",
+        "val_split=row",
+        "report_samples=0",
     )
     assert run.steps[0]["loss"] == pytest.approx(1.5162, abs=1e-4)
 

@@ -67,16 +67,17 @@ def read_inputs(
     """Downloads no weights. `progress` gets the number of rows tokenised so far."""
     architecture, tokenizer = read_architecture(config), read_tokenizer(config)
     architecture = with_room(architecture, tokenizer.added_tokens)
-    max_seq_len = min(config.max_seq_len, architecture.max_position_embeddings)
-    if max_seq_len < config.max_seq_len and config.max_seq_len != Config.model_fields["max_seq_len"].default:
+    context = architecture.max_position_embeddings
+    if (config.max_seq_len or 0) > context:
         logger.warning(
-            "max_seq_len=%d is beyond this model, which takes %d tokens.", config.max_seq_len, max_seq_len
+            "max_seq_len=%d is beyond this model, which takes %d tokens.", config.max_seq_len, context
         )
     train, val = load_data(
         config.train_sets,
         [like_training(each, config.train_sets) for each in config.val_sets],
         tokenizer=tokenizer,
-        max_seq_len=max_seq_len,
+        max_seq_len=config.max_seq_len,
+        context=context,
         val_fraction=config.val_fraction,
         val_split=config.val_split,
         seed=config.seed,

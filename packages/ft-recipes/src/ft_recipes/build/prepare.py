@@ -28,6 +28,7 @@ from ft_recipes.machine.cards import Card
 from ft_recipes.machine.placement import Placement
 from ft_recipes.paths import absolute, user_path
 from ft_recipes.settings import Config, Recipe
+from ft_recipes.settings.dataset import row_length
 from ft_recipes.settings.rates import with_rate
 from ft_recipes.settings.rules import check_rules
 from ft_recipes.storage.checkpoint import UNTRAINED_TOKENS, Checkpoint, newest
@@ -125,7 +126,7 @@ def prepare(
     if inputs and schedule:
         workload = Workload.of(config, inputs.train, schedule, objective, processes).validating(inputs.val)
     else:
-        length = min(config.max_seq_len, architecture.max_position_embeddings)
+        length = row_length(config.max_seq_len, architecture.max_position_embeddings)
         workload = Workload.of_full_rows(config, length, objective, processes)
     blocks = len(ft_memory.find_blocks(setup.model))
     mechanics = choose_mechanics(config, architecture, stored, device, workload, blocks=blocks, card=card)

@@ -10,6 +10,7 @@ from ft_recipes.data import Dataset
 from ft_recipes.data.batches import deal_sizes
 from ft_recipes.data.schedule import Schedule
 from ft_recipes.settings import Config
+from ft_recipes.settings.dataset import row_length
 
 # A longer run is sure to have a step that is nearly as bad as the worst possible.
 _MOST_ROWS_READ = 4096
@@ -53,7 +54,9 @@ class Workload:
                 sizes.add(tuple(sorted(groups)))
         together = len(data[0]) if objective.whole_rows else 1
         packed = any(dataset.packed for dataset in config.train_sets)
-        per_row = config.max_seq_len / data.longest if packed else data.most_examples / together
+        per_row = (
+            max(1, row_length(config.max_seq_len) / data.longest) if packed else data.most_examples / together
+        )
         return cls(
             longest_row=max(map(max, sizes)) if sizes else data.longest * together,
             step_tokens=round(data.tokens / len(data) * rows),

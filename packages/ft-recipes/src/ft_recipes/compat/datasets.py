@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from ft_recipes.compat.keys import Keys
 from ft_recipes.paths import user_path
-from ft_recipes.settings.dataset import DatasetConfig
+from ft_recipes.settings.dataset import DatasetConfig, row_length
 
 
 class _Builder(NamedTuple):
@@ -48,19 +48,24 @@ _BUILDERS = {
     ),
 }
 _ROLES = {"prompt": "input", "image": "images", "texts": "messages"}
+IMPLIED = ("truncate_texts", "keep_empty_answers")
+"""The switches that a builder turns on, since torchtune behaves so."""
 _FILE_KINDS = ("json", "csv", "parquet", "text")
 
 
-def translate_datasets(config: Keys) -> dict[str, Any]:
+def translate_datasets(config: Keys, *, has_limit: bool) -> dict[str, Any]:
+    """`has_limit` says that max_seq_len is set."""
     settings = {}
     for key in ("dataset", "dataset_val"):
         # torchtune concatenates a list, as ft does with entries that have no weights.
-        if entries := [entry for dataset in config.sections(key) for entry in _entries(dataset, key)]:
+        if entries := [
+            entry for dataset in config.sections(key) for entry in _entries(dataset, key, has_limit)
+        ]:
             settings[key] = entries if len(entries) > 1 else entries[0]
     return settings
 
 
-def _entries(dataset: Keys, key: str) -> list[dict[str, Any]]:
+def _entries(dataset: Keys, key: str, has_limit: bool) -> list[dict[str, Any]]:
     if "path" in dataset:  # ft's own key. The builder's ways suit its own rows, not these.
         return [dataset.renamed(new_system_prompt="system_prompt") | dataset.rest()]
     builder = _BUILDERS.get(dataset.kind) if dataset.component else _Builder("auto")
@@ -82,6 +87,14 @@ def _entries(dataset: Keys, key: str) -> list[dict[str, Any]]:
     entry |= dataset.renamed(name="subset", new_system_prompt="system_prompt")
     entry |= dataset.renamed(**{name: name for name in DatasetConfig.model_fields})
     entry = {name: value for name, value in entry.items() if value is not None}
+    if builder.format == "text" and has_limit and entry.get("packed"):
+        dataset.differs("packed", "a long text is split, where torchtune cuts it off")
+    elif builder.format == "text" and has_limit:
+        entry.setdefault("truncate_texts", True)
+    elif builder.format == "text":
+        dataset.differs("", f"without tokenizer.max_seq_len, a text is split every {row_length(None)} tokens")
+    elif builder.format != "auto":
+        entry.setdefault("keep_empty_answers", True)
     return _with_source(dataset, str(dataset.take("source") or builder.source or ""), entry, key)
 
 

@@ -69,9 +69,9 @@ def translate_tree(
     report = Report()
     values, variables = resolve(tree)
     config = Keys(values, report)
-    settings = (
-        translate_models(config, base, replaced) | translate_datasets(config) | translate_training(config)
-    )
+    settings = translate_models(config, base, replaced)
+    has_limit = any("max_seq_len" in keys for keys in (settings, replaced, base))
+    settings |= translate_datasets(config, has_limit=has_limit) | translate_training(config)
     settings |= translate_records(config, settings.get("output_dir"))
     settings |= config.renamed(**{key: key for key in SAME_MEANING})
     # It clips nothing, and is how torchtune is asked to log the norm.
@@ -111,9 +111,6 @@ def _apply_their_defaults(config: Keys, settings: dict[str, Any], replaced: Coll
     if settings.get("seed") is None:
         settings["seed"] = 0
         config.differs("seed", "null is read as 0, not as a random seed")
-    if "max_seq_len" not in settings and "max_seq_len" not in replaced:
-        limit = FullConfig.model_fields["max_seq_len"].default
-        config.differs("tokenizer.max_seq_len", f"without one, rows are cut at {limit} tokens")
     if "output_dir" not in settings:
         config.differs("output_dir", "the run gets a new folder under runs/")
     if settings.get("resume_from_checkpoint"):

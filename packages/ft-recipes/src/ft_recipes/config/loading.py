@@ -7,8 +7,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from ft_recipes.compat.datasets import IMPLIED
 from ft_recipes.compat.named import config_names
-from ft_recipes.compat.translation import their_config, translate
+from ft_recipes.compat.translation import is_theirs, their_config, translate
 from ft_recipes.config.catalogue import find_recipe
 from ft_recipes.errors import InputError, did_you_mean
 from ft_recipes.methods import SECTIONS, FullConfig
@@ -46,7 +47,7 @@ def load_config(
         # A file that spells out every default serves the single-device recipes too.
         if not found.distributed and settings.get("fsdp") == FsdpConfig().model_dump():
             del settings["fsdp"]
-    said = WarningLog()
+    said, implied = WarningLog(), IMPLIED if is_theirs(settings) else ()
     with said.listening():
         settings, overrides = translate(recipe, settings, overrides)
     typed = [apply_override(settings, override) for override in overrides]
@@ -62,13 +63,15 @@ def load_config(
     if not needs_data and isinstance(settings["dataset"], dict):
         settings["dataset"].setdefault("path", NO_DATA)
     settings = migrated(settings, "The config")
-    if "val_fraction" in typed and "val_split" not in typed and not settings["val_fraction"]:
+    held_out = {"val_fraction", "dataset_val"}
+    if held_out.intersection(typed) and "val_split" not in typed and not any(map(settings.get, held_out)):
         settings.pop("val_split", None)
     if settings.get("resume_from_checkpoint") and isinstance(
         folder := settings.get("output_dir"), str | Path
     ):
         stored = user_path(folder) / "config.yaml"
-        keep_stored_split(settings, read_settings(stored) if is_runs_own(stored) and stored.is_file() else {})
+        if is_runs_own(stored) and stored.is_file():
+            keep_stored_split(settings, read_settings(stored), implied)
     loaded = _validate(found, settings)
     loaded.warnings.extend(said.messages)
     return loaded

@@ -77,6 +77,8 @@ class Layout(NamedTuple):
     """Columns that look as if they mattered, and are not read."""
     flags: tuple[str, ...] = ()
     """Columns that may mark the row as bad."""
+    needed: tuple[str, ...] = ()
+    """Those of `unused` without which the model would learn something else."""
 
 
 def plain_name(name: str) -> str:
@@ -91,6 +93,10 @@ def holds_reasoning(column: str) -> bool:
     return plain_name(column) in REASONING_NAMES or bool(
         {*name_words(column)} & {*REASONING_NAMES, "analysis"}
     )
+
+
+def holds_answer(column: str) -> bool:
+    return plain_name(column) in (*_NAMES["output"], "chosen") or holds_reasoning(column)
 
 
 def wanted_names(config: DatasetConfig) -> set[str]:
@@ -158,7 +164,20 @@ def find_layout(
         telling = [] if "text" in mapped else named((*_OUTCOME_NAMES, *_NAMES["images"]))
     flags = _flags([column for column in free if column not in chosen.values()], kind)
     unused = tuple(column for column in telling if column not in (*chosen.values(), *flags))
-    return Layout(kind, chosen, unused, (*flags, mapped["label"]) if "label" in mapped else flags)
+    flags = (*flags, mapped["label"]) if "label" in mapped else flags
+    spare = _spare_names(kind, chosen, mapped)
+    needed = () if config.format == "text" else tuple(c for c in unused if plain_name(c) not in spare)
+    return Layout(kind, chosen, unused, flags, needed)
+
+
+def _spare_names(kind: Format, chosen: Collection[str], mapped: Collection[str]) -> set[str]:
+    """The columns that the user has passed over for another, or that usually add nothing."""
+    spare = {name for role in mapped for name in _NAMES[role]}
+    if "input" in mapped:
+        spare.add("instruction")
+    if "instruction" in chosen:
+        spare.add("prompt")
+    return spare if kind == "text" else spare | {"label", "labels"}
 
 
 def _flags(columns: list[str], kind: Format) -> tuple[str, ...]:

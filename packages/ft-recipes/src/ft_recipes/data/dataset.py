@@ -45,8 +45,15 @@ class Part(NamedTuple):
 class Dataset(Sequence[list[Example]]):
     """Batch rows in file order. A row is a text, a conversation's examples, a pack, or `[chosen, rejected]`."""
 
-    def __init__(self, parts: Sequence[Part], template_defaults: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        parts: Sequence[Part],
+        template_defaults: Mapping[str, Any] | None = None,
+        overlap_left_out: int = 0,
+    ) -> None:
         self._parts = parts
+        self.overlap_left_out = overlap_left_out
+        """The rows of dataset_val that are not here, since their prompt is trained on."""
         self.template_defaults = dict(template_defaults or {})
         """The chat template's kwargs with which a model that is trained on these rows should be prompted."""
         self.most_examples = max(int(part.row_sizes.max()) for part in parts)

@@ -32,7 +32,7 @@ def describe_data(train: Dataset, val: Dataset | None, tokenizer: Tokenizer) -> 
             }
             for part in parts_of(train)
         ],
-        "validation": None if val is None else {**_counts(val), "overlap": validation_overlap(train, val)},
+        "validation": None if val is None else _counts(val) | _overlap(train, val),
         "examples": [_row(row, tokenizer) for row in _first_rows(train)],
         "chat_template_kwargs": tokenizer.template_kwargs,
     }
@@ -56,6 +56,10 @@ def _counts(dataset: Dataset) -> dict[str, int]:
         "skipped": dataset.skipped,
         "duplicates": duplicates(dataset),
     }
+
+
+def _overlap(train: Dataset, val: Dataset) -> dict[str, int]:
+    return {"overlap": validation_overlap(train, val), "overlap_left_out": val.overlap_left_out}
 
 
 def _histogram(lengths: NDArray[np.int32]) -> list[dict[str, int]]:

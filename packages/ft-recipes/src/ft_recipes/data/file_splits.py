@@ -14,6 +14,7 @@ _SPLITS = {
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 # As in test_set.csv and test-00000-of-00002.parquet.
 _FILLERS = {"set", "data", "split", "of", "part"}
+_SHARD = re.compile(r"-\d+-of-\d+.*")
 
 
 def split_named(word: str) -> str | None:
@@ -22,8 +23,7 @@ def split_named(word: str) -> str | None:
 
 def by_split(files: Sequence[Path]) -> dict[str, list[Path]]:
     """A file whose name says nothing is for training."""
-    root = os.path.commonpath([file.absolute().parent for file in files])
-    names = {file: _names(file.absolute().relative_to(root)) for file in files}
+    names = {file: _names(path) for file, path in _relative(files).items()}
     # blood_test.txt is about a topic, unless there is a blood_train.txt or the like beside it.
     has_training = any(
         split_named(word) == "train" for each in names.values() for name in each for word in name
@@ -33,6 +33,34 @@ def by_split(files: Sequence[Path]) -> dict[str, list[Path]]:
         telling = [name for name in own if len(name) == 1] + (own if has_training else [])
         splits.setdefault(next(filter(None, map(_split_of, telling)), "train"), []).append(file)
     return splits
+
+
+def unclear_files(files: Sequence[Path]) -> list[Path]:
+    """Those that may be held out, or be about a topic: blood_test.txt beside train.txt, or beside blood.txt."""
+    names = {
+        file: _names(path.with_name(_SHARD.sub(".shard", path.name)))
+        for file, path in _relative(files).items()
+    }
+    splits = {file: _split_of([word for name in own for word in name]) for file, own in names.items()}
+    paired = {_topic(names[file]) for file in files if splits[file] == "train"}
+    plain = {_topic(names[file]) for file in files if splits[file] is None}
+    return [
+        file
+        for file, own in names.items()
+        if splits[file] in ("validation", "test")
+        and not any(len(name) == 1 and _split_of(name) for name in own)
+        and _topic(own) not in paired
+        and (paired or _topic(own) in plain)
+    ]
+
+
+def _topic(names: list[list[str]]) -> tuple[str, ...]:
+    return tuple(word.lower() for name in names for word in name if not split_named(word))
+
+
+def _relative(files: Sequence[Path]) -> dict[Path, Path]:
+    root = os.path.commonpath([file.absolute().parent for file in files])
+    return {file: file.absolute().relative_to(root) for file in files}
 
 
 def _names(relative: Path) -> list[list[str]]:

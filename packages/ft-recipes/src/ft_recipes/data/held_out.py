@@ -27,7 +27,7 @@ class _Reading(NamedTuple):
 def like_training(held_out: DatasetConfig, training: Sequence[DatasetConfig]) -> DatasetConfig:
     """Fills the keys that `held_out` leaves open, from the training entries whose columns it has."""
     if same := [each for each in training if same_source(each, held_out)]:
-        held_out, training = _filled(held_out, same[0], ("subset", "image_dir")), same
+        held_out, training = _filled(held_out, same[0], ("subset", "image_dir", "lenient")), same
     if not any(_is_set(each, key) for each in training for key in (*_COLUMNS, *_BYTES, *_TURNS)):
         return held_out
     readings = [(each, reading) for each in training if (reading := _read_like(held_out, each))]

@@ -13,8 +13,9 @@ from ft_recipes.data.columns import Layout
 from ft_recipes.data.dataset import IGNORE, Example
 from ft_recipes.data.encoding import Encoding
 from ft_recipes.data.image_files import ImageReader
+from ft_recipes.data.lengths import Limits
 from ft_recipes.data.records import Note, Record
-from ft_recipes.data.row_flags import RowFlags
+from ft_recipes.data.row_flags import RowFlags, SingleRowFlags
 from ft_recipes.data.sources import Source
 from ft_recipes.data.store import EMBEDDED, Kind, Tokenised
 from ft_recipes.data.tokenise import RowTokeniser
@@ -73,10 +74,11 @@ class _NoFlags(RowFlags):
 class RowReader:
     """Gives each kind of warning once, since it is called for every step."""
 
-    def __init__(self, config: DatasetConfig, max_seq_len: int) -> None:
-        # Whether a column marks bad rows or names classes may show only over several calls.
-        self._flags = RowFlags(config.model_copy(update={"path": _NAME}), lambda note, *_: self._warn(note))
-        self._limit = max_seq_len
+    def __init__(self, config: DatasetConfig, limits: Limits) -> None:
+        self._flags = SingleRowFlags(
+            config.model_copy(update={"path": _NAME}), lambda note, *_: self._warn(note)
+        )
+        self._limits = limits
         self._said: set[str] = set()
         self._embedded_images = TemporaryDirectory(prefix="ft-images-")
 
@@ -110,18 +112,23 @@ class RowReader:
 
     def _fitted(self, document: Tokenised, images: tuple[Path, ...], *, splits: bool) -> Iterator[Example]:
         ids, targets = document.encoded
+        is_text = document.kind != Kind.CONVERSATION
+        limit = self._limits.row if is_text else self._limits.conversation
         starts: Sequence[int] = [0]
-        if len(ids) > self._limit and images:
-            raise InputError(
-                f"A row with images has {len(ids):,} tokens. Raise max_seq_len from {self._limit}."
-            )
-        if len(ids) > self._limit and splits and document.kind != Kind.CONVERSATION:
-            starts = range(0, len(ids) - 1, self._limit - 1)  # A piece's first token is no target.
-        elif len(ids) > self._limit:
-            self._warn(f"some lose their end, since they have more than max_seq_len={self._limit} tokens.")
+        if len(ids) > limit:
+            if not (is_text or self._limits.cuts):
+                raise InputError(f"{_NAME}, index {document.row - 1}: {self._limits.refusal(len(ids))}")
+            if images:
+                raise InputError(
+                    f"A row with images has {len(ids):,} tokens. Raise max_seq_len from {limit}."
+                )
+            if is_text and splits:
+                starts = range(0, len(ids) - 1, limit - 1)  # A piece's first token is no target.
+            else:
+                self._warn(f"some lose their end, since they have more than max_seq_len={limit} tokens.")
         for start in starts:
-            piece = ids[start : start + self._limit].astype(np.int64)
-            labels = np.where(targets[start : start + self._limit], piece, IGNORE)
+            piece = ids[start : start + limit].astype(np.int64)
+            labels = np.where(targets[start : start + limit], piece, IGNORE)
             labels[0] = IGNORE
             if (labels != IGNORE).any():
                 yield Example(piece, labels, images)

@@ -6,8 +6,28 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ft_recipes.data.store import TARGET_BIT, Kind, Store
+from ft_recipes.settings.dataset import row_length
 
 _ODD = np.uint64(0x9E3779B97F4A7C15)
+
+
+class Limits(NamedTuple):
+    row: int
+    """The tokens of a pack, or of a piece of plain text."""
+    conversation: int
+    cuts: bool
+    """Whether a longer conversation is cut, which only the user can ask for. Otherwise it is refused."""
+
+    @classmethod
+    def of(cls, max_seq_len: int | None, context: int) -> "Limits":
+        """`context` is the most tokens that the model takes."""
+        return cls(row_length(max_seq_len, context), min(max_seq_len or context, context), bool(max_seq_len))
+
+    def refusal(self, length: int) -> str:
+        return (
+            f"it has {length:,} tokens, and the model takes {self.conversation:,}. Shorten it, or set "
+            f"max_seq_len={self.conversation} to cut off the end of such rows."
+        )
 
 
 class Fitted(NamedTuple):
@@ -22,19 +42,20 @@ class Fitted(NamedTuple):
     """The pairs left out because their sides are the same at any length."""
 
 
-def fit(store: Store, documents: NDArray[np.void], limit: int, splits: Kind) -> Fitted:
+def fit(store: Store, documents: NDArray[np.void], limits: Limits, splits: Kind) -> Fitted:
     """Cut long documents, or split those of the kind `splits` and above. Leave out any that keep no target."""
+    limit = np.where(documents["kind"] == Kind.CONVERSATION, limits.conversation, limits.row)
     too_long = documents["length"] > limit
     to_split = too_long & (documents["kind"] >= splits)
     # Pieces overlap by one token: a piece's first token is no target, so it is the last of the one before.
-    stride = limit - 1
+    stride = limits.row - 1
     counts = np.where(to_split, -((1 - documents["length"]) // stride), 1)
     origins = np.repeat(np.arange(len(documents)), counts)
     offsets = (np.arange(len(origins)) - np.repeat(np.cumsum(counts) - counts, counts)) * stride
 
     examples = documents[origins]
     examples["start"] += offsets
-    examples["length"] = np.minimum(examples["length"] - offsets, limit)
+    examples["length"] = np.minimum(examples["length"] - offsets, limit[origins])
     for index in np.flatnonzero(examples["images"]).tolist():
         examples["length"][index] = _whole_images(store, *examples[["start", "length"]][index].item())
     is_cut = examples["length"] != documents["length"][origins]
@@ -60,9 +81,9 @@ def fit(store: Store, documents: NDArray[np.void], limit: int, splits: Kind) -> 
     return Fitted(rows, examples[kept], origins, lost)
 
 
-def fit_pairs(store: Store, limit: int) -> Fitted:
+def fit_pairs(store: Store, limits: Limits) -> Fitted:
     """Cut both sides at the same length. A pair goes if either keeps no target, or they no longer differ."""
-    rows, examples, origins, cut_off, _ = fit(store, store.documents, limit, Kind.WHOLE_FILE)
+    rows, examples, origins, cut_off, _ = fit(store, store.documents, limits, Kind.WHOLE_FILE)
     whole = np.bincount(origins, minlength=len(rows))[origins] == 2
     examples, origins = examples[whole], origins[whole]
     differs = np.repeat(examples["hash"][0::2] != examples["hash"][1::2], 2)

@@ -1,6 +1,7 @@
 """From the config's datasets to the rows of training and validation."""
 
 import logging
+import sys
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from ft_recipes.data.dataset import Dataset, Part
 from ft_recipes.data.duplicates import validation_overlap
 from ft_recipes.data.encoding import Encoding
 from ft_recipes.data.images import ImageTokens
-from ft_recipes.data.lengths import Fitted, fit, fit_pairs
+from ft_recipes.data.lengths import Fitted, Limits, fit, fit_pairs
 from ft_recipes.data.packing import pack
 from ft_recipes.data.prompts import telling_field
 from ft_recipes.data.records import printable
@@ -49,9 +50,10 @@ def load_data(
     val: Sequence[DatasetConfig],
     *,
     tokenizer: Tokenizer,
-    max_seq_len: int,
+    max_seq_len: int | None,
     val_fraction: float | None,
     seed: int,
+    context: int = sys.maxsize,
     val_split: ValSplit = "prompt",
     progress: Callable[[int], None] | None = None,
     pairs: bool = False,
@@ -60,6 +62,7 @@ def load_data(
 ) -> tuple[Dataset, Dataset | None]:
     """Return the training and validation rows. Raises InputError.
 
+    `context` is the most tokens that the model takes. Without `max_seq_len`, a longer conversation is refused.
     `progress` gets the number of rows tokenised so far; it is not called for rows found in the cache.
     With `pairs`, each row is `[chosen, rejected]`. Without `image_tokens`, a column of images is not read.
     With `questions`, each row is only its last answer, after the prompt that generation would send for it.
@@ -70,7 +73,7 @@ def load_data(
         raise InputError("dataset_val and val_fraction are both set. Keep one of them.")
     if val_fraction and not 0 < val_fraction < 1:
         raise InputError(f"val_fraction is {val_fraction}. Set it between 0 and 1, such as 0.05.")
-    if max_seq_len < 2:
+    if max_seq_len is not None and max_seq_len < 2:
         raise InputError(f"max_seq_len is {max_seq_len}, which leaves no token to predict. Raise it.")
     if pairs:
         _check_settings_for_pairs([*train, *val])
@@ -78,7 +81,7 @@ def load_data(
         raise InputError(
             "image_dir is set, and this model reads only text. Use a vision model, or remove it."
         )
-    encoding = Encoding(tokenizer, pairs, image_tokens)
+    encoding, limits = Encoding(tokenizer, pairs, image_tokens), Limits.of(max_seq_len, context)
     done = 0
 
     def advance(rows: int) -> None:
@@ -90,10 +93,10 @@ def load_data(
     def select(config: DatasetConfig, split: str, encoding: Encoding) -> _Selection:
         if encoding.questions:
             config = config.model_copy(update={"packed": False, "train_on_input": False})
-        return _usable_rows(config, tokenised(config, encoding, advance, split), max_seq_len)
+        return _usable_rows(config, tokenised(config, encoding, advance, split, limits), limits)
 
     # Rows are held out by the tokens that they are trained as.
-    first = encoding if val_fraction else encoding._replace(questions=questions)
+    first = encoding if val or val_fraction else encoding._replace(questions=questions)
     training = [select(config, "train", first) for config in train]
     counts = (
         (each.store.report["template_kwargs"], size / each.size)
@@ -104,7 +107,7 @@ def load_data(
     validation = [select(config, "validation", as_prompted) for config in val]
     if val_fraction:
         if val_split == "prompt":
-            training, held_out = _by_prompt(training, val_fraction, seed, max_seq_len)
+            training, held_out = _by_prompt(training, val_fraction, seed, limits)
         else:
             held_out = [_by_row(each, val_fraction, seed) for each in training]
         training, validation = _hold_out(training, held_out, val_fraction)
@@ -113,19 +116,43 @@ def load_data(
             training, validation = (list(map(_same_rows, side, asked)) for side in (training, validation))
         validation = [each for each in validation if each.size]
 
-    train_set = Dataset(_parts(training, max_seq_len, seed), defaults)
+    train_set = Dataset(_parts(training, limits.row, seed), defaults)
     if not validation:
         return train_set, None
-    val_set = Dataset(_parts(validation, max_seq_len, seed))
+    given = sum(each.size for each in validation)
+    if val and val_split == "prompt":
+        validation = _with_new_prompts(validation, training)
+    left_out = given - sum(each.size for each in validation)
+    val_set = Dataset(_parts(validation, limits.row, seed), overlap_left_out=left_out)
     if overlap := validation_overlap(train_set, val_set):
         logger.warning(
             "Validation rows whose prompt is also trained on: %s of %s. The validation loss will look better "
-            "than it is; %s.",
-            f"{overlap:,}",
-            f"{sum(each.size for each in validation):,}",
-            "val_split=prompt keeps them apart" if val_fraction else "remove them from one side",
+            "than it is; val_split=prompt keeps them apart.",
+            *(f"{overlap:,}", f"{given:,}"),
         )
     return train_set, val_set
+
+
+def _with_new_prompts(validation: list[_Selection], training: list[_Selection]) -> list[_Selection]:
+    """Without the rows whose prompt is trained on."""
+    rows = [each.fitted.rows[each.chosen] for each in training]
+    field = telling_field(rows)
+    trained = np.concatenate([each[field] for each in rows])
+    kept = [
+        each._replace(chosen=each.chosen & ~np.isin(each.fitted.rows[field], trained)) for each in validation
+    ]
+    if not any(each.size for each in kept):
+        raise InputError(
+            f"Every prompt of {printable(validation[0].config.path)} is also trained on, so dataset_val holds "
+            "nothing out. Give it other rows, or set val_split=row to measure on prompts that are trained on."
+        )
+    for given, new in zip(validation, kept, strict=True):
+        if new.size < given.size:
+            logger.info(
+                "%s: %s of %s rows are not measured, since their prompt is trained on. val_split=row keeps them.",
+                *(printable(given.config.path), f"{given.size - new.size:,}", f"{given.size:,}"),
+            )
+    return [each for each in kept if each.size]
 
 
 def _check_settings_for_pairs(configs: Sequence[DatasetConfig]) -> None:
@@ -151,10 +178,10 @@ def _splits(config: DatasetConfig) -> Kind:
     return Kind.WHOLE_FILE if config.truncate_texts and not config.packed else Kind.TEXT
 
 
-def _usable_rows(config: DatasetConfig, store: Store, limit: int) -> _Selection:
-    path = printable(config.path)
+def _usable_rows(config: DatasetConfig, store: Store, limits: Limits) -> _Selection:
+    path, limit = printable(config.path), limits.row
     pairs = store.report["pairs"]
-    fitted = fit_pairs(store, limit) if pairs else fit(store, store.documents, limit, _splits(config))
+    fitted = fit_pairs(store, limits) if pairs else fit(store, store.documents, limits, _splits(config))
     lengths = fitted.rows["length"]
     usable = np.isin(np.arange(len(lengths)), fitted.origins)
     fix = f"Raise max_seq_len; the longest row has {lengths.max():,} tokens."
@@ -190,13 +217,15 @@ def _by_row(selection: _Selection, fraction: float, seed: int) -> NDArray[np.boo
 
 
 def _by_prompt(
-    selections: list[_Selection], fraction: float, seed: int, limit: int
+    selections: list[_Selection], fraction: float, seed: int, limits: Limits
 ) -> tuple[list[_Selection], list[NDArray[np.bool_]]]:
     """The datasets, with their large texts cut around a passage, and the rows to hold out of each."""
-    large = np.concatenate([large_texts(s.store, limit, fraction, _splits(s.config)) for s in selections])
+    large = np.concatenate(
+        [large_texts(s.store, limits.row, fraction, _splits(s.config)) for s in selections]
+    )
     field = telling_field([each.fitted.rows[each.chosen] for each in selections])
     whole = [s.fitted.rows[s.chosen & ~np.isin(s.fitted.rows["hash"], large)] for s in selections]
-    cut, passages = zip(*(_with_passages(s, large, fraction, seed, limit) for s in selections), strict=True)
+    cut, passages = zip(*(_with_passages(s, large, fraction, seed, limits) for s in selections), strict=True)
     prompts = np.concatenate([held_out_prompts(whole, field, fraction, seed), *passages])
     held_out = [each.chosen & np.isin(each.fitted.rows[field], prompts) for each in cut]
     too_few = [
@@ -216,12 +245,12 @@ def _by_prompt(
 
 
 def _with_passages(
-    selection: _Selection, large: NDArray[np.uint64], fraction: float, seed: int, limit: int
+    selection: _Selection, large: NDArray[np.uint64], fraction: float, seed: int, limits: Limits
 ) -> tuple[_Selection, NDArray[np.uint64]]:
     if not np.isin(selection.store.documents["hash"], large).any():
         return selection, large[:0]
     documents, passages = with_passages(selection.store, large, fraction, seed)
-    fitted = fit(selection.store, documents, limit, _splits(selection.config))
+    fitted = fit(selection.store, documents, limits, _splits(selection.config))
     usable = np.isin(np.arange(len(fitted.rows)), fitted.origins)
     return selection._replace(fitted=fitted, chosen=usable), passages
 

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 def pack(lengths: NDArray[np.int32], capacity: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Return an order of the examples, and how many of them in turn fill each pack.
 
-    Packs are in the order of their first example, and keep the order of their examples.
+    Packs are in the order of their first example, and keep the order of their examples. An example that is longer
+    than `capacity` is a pack by itself.
     """
     longest_first = np.argsort(-lengths, kind="stable")
     rooms: list[int] = []

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 MAX_ROW_CHARACTERS = 2_000_000
 MAX_NESTING = 64
 MAX_MESSAGES = 2_000
+IF_MEANT = "To read it as it is, set lenient: true."
 
 
 class BadRow(Exception):
@@ -47,6 +48,10 @@ class Note(Protocol):
     """Tells the user something about the file being read. Repeats are counted."""
 
     def __call__(self, note: str, place: str = "") -> None: ...
+
+
+class Doubt(str):
+    """A note that the file is probably misread. It stops the run, unless the dataset is `lenient`."""
 
 
 class Repeated(dict[str, Any]):

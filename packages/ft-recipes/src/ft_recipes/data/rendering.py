@@ -12,7 +12,7 @@ from ft_recipes.data.image_files import ImageFile, ImageReader
 from ft_recipes.data.images import ImageWriter, refuse_images
 from ft_recipes.data.messages import Message
 from ft_recipes.data.pairs import read_pair
-from ft_recipes.data.records import BadRow, MarkedBad, Record, printable
+from ft_recipes.data.records import BadRow, MarkedBad, Record, printable, quoted
 from ft_recipes.data.store import Kind, Tokenised
 from ft_recipes.settings.dataset import DatasetConfig
 
@@ -43,7 +43,7 @@ class Document(NamedTuple):
 class Renderer:
     def __init__(self, config: DatasetConfig, encoding: Encoding, images: ImageReader) -> None:
         self._train_on_input, self._system_prompt = bool(config.train_on_input), config.system_prompt
-        self._keep_empty_answers = config.keep_empty_answers
+        self._keep_empty_answers, self._lenient = config.keep_empty_answers, config.lenient
         self._tokenizer, self._pairs, image_tokens, self._questions = encoding
         self.only_plain_chats = True
         """Whether every conversation so far is simply the template's text for it, as a whole."""
@@ -97,6 +97,14 @@ class Renderer:
         # An empty rejected answer teaches the model not to be silent.
         if not self._keep_empty_answers and row is sides[0] and _mark_empty_answers(row.messages):
             notes.append(_EMPTY_ANSWER)
+        documents = row.template_kwargs.get("documents")
+        if documents and not self._lenient and self._tokenizer.unused_kwargs({"documents": documents}):
+            column = layout.columns.get("documents") or layout.columns["chat_template_kwargs"]
+            raise BadRow(
+                "the chat template does not write documents, so the model would answer without them. Put them in "
+                f"the prompt, or set ignore_columns: [{quoted(column)}].",
+                column,
+            )
         if self._system_prompt:
             rest = row.messages[row.messages[0]["role"] == "system" :]
             row = row._replace(messages=[{"role": "system", "content": self._system_prompt}, *rest])

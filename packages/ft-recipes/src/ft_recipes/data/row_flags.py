@@ -73,13 +73,16 @@ class RowFlags:
         if trains is None and flag.is_opinion:
             return
         if trains is None and column.other is None and not flag.is_doubtful:
-            self._note(
-                f"{quoted(name)} is not read, since it holds {quoted(value)} and not true or false. "
-                f"If that is meant, set ignore_columns: [{quoted(name)}]."
-            )
+            self._note_unread(name, value)
         column.add(value, trains, answer)
         if column.bad is not None and column.other is not None and not flag.is_doubtful:
             raise self._ambiguous(name, f"it holds both {quoted(column.bad)} and {quoted(column.other)}")
+
+    def _note_unread(self, name: str, value: Any) -> None:
+        self._note(
+            f"{quoted(name)} is not read, since it holds {quoted(value)} and not true or false. "
+            f"If that is meant, set ignore_columns: [{quoted(name)}]."
+        )
 
     def _ambiguous(self, name: str, why: str) -> InputError:
         return InputError(
@@ -87,6 +90,23 @@ class RowFlags:
             f"every row, set ignore_columns: [{quoted(name)}]. To leave out those that it marks, write true "
             f"or false in it and set column_map: {{label: {quoted(name)}}}."
         )
+
+
+class SingleRowFlags(RowFlags):
+    """For rows that come a few at a time. Each is judged alone, so their order decides nothing."""
+
+    def __init__(self, config: DatasetConfig, note: Note) -> None:
+        super().__init__(config, note)
+        self._unread: set[str] = set()
+
+    def _watch(self, name: str, flag: Flag, value: Any, answer: Any) -> None:
+        if flag.is_opinion:
+            return
+        if flag.trains(value) is False and flag.is_verdict:
+            raise self._ambiguous(name, f"one row cannot show whether {quoted(value)} is a class instead")
+        if flag.trains(value) is None and not flag.is_doubtful and name not in self._unread:
+            self._unread.add(name)
+            self._note_unread(name, value)
 
 
 class _Column:

@@ -13,11 +13,11 @@ from typing import Protocol
 
 from xxhash import xxh3_128
 
-from ft_recipes.data.file_splits import by_split, split_named
+from ft_recipes.data.file_splits import by_split, split_named, unclear_files
 from ft_recipes.data.hub import HubDataset
 from ft_recipes.data.own_files import without_own_files
 from ft_recipes.data.readers.files import SUFFIXES, read_file, suffix_of
-from ft_recipes.data.records import BadFile, Note, Record, listed, printable, quoted
+from ft_recipes.data.records import IF_MEANT, BadFile, Note, Record, listed, printable, quoted
 from ft_recipes.errors import InputError
 from ft_recipes.paths import user_path
 from ft_recipes.settings.dataset import DatasetConfig
@@ -72,6 +72,12 @@ def _of_split(files: list[Path], config: DatasetConfig, purpose: str) -> list[Pa
     name, splits = printable(config.path), by_split(files)
     if config.all_files and config.split:
         raise InputError(f"{name}: all_files reads every split, and split only one. Keep one of them.")
+    if not (config.all_files or config.lenient) and (unclear := unclear_files(files)):
+        raise InputError(
+            f"{name}: the names of {listed(file.name for file in unclear)} may or may not say that they are held "
+            "out. Move each into a subfolder named train, validation or test, or name the files to read in path. "
+            "To read every file, set all_files: true."
+        )
     if config.split:
         if (split := split_named(config.split)) not in splits:
             raise InputError(
@@ -123,8 +129,11 @@ def _find_files(path: Path, config: DatasetConfig, warn: Callable[..., None]) ->
     if path.is_dir():
         visible = [file for file in path.rglob("*") if not _is_hidden(file.relative_to(path))]
         visible = without_own_files(visible, path)
-        if links := [file.name for file in visible if file.is_symlink() and file.is_dir()]:
-            warn("%s: links to folders are not followed: %s. Name each as a dataset.", name, listed(links))
+        if links := [file.name for file in visible if _links_to_data(file)]:
+            problem = f"{name}: links to folders are not followed: {listed(links)}. Link the files instead."
+            if not config.lenient:
+                raise InputError(f"{problem} {IF_MEANT}")
+            warn("%s", problem)
         return _data_files(name, [file for file in visible if not _DESCRIPTIONS.fullmatch(file.name)], warn)
     _check_is_regular(path)
     if _WILDCARD.search(config.path):
@@ -150,6 +159,12 @@ def _find_files(path: Path, config: DatasetConfig, warn: Callable[..., None]) ->
         else "Name a file, a folder, a glob or a hub dataset (owner/name)."
     )
     raise InputError(f"The dataset {name} does not exist. {fix}")
+
+
+def _links_to_data(path: Path) -> bool:
+    if not (path.is_symlink() and path.is_dir()):
+        return False
+    return any(suffix_of(file) in SUFFIXES for file in without_own_files(list(path.rglob("*")), path))
 
 
 def _check_is_regular(path: Path) -> None:

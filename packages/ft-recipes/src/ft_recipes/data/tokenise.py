@@ -2,18 +2,21 @@
 
 import logging
 from collections.abc import Callable
+from itertools import islice
 from typing import Any, Protocol
 
 from ft_recipes.data.cache import cache_key, cached_store
-from ft_recipes.data.columns import Layout, find_layout, holds_images, holds_reasoning, plain_name
+from ft_recipes.data.columns import Layout, find_layout, holds_images, plain_name
 from ft_recipes.data.encoding import Encoding
 from ft_recipes.data.image_files import ImageReader
-from ft_recipes.data.records import BadRow, MarkedBad, Record, listed, printable, quoted
+from ft_recipes.data.lengths import Limits
+from ft_recipes.data.records import IF_MEANT, BadRow, Doubt, MarkedBad, Record, listed, printable, quoted
 from ft_recipes.data.rendering import Document, Renderer
 from ft_recipes.data.row_flags import RowFlags
 from ft_recipes.data.sources import Source, find_sources
 from ft_recipes.data.store import Kind, Store, StoreWriter, Tokenised
 from ft_recipes.data.template_defaults import KwargsCount
+from ft_recipes.data.unread import advice, lost_column
 from ft_recipes.errors import InputError
 from ft_recipes.settings.dataset import DatasetConfig
 
@@ -38,14 +41,14 @@ _TEXT_AMONG_CHATS = (
     "it is plain text, beside files of conversations. If it is no training data, move it away or name the "
     "others with a glob. If it is, give it an entry of its own, or set all_files: true."
 )
-_PROMPT_AND_ANSWER = "If one is the answer to the other, set column_map: {input: PROMPT, output: ANSWER}."
-_TWO_IN_PROMPT = (
-    "To put two columns in the prompt, set column_map: {instruction: FIRST, input: SECOND, output: ANSWER}."
-)
 
 
 def tokenised(
-    config: DatasetConfig, encoding: Encoding, advance: Callable[[int], None], default_split: str
+    config: DatasetConfig,
+    encoding: Encoding,
+    advance: Callable[[int], None],
+    default_split: str,
+    limits: Limits,
 ) -> Store:
     """The dataset's tokens, from the cache if they are there. The warnings are the same either way."""
     sources = find_sources(config, default_split)
@@ -55,6 +58,8 @@ def tokenised(
         RowTokeniser(config, encoding, images, writer, advance).run(sources)
 
     store = cached_store(cache_key(sources, config, encoding), sources, fill)
+    if not limits.cuts:
+        _check_conversations_fit(store, sources, limits)
     for note, (count, source, place) in store.report["notes"].items():
         others = f" and {count - 1:,} more" if count > 1 else ""
         where = f"{sources[source].name}, {place}{others}" if place else sources[source].name
@@ -65,6 +70,21 @@ def tokenised(
             "%s: bad rows skipped: %s. The first:%s", printable(config.path), f"{skipped:,}", first
         )
     return store
+
+
+def _check_conversations_fit(store: Store, sources: list[Source], limits: Limits) -> None:
+    documents = store.documents
+    long = documents[(documents["kind"] == Kind.CONVERSATION) & (documents["length"] > limits.conversation)]
+    if not len(long):
+        return
+    # The store has only the row's number, so the files are read again up to it.
+    places = (
+        f"{each.name}, {row.place}" for each in sources for row in each.records(lambda note, place="": None)
+    )
+    place = next(islice(places, int(long["row"][0]) - 1, None))
+    others = len(set(long["row"].tolist())) - 1
+    more = f" Other rows that are too long: {others:,}." if others else ""
+    raise InputError(f"{place}: {limits.refusal(int(long['length'][0]))}{more}")
 
 
 class Writer(Protocol):
@@ -85,17 +105,17 @@ class RowTokeniser:
         images: ImageReader,
         writer: Writer,
         advance: Callable[[int], None],
-        earlier_flags: RowFlags | None = None,
+        flags: RowFlags | None = None,
     ) -> None:
-        """With `earlier_flags`, these rows are only a part of the data, and may all be left out."""
+        """With `flags` of its own, these rows are only a part of the data, and may all be left out."""
         self._config, self._encoding, self._writer, self._advance = config, encoding, writer, advance
         self._images = images
         self._renderer = Renderer(config, encoding, images)
-        self._flags, self._is_whole = earlier_flags or RowFlags(config, self._note), not earlier_flags
+        self._flags, self._is_whole = flags or RowFlags(config, self._note), not flags
         self._layouts: dict[tuple[str, ...], Layout] = {}
         self._first_layout: Layout | None = None
         self._never_seen = {plain_name(column): column for column in config.ignore_columns or ()}
-        self._source = 0
+        self._source, self._source_name = 0, ""
         self._first_text_source: int | None = None
         self._batch: list[Document] = []
         self._characters = self._rows_in_batch = self._rows_read = 0
@@ -109,7 +129,7 @@ class RowTokeniser:
 
     def run(self, sources: list[Source]) -> None:
         for self._source, source in enumerate(sources):
-            self._first_layout = None
+            self._first_layout, self._source_name = None, source.name
             for record in source.records(self._note):
                 self._rows_read += 1
                 try:
@@ -150,6 +170,10 @@ class RowTokeniser:
             raise record.values
         layout = self._layout(record.values)
         self._flags.check(record.values, layout)
+        if layout.unused and (
+            column := lost_column(record.values, layout, only_prompt=self._encoding.questions)
+        ):
+            self._report_unread(column, layout, record.place)
         # Both sides of a pair are rendered before either is kept.
         documents = self._renderer.render(record, layout, self._source, self._rows_read)
         if documents[-1].kind == Kind.CONVERSATION:
@@ -220,21 +244,17 @@ class RowTokeniser:
             self._note(_NO_TEMPLATE)
         if layout.format == "preference" and not self._encoding.pairs:
             self._note(_PREFERENCE)
-        for column in filter(holds_images, layout.unused):
-            self._note(
-                f"this model reads only text, so it trains without the images in {quoted(column)}. Use a "
-                f"vision model, or set ignore_columns: [{quoted(column)}] if that is meant."
-            )
-        for column in filter(holds_reasoning, layout.unused):
-            self._note(
-                f"{quoted(column)} is not read. If it is the answer's reasoning, set column_map: "
-                f"{{reasoning: {quoted(column)}}} or, in a pair, give it as that turn's reasoning_content."
-            )
-        if unused := [c for c in layout.unused if not (holds_images(c) or holds_reasoning(c))]:
-            fix = _PROMPT_AND_ANSWER if layout.format in ("chat", "text") else _TWO_IN_PROMPT
-            self._note(f"reading {listed(layout.columns.values())} and not {listed(unused)}. {fix}")
+
+    def _report_unread(self, column: str, layout: Layout, place: str) -> None:
+        # Not a BadRow: skip_bad_rows would then leave out every row that has the column.
+        if column in layout.needed and not self._config.lenient:
+            raise InputError(f"{self._source_name}, {place}: {advice(column, layout)}")
+        self._note(advice(column, layout), place)
 
     def _note(self, note: str, place: str = "") -> None:
+        if isinstance(note, Doubt) and not self._config.lenient:
+            where = f"{self._source_name}, {place}" if place else self._source_name
+            raise InputError(f"{where}: {note} {IF_MEANT}")
         self._notes.setdefault(note, [0, self._source, place])[0] += 1
 
     def _skip_or_stop(self, source: Source, bad: BadRow, place: str) -> None:

@@ -158,27 +158,33 @@ class _Data:
 
 def _read_data(result: Result, config: EvalConfig) -> _Data:
     run = validated(result.settings, result.run / "config.yaml") if result.run else None
-    context = result.architecture.max_position_embeddings
-    longest = min(config.max_seq_len or (run or Config.model_construct()).max_seq_len, context)
 
     # With no path, the dataset's keys change how the run's own held-out rows are read.
     is_own, changes = not config.dataset, {}
     if isinstance(config.dataset, DatasetConfig) and config.dataset.path == NO_DATA:
         is_own, changes = True, config.dataset.model_dump(exclude_unset=True, exclude={"path"})
 
-    def load(sets: Sequence[DatasetConfig], fraction: float | None = None) -> _Data:
-        def questions() -> Dataset:
-            return read(sets, fraction, questions=True)
+    def load(
+        sets: Sequence[DatasetConfig], fraction: float | None = None, trained: Sequence[DatasetConfig] = ()
+    ) -> _Data:
+        """The rows of `sets`, or the `fraction` held out of them, without the prompts of `trained`."""
+        rows = functools.partial(read, *((trained, sets) if trained else (sets, [])), fraction)
+        return _Data(rows(), lambda: rows(questions=True), any(each.packed for each in sets), config.limit)
 
-        return _Data(read(sets, fraction), questions, any(each.packed for each in sets), config.limit)
-
-    def read(sets: Sequence[DatasetConfig], fraction: float | None, *, questions: bool = False) -> Dataset:
+    def read(
+        train: Sequence[DatasetConfig],
+        val: Sequence[DatasetConfig],
+        fraction: float | None,
+        *,
+        questions: bool = False,
+    ) -> Dataset:
         seed, pairs = run.seed if run else 0, bool(run and run.method.pairs and is_own)
         rows, held_out = load_data(
-            sets,
-            [],
+            train,
+            val,
             tokenizer=result.tokenizer,
-            max_seq_len=longest,
+            max_seq_len=config.max_seq_len or (run.max_seq_len if run else None),
+            context=result.architecture.max_position_embeddings,
             val_fraction=fraction,
             val_split=run.val_split if run else "prompt",
             seed=seed,
@@ -202,9 +208,14 @@ def _read_data(result: Result, config: EvalConfig) -> _Data:
         train, val = (
             [each.model_copy(update=changes) for each in sets] for sets in (run.train_sets, run.val_sets)
         )
-        run = run.model_copy(update={"dataset": train, "dataset_val": val or None})
-        data = load([_held_out(each, run) for each in run.val_sets] or train, run.val_fraction)
-        if result.checkpoint and data.rows.fingerprint not in result.checkpoint.settings.values():
+        changed = run.model_copy(update={"dataset": train, "dataset_val": val or None})
+        entries = [_held_out(each, changed) for each in val] or train
+        stored = list(result.checkpoint.settings.values()) if result.checkpoint else []
+        data = load(entries, run.val_fraction)
+        # The training rows are read only if the run may have left some of these out for their prompts.
+        if val and run.val_split == "prompt" and data.rows.fingerprint not in stored:
+            data = load(entries, trained=run.train_sets)
+        if stored and data.rows.fingerprint not in stored:
             logger.warning(
                 "These are not the rows that the run held out: its data, max_seq_len or the way in which ft "
                 "renders them has changed.%s",
@@ -238,7 +249,7 @@ def _read_like_the_run(given: DatasetConfig, run: Config) -> DatasetConfig:
     own += [each for each in run.train_sets if same_source(each, given)]
     if own:
         return own[0].model_copy(update={"weight": None} | typed)
-    switches = ("packed", "truncate_texts", "keep_empty_answers")
+    switches = ("packed", "truncate_texts", "keep_empty_answers", "lenient")
     like_run = {key: all(getattr(each, key) for each in run.train_sets) for key in switches}
     entry = given.model_copy(update=like_run | typed)
     if not Path(absolute(entry.path)).is_absolute():

@@ -26,6 +26,7 @@ from ft_recipes.profiling.job import Job
 from ft_recipes.profiling.report import Candidate, Kind, Measurement, Profile, Row
 from ft_recipes.profiling.supervising import supervise
 from ft_recipes.settings import Config, yaml_text
+from ft_recipes.settings.dataset import row_length
 from ft_recipes.settings.files import as_yaml
 from ft_recipes.storage.stages import base_of
 
@@ -214,7 +215,7 @@ class Sweep:
             lambda settings: load_config(self._recipe, config_file, as_overrides(settings)),
         )
         settings: dict[str, Any] = {"batch_size": slot.batch_size}
-        if slot.seq_len and slot.seq_len > self._config.max_seq_len:
+        if slot.seq_len and slot.seq_len > row_length(self._config.max_seq_len):
             settings["max_seq_len"] = slot.seq_len
         if slot.kind == "preset":
             change = catalogue.preset(slot.key, given)

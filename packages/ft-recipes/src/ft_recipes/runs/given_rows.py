@@ -13,6 +13,7 @@ from ft_recipes.data import IGNORE, Example
 from ft_recipes.data.batches import Rows
 from ft_recipes.data.encoding import Encoding
 from ft_recipes.data.in_memory import RowReader, without_numpy
+from ft_recipes.data.lengths import Limits
 from ft_recipes.data.template_defaults import KwargsCount, template_defaults
 from ft_recipes.errors import InputError
 from ft_recipes.inference.answers import Question, question_of
@@ -30,7 +31,7 @@ class GivenRows:
         self._encoding = Encoding(
             prepared.tokenizer, False, getattr(prepared.architecture, "image_tokens", None)
         )
-        self._limit = min(prepared.config.max_seq_len, prepared.architecture.max_position_embeddings)
+        self._limits = Limits.of(prepared.config.max_seq_len, prepared.architecture.max_position_embeddings)
         self._kwargs = KwargsCount()
         self._with_defaults = functools.cache(
             lambda pairs: self._encoding.tokenizer.with_defaults(dict(pairs))
@@ -38,7 +39,7 @@ class GivenRows:
 
     @functools.cached_property
     def _reader(self) -> RowReader:
-        return RowReader(self._reading, self._limit)
+        return RowReader(self._reading, self._limits)
 
     @property
     def tokenizer(self) -> ft_models.Tokenizer:
@@ -63,8 +64,8 @@ class GivenRows:
             self._kwargs.merge(report["template_kwargs"])
         if scores and [] in examples and not self._reading.skip_bad_rows:
             raise InputError(
-                f"The row at index {examples.index([])} has no target among its first {self._limit} tokens. "
-                "Shorten its prompt, or raise max_seq_len."
+                f"The row at index {examples.index([])} has no target among its first "
+                f"{self._limits.conversation} tokens. Shorten its prompt, or raise max_seq_len."
             )
         remaining = iter(examples)
         return [_example_of(row) if isinstance(row, Sample) else next(remaining) for row in shared], own
@@ -107,7 +108,7 @@ class GivenRows:
             )
         if not examples or (question := question_of(examples[-1])) is None:
             raise InputError(
-                f"A prompt is plain text, or is longer than max_seq_len={self._limit}: {prompt!r:.200}"
+                f"A prompt is plain text, or has more than {self._limits.conversation} tokens: {prompt!r:.200}"
             )
         return question
 

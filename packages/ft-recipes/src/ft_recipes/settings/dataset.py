@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import sys
 from typing import Any, Literal
 
 from pydantic import Field, field_validator
@@ -28,6 +29,11 @@ ColumnRole = Literal[
     "chat_template_kwargs",
     "label",
 ]
+
+
+def row_length(max_seq_len: int | None, context: int = sys.maxsize) -> int:
+    """The tokens of a pack, or of a piece of a long text. `context` is the most that the model takes."""
+    return min(max_seq_len or 4096, context)
 
 
 class DatasetConfig(Section):
@@ -58,6 +64,10 @@ class DatasetConfig(Section):
     weight: float | None = Field(default=None, gt=0, description="This dataset's share of the rows in a mix.")
     skip_bad_rows: bool = Field(
         default=False, description="Count and skip unusable rows, instead of stopping."
+    )
+    lenient: bool = Field(
+        default=False,
+        description="Read data that looks misread as it is, with a warning, instead of stopping.",
     )
     split: str | None = Field(default=None, description="The split of a hub dataset, a folder or a glob.")
     all_files: bool = Field(

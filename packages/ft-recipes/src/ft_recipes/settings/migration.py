@@ -1,14 +1,15 @@
 """Settings of an earlier format version, as today's settings with the same meaning."""
 
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 from ft_recipes.errors import InputError
 from ft_recipes.paths import absolute
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _DATASET_KEYS = ("dataset", "dataset_val")
-_SWITCHES = ("all_files", "truncate_texts", "keep_empty_answers")
+_SWITCHES = ("all_files", "truncate_texts", "keep_empty_answers", "lenient")
 
 
 def migrated(settings: dict[str, Any], place: object) -> dict[str, Any]:
@@ -20,34 +21,53 @@ def migrated(settings: dict[str, Any], place: object) -> dict[str, Any]:
         raise InputError(
             f"{place} has format_version {version}, and this ft reads up to {FORMAT_VERSION}. Upgrade ft."
         )
-    return _from_version_1(settings) if version == 1 else settings
+    if version == 1:
+        settings = _from_version_1(settings)
+    return _from_version_2(settings) if version in (1, 2) else settings
 
 
 def _from_version_1(settings: dict[str, Any]) -> dict[str, Any]:
     """Version 1 holds out single rows, reads all of a folder, truncates texts and keeps empty answers."""
-    settings = settings | {"format_version": 2}
-    if settings.get("val_fraction"):
-        settings.setdefault("val_split", "row")
-    for key in settings.keys() & _DATASET_KEYS:
-        entries = settings[key]
-        settings[key] = list(map(_entry, entries)) if isinstance(entries, list) else _entry(entries)
-    return settings
+    settings = _with_defaults(settings, _switches_of_version_1)
+    return {"val_split": "row"} | settings if settings.get("val_fraction") else settings
 
 
-def _entry(entry: Any) -> Any:
-    if not isinstance(entry, dict) or not isinstance(entry.get("path"), str):
-        return entry
+def _switches_of_version_1(entry: dict[str, Any]) -> dict[str, bool]:
     path = Path(absolute(entry["path"]))  # Only a hub id stays relative.
-    all_files = path.is_absolute() and not path.is_file()
-    return dict.fromkeys(_SWITCHES, True) | {"all_files": all_files} | entry
+    return dict.fromkeys(_SWITCHES, True) | {"all_files": path.is_absolute() and not path.is_file()}
 
 
-def keep_stored_split(settings: dict[str, Any], stored: dict[str, Any]) -> None:
-    """A run that is resumed by its first command divides its data as it did, whatever the defaults are now."""
-    if settings.get("val_fraction") and "val_split" in stored:
+def _from_version_2(settings: dict[str, Any]) -> dict[str, Any]:
+    """Version 2 cuts rows at 4096 tokens, measures on all of dataset_val and reads doubtful data as it is."""
+    settings = {"max_seq_len": 4096} | _with_defaults(settings, lambda _: {"lenient": True})
+    return settings | {"format_version": 3} | ({"val_split": "row"} if settings.get("dataset_val") else {})
+
+
+def _with_defaults(
+    settings: dict[str, Any], defaults: Callable[[dict[str, Any]], dict[str, bool]]
+) -> dict[str, Any]:
+    """With `defaults` for the keys that each dataset leaves out."""
+
+    def filled(entry: Any) -> Any:
+        if isinstance(entry, list):
+            return list(map(filled, entry))
+        has_path = isinstance(entry, dict) and isinstance(entry.get("path"), str)
+        return defaults(entry) | entry if has_path else entry
+
+    return settings | {key: filled(settings[key]) for key in settings.keys() & _DATASET_KEYS}
+
+
+def keep_stored_split(settings: dict[str, Any], stored: dict[str, Any], implied: Collection[str]) -> None:
+    """A run that is resumed by its first command divides its data as it did, whatever the defaults are now.
+
+    The `implied` switches of a dataset are defaults too, though `settings` has them.
+    """
+    if (settings.get("val_fraction") or settings.get("dataset_val")) and "val_split" in stored:
         settings.setdefault("val_split", stored["val_split"])
+    settings.setdefault("max_seq_len", stored.get("max_seq_len"))
     for key in _DATASET_KEYS:
         for entry, earlier in zip(_entries(settings.get(key)), _entries(stored.get(key)), strict=False):
+            entry |= {switch: earlier.get(switch, False) for switch in implied}
             for switch in filter(earlier.get, _SWITCHES):
                 entry.setdefault(switch, True)
 

@@ -63,8 +63,8 @@ def _conflicts(recipe: Recipe, config: Config) -> Iterator[str]:
         yield "float8 does not combine with lora.quantize_base, which rounds the weights its own way. Remove it."
     if config.offload_with_stream != "auto" and config.enable_activation_offloading is not True:
         yield "offload_with_stream has no effect without enable_activation_offloading=true."
-    if config.val_split == "row" and not config.val_fraction:
-        yield "val_split=row has nothing to split without val_fraction. Set val_fraction, or val_split=prompt."
+    if config.val_split == "row" and not validates:
+        yield "val_split=row has no held-out rows to apply to. Set val_fraction or dataset_val, or val_split=prompt."
     if config.run_val_every_n_steps is not None and not validates:
         yield "run_val_every_n_steps has nothing to validate on. Set dataset_val.path or val_fraction."
     if config.early_stopping_patience is not None and not validates:

@@ -140,13 +140,14 @@ class MethodSection(Section):
 class Config(Section):
     """The keys that every recipe has. `ft_recipes.Config` adds a section for each method."""
 
-    format_version: Literal[2] = 2
+    format_version: Literal[3] = 3
     model: Place
     dataset: Datasets
     dataset_val: Datasets | None = None
     val_fraction: Annotated[NonNegative, Field(lt=1)] | None = None
     val_split: ValSplit = "prompt"
-    max_seq_len: Annotated[Count, Field(ge=2)] = 4096
+    # None cuts no conversation.
+    max_seq_len: Annotated[Count, Field(ge=2)] | None = None
     chat_template: Place | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     added_tokens: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_as_list)] = Field([])

@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple, TextIO
 
-from ft_recipes.data.readers.stray_quotes import checked_for_stray_quotes
+from ft_recipes.data.readers.stray_quotes import checked_as_one_column, checked_for_stray_quotes
 from ft_recipes.data.readers.tables import HEADER_SEARCH_ROWS, Header, Row, find_header, read_table
 from ft_recipes.data.records import MAX_ROW_CHARACTERS, BadFile, Note, Record, too_large
 from ft_recipes.settings.dataset import DatasetConfig
@@ -44,7 +44,10 @@ def read_delimited(file: TextIO, config: DatasetConfig, usual: str, note: Note) 
         note("its quotation marks do not pair up as CSV's would, so they are read as part of the text.")
         dialect = dialect._replace(quoted=False)
         header = find_header(_top(file, dialect), config)
-    rows = checked_for_stray_quotes(_rows(file, dialect), dialect.delimiter, dialect.spaced, note)
+    if header.width == 1:
+        rows = checked_as_one_column(_rows(file, dialect), dialect.delimiter, note)
+    else:
+        rows = checked_for_stray_quotes(_rows(file, dialect), dialect.delimiter, dialect.spaced, note)
     return read_table(rows, header, config, note, separated=True)
 
 

@@ -12,7 +12,7 @@ from ft_recipes.data.readers.opening import marked_encoding, open_bytes, open_te
 from ft_recipes.data.readers.plain import read_plain
 from ft_recipes.data.readers.tables import HEADER_SEARCH_ROWS
 from ft_recipes.data.readers.workbook import read_workbook
-from ft_recipes.data.records import BadFile, Note, Record
+from ft_recipes.data.records import BadFile, Doubt, Note, Record
 from ft_recipes.settings.dataset import DatasetConfig
 
 _JSON = (".jsonl", ".json", ".ndjson")
@@ -21,9 +21,9 @@ _PLAIN = (".txt", ".md")
 # Not .md: in a folder of data, that is the README.
 SUFFIXES = (*_JSON, ".csv", ".tsv", ".parquet", ".xlsx", ".txt")
 _JSON_ROWS = re.compile(r'[\s\ufeff]*(\[\s*){0,2}\{\s*"[^"\n]*"\s*:')
-_MAY_BE_A_TABLE = (
-    "it is trained on as plain text, though its lines have equally many tabs. If it is a table, name its "
-    "columns with column_map: {input: PROMPT, output: ANSWER}; if not, set format: text."
+_MAY_BE_A_TABLE = Doubt(
+    "its lines have equally many tabs, but no header with known columns. If it is a table, name its "
+    "columns with column_map: {input: PROMPT, output: ANSWER}; if it is plain text, set format: text."
 )
 
 

@@ -9,6 +9,7 @@ from ft_recipes.data.records import (
     MAX_ROW_CHARACTERS,
     BadFile,
     BadRow,
+    Doubt,
     Note,
     Record,
     Repeated,
@@ -126,7 +127,9 @@ class _Stream:
         if re.search(r"\[\s*\{", self._text[self._position :]):
             raise BadFile("another list of rows follows. Save each list as a file.", f"line {self._line}")
         if shared := _SHARED_PROMPT.search(header + self._text[self._position :]):
-            note(f"{quoted(shared[1])} is beside the list of rows, and is not read. Put it in each row.")
+            note(
+                Doubt(f"{quoted(shared[1])} is beside the list of rows, and is not read. Put it in each row.")
+            )
 
     def _array(self) -> Iterator[Record]:
         self._move(1)

@@ -4,14 +4,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ft_recipes.data.columns import find_layout, plain_name, wanted_names
-from ft_recipes.data.records import BadFile, BadRow, Note, Record, quoted
+from ft_recipes.data.records import IF_MEANT, BadFile, BadRow, Note, Record, quoted
 from ft_recipes.settings.dataset import DatasetConfig
 
 HEADER_SEARCH_ROWS = 30
 
 _RAGGED = (
-    "it has another number of cells than the header. If a cell holds the separator or a line break, "
-    "put quotes around it, or the row is misread."
+    "its cells do not line up with the header's columns. If a cell holds the separator or a line break, "
+    "put quotes around it."
 )
 
 
@@ -78,6 +78,8 @@ def read_table(
         width = len(row.cells)
         first_width = first_width or width
         has_unnamed = not is_blank(Row("", row.cells[named_width:]))
+        # Some programs end every row but the header with a separator.
+        is_ragged = separated and (has_unnamed or width < named_width or len(names) < width != first_width)
         if [name.casefold() for name in _names(row)[:named_width]] == folded:
             note("skipped as a repeat of the header.", row.place)
         elif separated and has_unnamed and width > len(names):
@@ -86,11 +88,12 @@ def read_table(
                 "Put quotes around a cell that holds the separator, or set delimiter."
             )
             yield Record(row.place, BadRow(reason))
+        elif is_ragged and not config.lenient:
+            yield Record(row.place, BadRow(f"{_RAGGED} {IF_MEANT}"))
         else:
             if has_unnamed:
                 note("a cell beyond the last named column is not read.", row.place)
-            # Some programs end every row but the header with a separator.
-            elif separated and (width < named_width or len(names) < width != first_width):
+            elif is_ragged:
                 note(_RAGGED, row.place)
             yield Record(
                 row.place, {name: cell for name, cell in zip(names, row.cells, strict=False) if name}
