@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-pytest_plugins = ["tools.fixtures.foreign_models"]
+pytest_plugins = ["tools.fixtures.foreign_models", "tools.fixtures.recorded_graphs"]
 
 SHARED_DATA = Path(__file__).parent.parent / "shared" / "data"
 CHATML = (

@@ -8,8 +8,11 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 COMPONENTS = {"ft_distributed", "ft_memory", "ft_models", "ft_peft"}
-PACKAGES = COMPONENTS | {"ft_cli", "ft_recipes"}
-FORBIDDEN = {name: PACKAGES - {name} for name in COMPONENTS} | {"ft_recipes": {"ft_cli"}}
+PACKAGES = COMPONENTS | {"ft_cli", "ft_kernels", "ft_recipes"}
+FORBIDDEN = {name: PACKAGES - {name} for name in COMPONENTS} | {
+    "ft_recipes": {"ft_cli"},
+    "ft_kernels": {"ft_cli", "ft_recipes"},  # The components' references are what kernels are tested against.
+}
 
 
 def packages_named(tree):

@@ -9,7 +9,7 @@ import grimp
 import pytest
 
 PACKAGES = Path(__file__).parents[2] / "packages"
-LIBRARIES = ("ft_distributed", "ft_memory", "ft_models", "ft_peft", "ft_recipes")
+LIBRARIES = ("ft_distributed", "ft_kernels", "ft_memory", "ft_models", "ft_peft", "ft_recipes")
 
 
 def private_names(code):

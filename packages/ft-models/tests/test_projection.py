@@ -1,72 +1,65 @@
-"""Inputs that backward makes again, and passes padded to the size of a CUDA graph."""
+"""Inputs that backward makes again."""
 
-import contextlib
 import weakref
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from ft_models.decoder.norm import RMSNorm
-from ft_models.graphs.replay import Capacity
+from ft_models.ops.activation import gated
 from ft_models.ops.projection import project
 
 
-@pytest.mark.parametrize("hooked", [False, True])
-def test_the_input_is_made_again_once_unless_other_hooks_decide(hooked):
+def plain_norm(x, weight):
+    return nn.functional.rms_norm(x, weight.shape, weight, 1e-5)
+
+
+@pytest.mark.parametrize("around", ["nothing", "hooks", "checkpointing"])
+def test_an_input_is_not_kept_and_gives_the_same_gradients(around):
     torch.manual_seed(0)
-    norm, layers = RMSNorm(8, 1e-5, torch.float32), [nn.Linear(8, 8), nn.Linear(8, 3)]
-    x, storages = torch.randn(8, 8, requires_grad=True), []
-    leaves = [x, norm.weight, *(layer.weight for layer in layers)]
+    norm, first, second = RMSNorm(8, 1e-5, torch.float32), [nn.Linear(8, 8), nn.Linear(8, 8)], nn.Linear(8, 3)
+    x, addend, storages, hooked = *torch.randn(2, 8, 8, requires_grad=True), [], []
+    leaves = [x, addend, norm.weight, *(layer.weight for layer in (*first, second))]
 
-    def make(source):
-        made = norm(source)
-        storages.append(weakref.ref(made.untyped_storage()))
-        return made
+    def ours(x):
+        normed, stream = norm.on_stream(x, addend)
+        inner = gated(*project(first, normed), "silu")
+        storages.extend(weakref.ref(made.untyped_storage()) for made in (normed, inner))
+        return torch.cat([*project([second], inner), stream], 1)
 
-    def gradients(outputs):
-        return torch.autograd.grad(torch.cat(outputs, 1).sin().sum(), leaves)
+    def plain(x):
+        gate, up = (layer(plain_norm(x + addend, norm.weight)) for layer in first)
+        return torch.cat([second(nn.functional.silu(gate) * up), x + addend], 1)
 
-    keeping = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
-    with keeping if hooked else contextlib.nullcontext():
-        outputs = project(layers, make, x)
+    if around == "hooks":
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: hooked.append(t) or t.detach(), lambda t: t):
+            output = ours(x)
+        assert any(tensor.shape == (8, 3) for tensor in hooked)  # The second layer's weight reached them.
+    else:
+        output = checkpoint(ours, x, use_reentrant=False) if around == "checkpointing" else ours(x)
 
-    assert (storages[0]() is not None) == hooked
-    torch.testing.assert_close(gradients(outputs), gradients([layer(norm(x)) for layer in layers]))
-    assert len(storages) == (1 if hooked else 2)
     assert all(storage() is None for storage in storages)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each.sin().sum(), leaves) for each in (output, plain(x)))
+    )
 
 
-def test_a_norm_whose_weight_is_swapped_for_one_call_is_not_run_again():
+def test_a_norm_whose_weight_is_swapped_for_one_call_is_made_again_with_that_weight():
     class Pair(nn.ModuleList):
         def forward(self, x):
-            return project([self[1]], self[0], x)[0]
+            return project([self[1]], self[0](x))[0]
 
-    pair, x = Pair([RMSNorm(4, 1e-5, torch.float32), nn.Linear(4, 4)]), torch.randn(3, 4)
+    pair, x = Pair([RMSNorm(4, 1e-5, torch.float32), nn.Linear(4, 4)]), torch.randn(3, 4, requires_grad=True)
     torch.func.functional_call(pair, {"0.weight": torch.full((4,), 2.0)}, x).sum().backward()
 
     torch.testing.assert_close(pair[1].weight.grad[0], 2 * pair[0](x).sum(0))
 
 
 def test_an_input_that_a_hook_changes_in_place_is_kept():
-    layer, x = nn.Linear(4, 4), torch.randn(3, 4)
+    layer, norm, x = nn.Linear(4, 4), RMSNorm(4, 1e-5, torch.float32), torch.randn(3, 4)
     layer.register_forward_pre_hook(lambda _, inputs: inputs[0].mul_(2))
-    project([layer], torch.sin, x)[0].sum().backward()
+    project([layer], norm(x))[0].sum().backward()
 
-    torch.testing.assert_close(layer.weight.grad[0], 2 * x.sin().sum(0))
-
-
-@settings(max_examples=50, derandomize=True, deadline=None)
-@given(st.lists(st.lists(st.integers(1, 3000), min_size=1, max_size=20), min_size=1, max_size=4))
-def test_padding_covers_every_token_with_documents_that_the_kernel_takes(passes):
-    capacity = Capacity()
-    for lengths in passes:
-        if not capacity.holds(lengths):
-            capacity = capacity.grown_for(lengths)
-        sizes = capacity.offsets(lengths).diff().tolist()
-
-        assert sizes[: len(lengths)] == lengths
-        assert (len(sizes), sum(sizes)) == (capacity.slots, capacity.tokens)
-        assert 0 <= min(sizes) <= max(sizes) <= capacity.longest
+    torch.testing.assert_close(layer.weight.grad[0], 2 * norm(x).sum(0))

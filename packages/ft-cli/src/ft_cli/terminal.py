@@ -47,7 +47,7 @@ _handler = _Handler()
 
 
 def show_logs() -> None:
-    for package in ("ft_distributed", "ft_models", "ft_recipes"):
+    for package in ("ft_distributed", "ft_kernels", "ft_models", "ft_recipes"):
         logger = logging.getLogger(package)
         logger.setLevel(logging.INFO)
         logger.addHandler(_handler)

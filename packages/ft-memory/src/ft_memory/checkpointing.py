@@ -12,22 +12,24 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 from ft_memory.blocks import Forward, wrap_forward
 
 _MATMULS = {"addmm", "baddbmm", "bmm", "linear", "mm", "_scaled_mm"}
-_INSIDE: dict[Forward, Forward] = {}
+_INSIDE: dict[Forward, tuple[Forward, bool]] = {}
 
 
-def checkpoint_blocks(blocks: Iterable[nn.Module], *, selective: bool = False) -> None:
+def checkpoint_blocks(blocks: Iterable[nn.Module], *, selective: bool = False, random: bool = True) -> None:
     """Keep only the input of each block, or with `selective` its matmul and attention outputs as well.
 
     Pass a slice of the blocks to checkpoint only some. A transformers model needs `use_cache=False`.
+    `random=False` says that the blocks have no dropout. Saving the generator's state would spoil a CUDA graph.
     """
     for block in blocks:
-        wrap_forward(block, lambda forward: _checkpointed(forward, selective))
+        wrap_forward(block, lambda forward: _checkpointed(forward, selective, random))
 
 
 # Cached so that all blocks share one function, and so one compiled graph.
 @functools.cache
-def _checkpointed(forward: Forward, selective: bool) -> Forward:
+def _checkpointed(forward: Forward, selective: bool, random: bool) -> Forward:
     options: dict[str, Any] = {"context_fn": _selective_contexts} if selective else {}
+    options["preserve_rng_state"] = random
     if selective and "respect_saved_tensors_hooks" in inspect.signature(checkpoint).parameters:
         options["respect_saved_tensors_hooks"] = True  # Lets offloading move the tensors that are kept.
 
@@ -50,13 +52,16 @@ def _checkpointed(forward: Forward, selective: bool) -> Forward:
         return checkpoint(run, *args, *[kwargs[name] for name in names], use_reentrant=False, **options)
 
     if not selective:
-        _INSIDE[checkpointed] = forward
+        _INSIDE[checkpointed] = forward, random
     return checkpointed
 
 
 def beneath_checkpointing(wrap: Callable[[Forward], Forward], forward: Forward) -> Forward:
     """`wrap(forward)`, but if `forward` is checkpointed as a whole, with the checkpointing kept outermost."""
-    return _checkpointed(wrap(_INSIDE[forward]), False) if forward in _INSIDE else wrap(forward)
+    if forward not in _INSIDE:
+        return wrap(forward)
+    inside, random = _INSIDE[forward]
+    return _checkpointed(wrap(inside), False, random)
 
 
 def _keep_expensive(_: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:

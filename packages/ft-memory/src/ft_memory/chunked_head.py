@@ -1,5 +1,6 @@
 """The output head and a loss, a chunk of positions at a time: the loop behind every fused loss."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -69,6 +70,9 @@ class ChunkedLoss:
     `body(logits, *arguments(rows))` gets a chunk's fp32 logits and returns `columns` values for each position,
     of which the first is the loss. It overwrites the logits with the loss's gradient.
 
+    `fused(logits, softcap, *arguments(rows))` is an optional operator that does what `on_fp32_logits` does with
+    `body`, and for which a kernel needs no fp32 copy.
+
     `walk(hidden, weight, *arguments(rows), gradient)` is an optional faster route for a plain, frozen head on a
     CPU in fp32. It returns the same values without making a position's logits whole, and writes the gradient of
     the hidden states to `gradient`, unless that is None.
@@ -81,6 +85,7 @@ class ChunkedLoss:
     compile: bool
     columns: int = 1
     frozen: FrozenHead | None = None
+    fused: Callable[..., Tensor] | None = None
     walk: Callable[..., Tensor] | None = None
 
     def __post_init__(self) -> None:
@@ -113,7 +118,7 @@ class ChunkedLoss:
             grad_hidden = hidden.detach() if weight is None else torch.empty_like(hidden)
         if wants_weight and weight is not None:
             grad_weight = (weight.new_empty if tokens else weight.new_zeros)(weight.shape)
-        step = compiled(_step) if self.compile else _step
+        step = self._step()
         chunks = Logits(hidden, weight, self.frozen)
         special = wants_weight or row_factors is not None or self.softcap or self.frozen or self.compile
         walkable = weight is not None and not special and hidden.is_cpu and hidden.dtype == torch.float32
@@ -125,7 +130,7 @@ class ChunkedLoss:
                     values[rows] = walk(hidden[rows], weight, *self.arguments(rows), gradient)
                     continue
                 logits = chunks[rows]
-                values[rows] = step(self.body, logits, self.softcap, *self.arguments(rows))
+                values[rows] = step(logits, self.softcap, *self.arguments(rows))
                 if row_factors is not None:
                     logits.mul_(row_factors[rows, None])
                 if self.frozen:
@@ -138,6 +143,11 @@ class ChunkedLoss:
                 if grad_weight is not None:
                     tiled_matmul.weight_gradient(logits, hidden[rows], grad_weight, add=rows.start > 0)
         return values, grad_hidden, grad_weight
+
+    def _step(self) -> Callable[..., Tensor]:
+        if self.compile:
+            return functools.partial(compiled(on_fp32_logits), self.body)
+        return self.fused or functools.partial(on_fp32_logits, self.body)
 
     def _runs(self, hidden: Tensor, walked: bool) -> list[slice]:
         whole_logits = _WIDE_CPU_CHUNK_TOKENS if hidden.shape[1] >= _WIDE else _CPU_CHUNK_TOKENS
@@ -154,7 +164,10 @@ def _detached_without_grad(weight: Tensor | None) -> Tensor | None:
     return weight if weight is None or torch.is_grad_enabled() else weight.detach()
 
 
-def _step(body: Callable[..., Tensor], logits: Tensor, softcap: float | None, *arguments: Any) -> Tensor:
+def on_fp32_logits(
+    body: Callable[..., Tensor], logits: Tensor, softcap: float | None, *arguments: Any
+) -> Tensor:
+    """`body` of the capped logits. They are overwritten with the gradient, in their own dtype."""
     wide = logits.float()
     if softcap is None:
         values = body(wide, *arguments)

@@ -1,10 +1,16 @@
 """The output head and cross-entropy as one step, which never holds all logits."""
 
+import dataclasses
+import functools
+
 import torch
 from torch import Tensor
 
 from ft_memory import online_softmax
-from ft_memory.chunked_head import ChunkedLoss, FrozenHead, select, target_rows
+from ft_memory.chunked_head import ChunkedLoss, FrozenHead, on_fp32_logits, select, target_rows
+from ft_memory.operators import operator
+
+_IGNORED = -100
 
 
 def linear_cross_entropy(
@@ -17,6 +23,7 @@ def linear_cross_entropy(
     ignore_index: int = -100,
     chunk_tokens: int | None = None,
     compile: bool = False,
+    fixed_shapes: bool = False,
 ) -> Tensor:
     """The summed cross-entropy of `hidden @ weight.T` against `targets`, in fp32.
 
@@ -24,9 +31,16 @@ def linear_cross_entropy(
     logits exist for `chunk_tokens` positions at a time. Leave `targets` on the CPU to spare a GPU the wait.
     If `weight` is None, `hidden` already holds the logits. A `softcap` of c turns a logit z into c tanh(z / c).
     `head_rows=(ids, values)` replaces those rows of a frozen `weight` with `values`, which get a gradient.
+    With `fixed_shapes`, as a CUDA graph needs, ignored positions are computed too and `targets` is on the device.
     """
-    rows, wanted = target_rows(hidden, targets, ignore_index)
     weight, frozen = _trained_part(weight, head_rows)
+    if fixed_shapes:
+        wanted = targets.where(targets != ignore_index, _IGNORED).reshape(-1, 1)
+        loss = dataclasses.replace(_loss(wanted, softcap, chunk_tokens, compile, frozen), walk=None)
+        return loss.summed(
+            hidden.flatten(0, -2).clone() if weight is None else hidden.flatten(0, -2), weight
+        )[0]
+    rows, wanted = target_rows(hidden, targets, ignore_index)
     return _loss(wanted, softcap, chunk_tokens, compile, frozen).summed(select(hidden, rows), weight)[0]
 
 
@@ -68,14 +82,24 @@ def _loss(
         chunk_tokens,
         compile,
         frozen=frozen,
+        fused=_fused,
         walk=online_softmax.losses,
     )
 
 
 def cross_entropy_(logits: Tensor, targets: Tensor) -> Tensor:
     """Return each position's loss, as a column like `targets`, and overwrite the logits with its gradient."""
+    counts = targets != _IGNORED
+    targets = targets * counts
     logits.sub_(logits.amax(1, keepdim=True))
     chosen = logits.gather(1, targets)
     total = logits.exp_().sum(1, keepdim=True)
-    logits.div_(total).scatter_add_(1, targets, torch.full_like(chosen, -1))
-    return total.log() - chosen
+    logits.mul_(counts / total).scatter_add_(1, targets, -counts.to(logits.dtype))
+    return (total.log() - chosen) * counts
+
+
+_fused = operator(
+    "cross_entropy(Tensor(a!) logits, float? softcap, Tensor targets) -> Tensor",
+    functools.partial(on_fp32_logits, cross_entropy_),
+    lambda logits, _, targets: logits.new_empty(targets.shape, dtype=torch.float32),
+)

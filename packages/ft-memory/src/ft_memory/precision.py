@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ft_memory import tiled_matmul
+from ft_memory.operators import operator
 
 
 class _Override(threading.local):
@@ -94,37 +95,31 @@ class _ConvertingLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        return torch.ops.ft_memory.linear(x, weight)
+        return _linear(x, weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
         x, weight = ctx.saved_tensors
         wants_x, wants_weight = ctx.needs_input_grad
         return (
-            torch.ops.ft_memory.input_gradient(grad, weight) if wants_x else None,
-            torch.ops.ft_memory.weight_gradient(grad, x, weight) if wants_weight else None,
+            _input_gradient(grad, weight) if wants_x else None,
+            _weight_gradient(grad, x, weight) if wants_weight else None,
         )
 
 
 # Operators, so that a compiler cannot see the converted weight and keep it for backward.
-_library = torch.library.Library("ft_memory", "DEF")
-for _schema, _compute, _shape_only in (
-    (
-        "linear(Tensor x, Tensor weight)",
-        tiled_matmul.project,
-        lambda x, w: x.new_empty(x.shape[0], w.shape[0]),
-    ),
-    (
-        "input_gradient(Tensor grad, Tensor weight)",
-        tiled_matmul.input_gradient,
-        lambda grad, w: grad.new_empty(grad.shape[0], w.shape[1]),
-    ),
-    (
-        "weight_gradient(Tensor grad, Tensor x, Tensor weight)",
-        lambda grad, x, w: tiled_matmul.weight_gradient(grad, x, w.new_empty(w.shape), add=False),
-        lambda grad, x, w: w.new_empty(w.shape),
-    ),
-):
-    _name = _library.define(f"{_schema} -> Tensor")
-    _library.impl(_name, _compute, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"ft_memory::{_name}", _shape_only, lib=_library)
+_linear = operator(
+    "linear(Tensor x, Tensor weight) -> Tensor",
+    tiled_matmul.project,
+    lambda x, weight: x.new_empty(x.shape[0], weight.shape[0]),
+)
+_input_gradient = operator(
+    "input_gradient(Tensor grad, Tensor weight) -> Tensor",
+    tiled_matmul.input_gradient,
+    lambda grad, weight: grad.new_empty(grad.shape[0], weight.shape[1]),
+)
+_weight_gradient = operator(
+    "weight_gradient(Tensor grad, Tensor x, Tensor weight) -> Tensor",
+    lambda grad, x, weight: tiled_matmul.weight_gradient(grad, x, weight.new_empty(weight.shape), add=False),
+    lambda grad, x, weight: weight.new_empty(weight.shape),
+)

@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,15 +65,18 @@ class MemoryTrace:
 
 
 class _Watch(TorchDispatchMode):
-    def __init__(self, trace: MemoryTrace, fake: FakeTensorMode) -> None:
+    def __init__(self, trace: MemoryTrace, fake: FakeTensorMode, opened: Collection[str]) -> None:
         super().__init__()
-        self._trace, self._fake = trace, fake
+        self._trace, self._fake, self._opened = trace, fake, opened
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is _DEVICE_OF and isinstance(args[0], FakeTensor):
             return torch.device("meta") if self._fake.in_kernel_invocation else args[0].fake_device
         if any(kind not in (Tensor, FakeTensor) for kind in types):
             return NotImplemented  # A wrapper such as DTensor comes back with its inner tensors.
+        if function.name() in self._opened:
+            with torch.overrides.enable_reentrant_dispatch(), torch.no_grad(), self:
+                return function._op_dk(torch.DispatchKey.CompositeExplicitAutograd, *args, **kwargs or {})
         result = run_fake(self._fake, function, args, kwargs or {})
         for tensor in result if isinstance(result, tuple | list) else (result,):
             if isinstance(tensor, FakeTensor) and tensor.fake_device.type != "meta":
@@ -82,11 +85,12 @@ class _Watch(TorchDispatchMode):
 
 
 @contextlib.contextmanager
-def trace_memory(*, accelerator: bool | str = False) -> Iterator[MemoryTrace]:
+def trace_memory(*, accelerator: bool | str = False, opened: Collection[str] = ()) -> Iterator[MemoryTrace]:
     """Inside, new CPU tensors are fake and are counted. Nothing may read their values.
 
     Fake CUDA tensors cannot be sharded, so a GPU is simulated: with `accelerator`, a type of device or True for
     CUDA, CPU tensors answer `is_cpu` and `is_cuda` as they would there, and code takes the GPU's path.
+    Of an operator, only the results are counted, unless `opened` names it, as in "ft_memory::cross_entropy".
     """
     from unittest import mock
 
@@ -114,7 +118,7 @@ def trace_memory(*, accelerator: bool | str = False) -> Iterator[MemoryTrace]:
             )
             stack.enter_context(mock.patch.object(F, "rms_norm", _rms_norm))
         fake = stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False))
-        stack.enter_context(_Watch(trace, fake))
+        stack.enter_context(_Watch(trace, fake, opened))
         yield trace
 
 

@@ -17,6 +17,13 @@ LossFn = Callable[..., Tensor]
 If `head_weight` is None, `hidden_states` already holds the logits. See `HeadLoss` for taking the whole `Head`.
 """
 
+TargetFn = Callable[[Tensor, "Head", Tensor], Tensor]
+"""`function(hidden_states, head, targets)`, the sum of a loss that each position has by itself.
+
+The targets are on the device, and those that are `IGNORED` add nothing. No shape may depend on their values.
+"""
+IGNORED = -100
+
 Part = Literal["encoder", "connector", "decoder"]
 
 
@@ -82,6 +89,9 @@ class HeadLoss:
     """
 
     function: Callable[[Tensor, Head], Tensor]
+    # The same loss in a form that a CUDA graph can record, and each position's target, on the CPU. The function
+    # must be equal from pass to pass, as a bound method is.
+    at_targets: tuple[TargetFn, Tensor] | None = None
 
     def __call__(self, hidden: Tensor, weight: Tensor | None, softcap: float | None = None) -> Tensor:
         return self.function(hidden, Head(weight, softcap))

@@ -12,18 +12,15 @@ Factors = tuple[Tensor, Tensor]
 
 
 def products(
-    x: Tensor,
-    weights: Sequence[Sequence[Tensor]],
-    factors: Sequence[Factors] = (),
-    dropped: Tensor | None = None,
+    x: Tensor, weights: Sequence[Sequence[Tensor]], factors: Sequence[Factors] = (), scale: float = 1.0
 ) -> list[Tensor]:
-    """x W^T + (dropped or x) a^T b^T for each stored weight. All are stored alike, and all or none have factors."""
+    """x W^T + scale x a^T b^T for each stored weight. All are stored alike, and all or none have factors."""
     stored = [part for weight in weights for part in weight]
     if not factors:
-        return list(_Products.apply(x, None, None, len(weights), *stored))
+        return list(_Products.apply(x, None, scale, len(weights), *stored))
     a = factors[0][0] if len(factors) == 1 else torch.cat([a for a, _ in factors])
     bs = [b.to(x.dtype) for _, b in factors]
-    return list(_Products.apply(x, dropped, a.to(x.dtype), len(weights), *bs, *stored))
+    return list(_Products.apply(x, a.to(x.dtype), scale, len(weights), *bs, *stored))
 
 
 class _Products(torch.autograd.Function):
@@ -31,47 +28,25 @@ class _Products(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, dropped: Tensor | None, a: Tensor | None, count: int, *rest: Tensor
+        ctx: Any, x: Tensor, a: Tensor | None, scale: float, count: int, *rest: Tensor
     ) -> tuple[Tensor, ...]:
-        ctx.count, ctx.columns, ctx.factors = count, x.shape[1], 0 if a is None else count
-        bs, weights = rest[: ctx.factors], kernels.in_groups(rest[ctx.factors :], count)
-        low = None if a is None else _narrow_product(x if dropped is None else dropped, a.T)
-        needs_x = any(ctx.needs_input_grad[4 + ctx.factors :]) or (a is not None and dropped is None)
-        ctx.save_for_backward(x if needs_x else None, dropped, a, low, *rest)
-        if low is None:
-            return tuple(kernels.linear(x, weight, None, None) for weight in weights)
-        lows = low.split([b.shape[1] for b in bs], 1)
-        return tuple(kernels.linear(x, weights[i], lows[i], bs[i].T) for i in range(count))
+        ctx.scale, ctx.columns, ctx.factors = scale, x.shape[1], 0 if a is None else count
+        bs, stored = list(rest[: ctx.factors]), list(rest[ctx.factors :])
+        *outputs, low = kernels.linear(x, stored, count, a, bs, scale)
+        needs_x = a is not None or any(ctx.needs_input_grad[4:])
+        ctx.save_for_backward(x if needs_x else None, a, low, *rest)
+        return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        x, dropped, a, low, *rest = ctx.saved_tensors
+        x, a, low, *rest = ctx.saved_tensors
         bs, stored = rest[: ctx.factors], rest[ctx.factors :]
-        wants_x, wants_dropped, wants_a, _, *wants_rest = ctx.needs_input_grad
-        grad_x = grad_dropped = grad_a = grad_low = None
-        grad_rest: list[Tensor | None] = [None] * len(rest)
-        if a is not None:
-            lows, parts = low.split([b.shape[1] for b in bs], 1), []
-            for index, grad in enumerate(grads):
-                parts.append(_narrow_product(grad, bs[index]))
-                grad_rest[index] = _b_gradient(grad, lows[index]) if wants_rest[index] else None
-            grad_low = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
-            grad_a = grad_low.T @ (x if dropped is None else dropped) if wants_a else None
-            grad_dropped = grad_low @ a if wants_dropped else None
-        if wants_x:
-            through = (grad_low, a) if dropped is None else (None, None)
-            grad_x = kernels.linear_backward(list(grads), stored, *through, ctx.columns)
-        for index, grad in enumerate(grads):
-            place = ctx.factors + index * len(stored) // ctx.count
-            if wants_rest[place]:
-                grad_rest[place] = (grad.T @ x).to(rest[place].dtype)
-        return grad_x, grad_dropped, grad_a, None, *grad_rest
-
-
-def _narrow_product(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right`. On a CPU, a result of under 16 columns is up to twice as fast to compute transposed."""
-    return (right.T @ left.T).T if left.is_cpu and right.shape[1] < 16 else left @ right
-
-
-def _b_gradient(grad: Tensor, low: Tensor) -> Tensor:
-    return (low.T @ grad).T if grad.is_cpu else grad.T @ low
+        wants_x, wants_stored = ctx.needs_input_grad[0], ctx.needs_input_grad[4 + ctx.factors :]
+        of_x, of_a, *of_bs = kernels.linear_backward(
+            list(grads), stored, x, a, bs, low, ctx.scale, ctx.columns if wants_x else 0
+        )
+        of_stored = [
+            (grads[index * len(grads) // len(stored)].T @ x).to(part.dtype) if wants_stored[index] else None
+            for index, part in enumerate(stored)
+        ]
+        return of_x if wants_x else None, None if a is None else of_a, None, None, *of_bs, *of_stored

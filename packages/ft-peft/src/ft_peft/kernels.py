@@ -73,13 +73,30 @@ def merged_tiles(
         yield rows, tile.contiguous()
 
 
-def _linear(x: Tensor, stored: list[Tensor], low: Tensor | None, up: Tensor | None) -> Tensor:
-    """x W^T + low @ up, where `low` and `up` are an adapter's x A^T and B^T."""
-    output = _roomy_matrix(x, x.shape[0], stored[0].shape[0])
-    with _adding(output, low, up) as begun:
-        for rows, tile in tiles(stored, x.shape[1], x.dtype):
-            _columns(output, rows).addmm_(x, tile.T, beta=begun)
-    return output
+def _linear(
+    x: Tensor, stored: list[Tensor], count: int, a: Tensor | None, bs: list[Tensor], scale: float
+) -> list[Tensor]:
+    """x W^T + low b^T for each of the `count` weights whose parts `stored` lists, and then `low`.
+
+    `low` is scale x a^T, where `a` is the adapters' A factors, one below the other. Without them it is empty.
+    """
+    low = x.new_empty(x.shape[0], 0)
+    if a is not None:
+        low = _narrow_product(x, a.T, scale, x.new_empty(x.shape[0], a.shape[0]))
+    lows, outputs = low.split([b.shape[1] for b in bs], 1) if bs else (), []
+    for index, weight in enumerate(in_groups(stored, count)):
+        outputs.append(_roomy_matrix(x, x.shape[0], weight[0].shape[0]))
+        with _adding(outputs[-1], (lows[index], bs[index].T) if bs else None) as begun:
+            for rows, tile in tiles(weight, x.shape[1], x.dtype):
+                _columns(outputs[-1], rows).addmm_(x, tile.T, beta=begun)
+    return [*outputs, low]
+
+
+def _narrow_product(left: Tensor, right: Tensor, scale: float, out: Tensor) -> Tensor:
+    """On a CPU, a result of under 16 columns is up to twice as fast to compute transposed."""
+    if left.is_cpu and right.shape[1] < 16:
+        return torch.mul((right.T @ left.T).T, scale, out=out)
+    return out.addmm_(left, right, beta=0, alpha=scale)
 
 
 def _roomy_matrix(like: Tensor, rows: int, columns: int) -> Tensor:
@@ -90,33 +107,58 @@ def _roomy_matrix(like: Tensor, rows: int, columns: int) -> Tensor:
 
 
 def _linear_backward(
-    grads: list[Tensor], stored: list[Tensor], low: Tensor | None, down: Tensor | None, columns: int
-) -> Tensor:
-    """The input's gradient: low @ down, plus grad W for each of the weights whose parts `stored` lists."""
-    output = grads[0].new_empty(grads[0].shape[0], columns)
-    with _adding(output, low, down) as begun:
-        for grad, weight in zip(grads, in_groups(stored, len(grads)), strict=True):
-            for rows, tile in tiles(weight, columns, grad.dtype):
-                output.addmm_(_columns(grad, rows), tile, beta=begun)
-                begun = 1
-    return output
+    grads: list[Tensor],
+    stored: list[Tensor],
+    x: Tensor | None,
+    a: Tensor | None,
+    bs: list[Tensor],
+    low: Tensor,
+    scale: float,
+    columns: int,
+) -> list[Tensor]:
+    """The gradients of the input, of `a` and of each b. The input's has `columns`, which are 0 if it is not needed."""
+    of_x, of_a, of_bs = grads[0].new_empty(grads[0].shape[0], columns), low.new_empty(0), []
+    of_low, ranks = torch.empty_like(low), [b.shape[1] for b in bs]
+    if a is not None and x is not None:
+        for grad, b, own, of_own in zip(grads, bs, low.split(ranks, 1), of_low.split(ranks, 1), strict=True):
+            _narrow_product(grad, b, scale, of_own)
+            of_bs.append((own.T @ grad).T.contiguous() if grad.is_cpu else grad.T @ own)
+        of_a = of_low.T @ x
+    if columns:
+        with _adding(of_x, None if a is None else (of_low, a)) as begun:
+            for grad, weight in zip(grads, in_groups(stored, len(grads)), strict=True):
+                for rows, tile in tiles(weight, columns, grad.dtype):
+                    of_x.addmm_(_columns(grad, rows), tile, beta=begun)
+                    begun = 1
+    return [of_x, of_a, *of_bs]
 
 
 @contextlib.contextmanager
-def _adding(output: Tensor, left: Tensor | None, right: Tensor | None) -> Iterator[int]:
-    """Add the adapter's `left @ right` to the products that the body writes to `output`. Yields their `beta`.
+def _adding(output: Tensor, factors: tuple[Tensor, Tensor] | None) -> Iterator[int]:
+    """Add the product of an adapter's `factors` to those that the body writes to `output`. Yields their `beta`.
 
     On a GPU it goes first, since the large product then adds to it at no cost. On a CPU it goes last, when
     `output` is in the cache.
     """
-    if left is None or right is None:
+    if factors is None:
         yield 0
     elif output.is_cpu:
         yield 0
-        output.addmm_(left, right)
+        output.addmm_(*factors)
     else:
-        torch.mm(left, right, out=output)
+        torch.mm(*factors, out=output)
         yield 1
+
+
+def _linear_shapes(x: Tensor, stored: list[Tensor], count: int, a: Tensor | None, *_: Any) -> list[Tensor]:
+    widths = [*(weight[0].shape[0] for weight in in_groups(stored, count)), 0 if a is None else a.shape[0]]
+    return [x.new_empty(x.shape[0], width) for width in widths]
+
+
+def _gradient_shapes(grads: list[Tensor], _: Any, __: Any, a: Tensor | None, *rest: Any) -> list[Tensor]:
+    bs, *_, columns = rest
+    shapes = (grads[0].shape[0], columns), (0,) if a is None else a.shape, *(b.shape for b in bs)
+    return [grads[0].new_empty(shape) for shape in shapes]
 
 
 def _columns(matrix: Tensor, run: slice) -> Tensor:
@@ -171,14 +213,15 @@ def _operator(schema: str, compute: Any, shape_only: Any) -> Any:
 
 
 linear = _operator(
-    "linear(Tensor x, Tensor[] stored, Tensor? low, Tensor? up) -> Tensor",
+    "linear(Tensor x, Tensor[] stored, int count, Tensor? a, Tensor[] bs, float scale) -> Tensor[]",
     _linear,
-    lambda x, stored, low, up: x.new_empty(x.shape[0], stored[0].shape[0]),
+    _linear_shapes,
 )
 linear_backward = _operator(
-    "linear_backward(Tensor[] grads, Tensor[] stored, Tensor? low, Tensor? down, SymInt columns) -> Tensor",
+    "linear_backward(Tensor[] grads, Tensor[] stored, Tensor? x, Tensor? a, Tensor[] bs, Tensor low,"
+    " float scale, SymInt columns) -> Tensor[]",
     _linear_backward,
-    lambda grads, stored, low, down, columns: grads[0].new_empty(grads[0].shape[0], columns),
+    _gradient_shapes,
 )
 # An overload, since selective checkpointing knows a product by its name.
 rounded_linear = _operator(

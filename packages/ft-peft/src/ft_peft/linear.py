@@ -61,11 +61,13 @@ class AdaptedLinear(nn.Linear):
     def forward_together(layers: Sequence[nn.Module], input: Tensor) -> list[Tensor]:
         """Each layer's output for one input. Plain adapters share the work on it."""
         plain = [layer for layer in layers if isinstance(layer, AdaptedLinear) and layer._joins()]
-        alike = len(plain) == len(layers) and all(layer.quantized == plain[0].quantized for layer in plain)
+        alike = len(plain) == len(layers) and all(
+            layer.quantized == plain[0].quantized and layer.scale == plain[0].scale for layer in plain
+        )
         if not alike or input.ndim != 2 or _autocasts(input):
             return [layer(input) for layer in layers]
         outputs = fused.products(
-            input, [layer.stored for layer in plain], [layer._factors() for layer in plain]
+            input, [layer.stored for layer in plain], [layer._factors() for layer in plain], plain[0].scale
         )
         return [plain[index]._biased(output) for index, output in enumerate(outputs)]
 
@@ -78,35 +80,40 @@ class AdaptedLinear(nn.Linear):
         return self.adapted and not (special or hooked or (self.training and self.dropout))
 
     def _factors(self) -> fused.Factors:
+        return self.lora_A.weight, self.lora_B.weight
+
+    def _scaled_factors(self) -> fused.Factors:
         return self.lora_A.weight, self.lora_B.weight * self.scale
 
     def _biased(self, output: Tensor) -> Tensor:
         return output if self.bias is None else output + self.bias.to(output.dtype)
 
-    def _product(
-        self, x: Tensor, factors: fused.Factors | None = None, dropped: Tensor | None = None
-    ) -> Tensor:
-        if self.float8 is None or not self.training:
-            return fused.products(x, [self.stored], [factors] if factors else [], dropped)[0]
-        output = self.float8(x, self.weight.to(x.dtype))
-        if factors is None:
+    def _product(self, x: Tensor, adapted: Tensor | None = None) -> Tensor:
+        """x W^T, plus the adapter's term for the input `adapted`."""
+        if self.float8 is not None and self.training:
+            output = self.float8(x, self.weight.to(x.dtype))
+        elif adapted is x:
+            return fused.products(x, [self.stored], [self._factors()], self.scale)[0]
+        else:
+            output = fused.products(x, [self.stored])[0]
+        if adapted is None:
             return output
-        a, b = factors
-        return output + (x if dropped is None else dropped) @ a.to(x.dtype).T @ b.to(x.dtype).T
+        a, b = self._scaled_factors()
+        return output.addmm(adapted @ a.to(x.dtype).T, b.to(x.dtype).T)
 
     def _adapted(self, x: Tensor) -> Tensor:
-        factors = self._factors()
-        dropped = F.dropout(x, self.dropout) if self.training and self.dropout else None
+        drops = self.training and self.dropout
+        dropped = F.dropout(x, self.dropout) if drops else x
         if not self.dora:
-            return self._product(x, factors, dropped)
-        output = self._gained(self._product(x if dropped is None else dropped, factors), *factors)
+            return self._product(x, dropped)
+        output = self._gained(self._product(dropped, dropped), *self._scaled_factors())
         # As in PEFT, what dropout removed still passes through the unscaled base.
-        return output if dropped is None else output + self._product(x - dropped)
+        return output + self._product(x - dropped) if drops else output
 
     def _rounded(self, x: Tensor, rounding: Rounding, adapts: bool) -> Tensor:
         if not adapts:
             return RoundedProduct.apply(x, rounding, None, None, *self.stored)
-        a, b = self._factors()
+        a, b = self._scaled_factors()
         output = RoundedProduct.apply(x, rounding, a, b, *self.stored)
         if self.training and self.dropout:
             # The adapter is inside the rounded weight, so what dropout changes is added on its own.

@@ -32,7 +32,7 @@ class Int4Linear(nn.Linear):
     @torch.no_grad()
     def forward(self, input: Tensor) -> Tensor:
         x = self.rounding.inputs(input.reshape(-1, self.in_features))
-        output = kernels.linear(x, [self.weight, self.weight_scales], None, None)
+        output, _ = kernels.linear(x, [self.weight, self.weight_scales], 1, None, [], 1.0)
         if self.bias is not None:
             output = output + self.bias.to(x.dtype)
         return output.view(*input.shape[:-1], self.out_features)

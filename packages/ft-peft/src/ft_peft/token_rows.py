@@ -24,6 +24,7 @@ class TrainedRows(nn.Module):
     def __init__(self, ids: Sequence[int], table: Tensor) -> None:
         super().__init__()
         self.ids = list(ids)
+        self._sent: dict[torch.device, Tensor] = {}
         self.bypassed = False
         self.hooks: list[torch.utils.hooks.RemovableHandle] = []
         # fp32 whatever the table is, like the other adapters.
@@ -39,7 +40,11 @@ class TrainedRows(nn.Module):
         return self._ids_on(like.device), self.trainable_tokens_delta.to(like.dtype)
 
     def _ids_on(self, device: torch.device) -> Tensor:
-        return torch.tensor(self.ids).to(device, non_blocking=True)
+        """Sent once, since a CUDA graph cannot record the copy."""
+        if device not in self._sent:
+            with torch.inference_mode(False):
+                self._sent[device] = torch.tensor(self.ids).to(device, non_blocking=True)
+        return self._sent[device]
 
     def after_embedding(self, embedding: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
         if self.bypassed:

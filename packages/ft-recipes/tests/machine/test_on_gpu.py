@@ -12,7 +12,7 @@ import ft_memory
 import ft_models
 import ft_peft
 import ft_recipes
-from ft_models.graphs.capture import Passes, Recording
+from ft_models.graphs.work import Work
 from ft_recipes.training.stepper import Stepper
 
 pytestmark = pytest.mark.gpu
@@ -135,24 +135,14 @@ def test_compiled_blocks_follow_the_cpu_in_few_graphs(run, recipe, maths, mechan
     assert not counters["graph_break"]
 
 
-@pytest.fixture
-def replays(monkeypatch):
-    """Keeps the graphs however fast they are, and lists the tokens of each pass that is replayed."""
-    tokens, real = [], Recording.__call__
-    monkeypatch.setattr("ft_models.graphs.replay._WORTHWHILE_TIME", float("inf"))
-    monkeypatch.setattr("ft_models.graphs.replay._TOKEN_STEP", 32)
-    monkeypatch.setattr(
-        Recording, "__call__", lambda self, hidden: tokens.append(len(hidden)) or real(self, hidden)
-    )
-    return tokens
-
-
 @pytest.mark.parametrize(
     ("recipe", "maths", "mechanics"),
     [
         case("lora", "lora"),
         case("lora-passes", "lora", [], ["micro_batch_tokens=60"]),
         case("lora-compiled", "lora", [], ["compile=true"]),
+        case("lora-checkpointed", "lora", [], [CHECKPOINT]),
+        case("qlora-checkpointed", "lora", [NF4], [CHECKPOINT], needs=["bitsandbytes"]),
         case("added-tokens", "lora", ["added_tokens=[ab,cd]"]),
         case("qdora", "lora", [NF4, "lora.dora=true"], needs=["bitsandbytes"]),
         case("full-passes", "full", [], ["micro_batch_tokens=60"]),
@@ -193,7 +183,7 @@ def test_replayed_steps_do_not_wait_and_a_stale_backward_is_refused(tiny_model, 
 
 
 def test_graphs_that_compute_something_else_are_given_up(train, replays, monkeypatch, caplog):
-    monkeypatch.setattr("ft_models.graphs.capture._fill", lambda padded, values: padded.fill_(1))
+    monkeypatch.setattr("ft_models.graphs.padding.fill", lambda padded, *_: padded.fill_(1))
     run = train(*BF16, CUDA, "cuda_graphs=true")
     assert_close_in_bf16(run, train(*BF16, CUDA), loss=0.005)
     assert not run.summary["settings"]["cuda_graphs"]
@@ -206,16 +196,24 @@ def test_auto_takes_graphs_in_a_long_run_and_goes_on_if_recording_fails(train, r
     replayed = train(*keys)
     assert len(replays) == 30
 
-    def failing(passes, *inputs, real=Passes.forward):
+    def failing(passes, *inputs, real=Work.forward):
         output = real(passes, *inputs)
         if torch.cuda.is_current_stream_capturing():
             raise RuntimeError("cannot be recorded")
         return output
 
-    monkeypatch.setattr(Passes, "forward", failing)
+    monkeypatch.setattr(Work, "forward", failing)
     plain = train(*keys)
     assert "Trying it again with cuda_graphs=false" in caplog.text
     assert_close_in_bf16(plain, replayed)
+
+
+@pytest.mark.gpu("triton")
+def test_the_kernels_pass_their_checks_and_change_no_result(train, family_model, family, caplog):
+    keys = f"model={family_model(family)}", *BF16, CUDA
+    fused, plain = train(*keys), train(*keys, "kernels=false")
+    assert fused.summary["settings"]["kernels"] and "The kernel for" not in caplog.text
+    assert_close_in_bf16(fused, plain, norm=0.15)
 
 
 def test_each_family_follows_the_cpu(train, base_settings, family_model, family):

@@ -224,7 +224,8 @@ def test_a_tighter_budget_gets_more_savings_and_what_was_set_stays(eight_billion
         (["max_steps=10"], False),
         (["max_steps=40", "cuda_graphs=false"], False),
         (["max_steps=40", "lora.dropout=0.1"], False),
-        (["max_steps=40", CHECKPOINT], False),
+        (["max_steps=40", CHECKPOINT], True),
+        (["max_steps=40", "stream_weights=true"], False),
     ],
     ids=str,
 )

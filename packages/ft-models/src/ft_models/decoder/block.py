@@ -28,10 +28,13 @@ class Block(nn.Module):
             self.post_feedforward_layernorm = norm()
 
     def forward(self, hidden: Tensor, context: Context) -> Tensor:
-        if self.sandwich_norms:
-            hidden = hidden + self.post_attention_layernorm(
-                self.self_attn(hidden, context, self.input_layernorm)
-            )
-            return hidden + self.post_feedforward_layernorm(self.mlp(hidden, self.pre_feedforward_layernorm))
-        hidden = hidden + self.self_attn(hidden, context, self.input_layernorm)
-        return hidden + self.mlp(hidden, self.post_attention_layernorm)
+        normed, hidden = self.input_layernorm.on_stream(hidden)
+        mixed = self.self_attn(normed, context)
+        if not self.sandwich_norms:
+            normed, hidden = self.post_attention_layernorm.on_stream(hidden, mixed)
+            del mixed  # Frees it before the MLP, where the block's memory peaks.
+            return hidden + self.mlp(normed)
+        normed, hidden = self.pre_feedforward_layernorm.on_stream(
+            hidden, self.post_attention_layernorm(mixed)
+        )
+        return hidden + self.post_feedforward_layernorm(self.mlp(normed))

@@ -4,7 +4,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ft_models.decoder.norm import Norm, unchanged
 from ft_models.decoder.spec import Mixture
 from ft_models.ops.experts import routed_experts
 
@@ -51,8 +50,7 @@ class SparseMLP(nn.Module):
         self.experts = Experts(hidden_size, mixture, dtype)
         self.gate = Router(hidden_size, mixture, dtype)
 
-    def forward(self, hidden: Tensor, norm: Norm = unchanged) -> Tensor:
-        hidden = norm(hidden)
+    def forward(self, hidden: Tensor) -> Tensor:
         return self.experts(hidden, *self.gate(hidden))
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ft_models.decoder.norm import Norm, RMSNorm, unchanged
+from ft_models.decoder.norm import RMSNorm
 from ft_models.decoder.spec import AttentionSpec
 from ft_models.generation.cache import LayerCache
 from ft_models.ops.attention import Documents, attend
@@ -43,24 +43,24 @@ class Attention(nn.Module):
             self.q_norm = RMSNorm(spec.head_dim, norm.eps, dtype, norm.offset)
             self.k_norm = RMSNorm(spec.head_dim, norm.eps, dtype, norm.offset)
 
-    def forward(self, hidden: Tensor, context: Context, norm: Norm = unchanged) -> Tensor:
+    def forward(self, hidden: Tensor, context: Context) -> Tensor:
         documents, cos, sin, rotation, window, cache = context
-        query, key, value = self._heads(hidden, norm)
-        if self.qk_norm:
-            query, key = self.q_norm(query), self.k_norm(key)
+        query, key, value = self._heads(hidden)
         if cache is not None and rotation is not None:
+            if self.qk_norm:
+                query, key = self.q_norm(query), self.k_norm(key)
             heads = cache.attend(query @ rotation, key @ rotation, value, self.scale, self.softcap)
             return self.o_proj(heads.flatten(1))
-        query = rotate(query, cos, sin)
-        key = rotate(key, cos, sin)
+        query = (self.q_norm.rotated if self.qk_norm else rotate)(query, cos, sin)
+        key = (self.k_norm.rotated if self.qk_norm else rotate)(key, cos, sin)
         if cache is not None:
             cache.start(key, value)
         return self.o_proj(attend(query, key, value, documents, window, self.scale, self.softcap).flatten(1))
 
-    def _heads(self, hidden: Tensor, norm: Norm) -> list[Tensor]:
+    def _heads(self, hidden: Tensor) -> list[Tensor]:
         if self.fused:
-            query, key, value = project([self.qkv_proj], norm, hidden)[0].split(self.widths, -1)
+            query, key, value = project([self.qkv_proj], hidden)[0].split(self.widths, -1)
             value = value.contiguous()  # Saved as a view, it would keep all three alive until backward.
         else:
-            query, key, value = project([self.q_proj, self.k_proj, self.v_proj], norm, hidden)
+            query, key, value = project([self.q_proj, self.k_proj, self.v_proj], hidden)
         return [stream.view(hidden.shape[0], -1, self.head_dim) for stream in (query, key, value)]

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor, nn
 
-from ft_models.decoder.norm import Norm, unchanged
 from ft_models.decoder.spec import MLPSpec
 from ft_models.ops.activation import gated
 from ft_models.ops.projection import project
@@ -21,12 +20,9 @@ class MLP(nn.Module):
             self.up_proj = nn.Linear(hidden, inner, bias, dtype=dtype)
         self.down_proj = nn.Linear(inner, hidden, bias, dtype=dtype)
 
-    def forward(self, hidden: Tensor, norm: Norm = unchanged) -> Tensor:
+    def forward(self, hidden: Tensor) -> Tensor:
         if self.fused:
-            gate, up = project([self.gate_up_proj], norm, hidden)[0].chunk(2, -1)
+            gate, up = project([self.gate_up_proj], hidden)[0].chunk(2, -1)
         else:
-            gate, up = project([self.gate_proj, self.up_proj], norm, hidden)
-        return project([self.down_proj], self._gated, gate, up)[0]
-
-    def _gated(self, gate: Tensor, up: Tensor) -> Tensor:
-        return gated(gate, up, self.activation)
+            gate, up = project([self.gate_proj, self.up_proj], hidden)
+        return project([self.down_proj], gated(gate, up, self.activation))[0]

@@ -20,9 +20,6 @@ from ft_models.ops.tying import head_from
 
 
 class Decoder(nn.Module):
-    replay: Callable[[Tensor, list[Context]], Tensor] | None = None
-    """Set by `replay_blocks`. It then runs all the blocks of a training pass, as CUDA graphs."""
-
     def __init__(self, config: ModelConfig, dtype: torch.dtype) -> None:
         super().__init__()
         self.config = config
@@ -37,27 +34,31 @@ class Decoder(nn.Module):
         ]
 
     def forward(self, input_ids: Tensor, documents: Documents, cache: Cache | None = None) -> Tensor:
-        config, hidden = self.config, self.embed_tokens(input_ids)
-        if config.embedding_scale is not None:
-            # Rounded to the activations' dtype first, as it was when Gemma was trained.
-            hidden = hidden * hidden.new_full((), config.embedding_scale)
-        stepping = cache is not None and cache.length > len(input_ids)
+        hidden = self.embed(input_ids)
+        for block, context in zip(self.layers, self.contexts(documents, hidden.dtype, cache), strict=True):
+            hidden = block(hidden, context)
+        return self.norm(hidden)
+
+    def embed(self, input_ids: Tensor) -> Tensor:
+        hidden, scale = self.embed_tokens(input_ids), self.config.embedding_scale
+        # The scale is rounded to the activations' dtype first, as it was when Gemma was trained.
+        return hidden if scale is None else hidden * hidden.new_full((), scale)
+
+    def contexts(self, documents: Documents, dtype: torch.dtype, cache: Cache | None = None) -> list[Context]:
+        """One for each block."""
+        head_dim = self.config.head_dim
+        stepping = cache is not None and cache.length > len(documents.positions)
 
         def angles(rope: Rope) -> tuple[Tensor, Tensor, Tensor | None]:
-            in_fp32 = rope.tables(documents.positions, config.head_dim, documents.device_offsets)
-            cos, sin = (table.to(hidden.dtype) for table in in_fp32)
-            return cos, sin, rotation_matrix(cos, sin, config.head_dim) if stepping else None
+            in_fp32 = rope.tables(documents.positions, head_dim, documents.device_offsets)
+            cos, sin = (table.to(dtype) for table in in_fp32)
+            return cos, sin, rotation_matrix(cos, sin, head_dim) if stepping else None
 
         tables = [angles(rope) for rope in self._ropes]
-        contexts = [
+        return [
             Context(documents, *tables[rope], window, None if cache is None else cache.layers[index])
             for index, (rope, window) in enumerate(self._rope_and_window)
         ]
-        if self.replay is not None and self.training and torch.is_grad_enabled() and cache is None:
-            return self.norm(self.replay(hidden, contexts))
-        for block, context in zip(self.layers, contexts, strict=True):
-            hidden = block(hidden, context)
-        return self.norm(hidden)
 
 
 class CausalLM(nn.Module):
@@ -65,6 +66,9 @@ class CausalLM(nn.Module):
 
     A tied model has no `lm_head`. With only one parameter, allocating, sharding and saving cannot break the tie.
     """
+
+    replay: Callable[["CausalLM", Tensor, Sequence[int], LossFn | None], Tensor | None] | None = None
+    """Set by `replay_blocks`. It runs a training pass as CUDA graphs, or gives None if it has given them up."""
 
     def __init__(self, config: ModelConfig, dtype: torch.dtype) -> None:
         super().__init__()
@@ -117,6 +121,9 @@ class CausalLM(nn.Module):
         """
         lengths = [len(input_ids)] if lengths is None else lengths
         check_lengths(input_ids, lengths, self.config.max_position_embeddings)
+        replays = self.replay if self.training and torch.is_grad_enabled() and cache is None else None
+        if replays and (result := replays(self, input_ids, lengths, loss_fn)) is not None:
+            return result
         if cache is None:
             hidden = self._hidden_states(input_ids, lengths)
         else:

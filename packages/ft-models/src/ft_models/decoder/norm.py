@@ -1,18 +1,10 @@
 """The norm layer."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor, nn
 
 from ft_models.ops.norm import rms_norm
-
-# Mixers and MLPs call the norm before them themselves, so that backward can recompute its output.
-Norm = Callable[[Tensor], Tensor]
-
-
-def unchanged(hidden: Tensor) -> Tensor:
-    return hidden
+from ft_models.ops.rope import rotate
 
 
 class RMSNorm(nn.Module):
@@ -21,7 +13,15 @@ class RMSNorm(nn.Module):
     def __init__(self, size: int, eps: float, dtype: torch.dtype, offset: float = 0.0) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.full((size,), 1 - offset, dtype=dtype))
-        self.eps, self.offset = eps, offset or None
+        self.eps, self.offset = float(eps), float(offset)
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return rms_norm(hidden, self.weight, self.eps, self.offset)
+        return self.on_stream(hidden)[0]
+
+    def on_stream(self, hidden: Tensor, addend: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The norm of the residual stream once `addend` has joined it, and that stream."""
+        return rms_norm(hidden, addend, self.weight, self.eps, self.offset)
+
+    def rotated(self, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """The norm of each head, turned by RoPE in the same pass."""
+        return rotate(heads, cos, sin, self.weight, self.eps, self.offset)

@@ -61,8 +61,6 @@ def attend(
 ) -> Tensor:
     """Each token sees the `window` tokens that end with itself. Scores are scaled, then soft-capped."""
     offsets, device_offsets, positions, longest, shared = documents
-    # Under autocast, fp32 angles have widened these two.
-    query, key = query.to(value.dtype), key.to(value.dtype)
     # None of torch's fused kernels soft-caps. On other GPUs, such as Apple's, SDPA may keep all scores.
     if query.is_cuda and softcap is None:
         if has_flash_kernel(query, query.shape[-1]):
@@ -123,7 +121,7 @@ def _flat(batch: Tensor) -> Tensor:
 
 
 def _split(offsets: Tensor, *streams: Tensor) -> list[tuple[Tensor, ...]]:
-    lengths = [end - start for start, end in pairwise(offsets.tolist())]
+    lengths = [end - start for start, end in pairwise(offsets.tolist()) if end > start]
     return list(zip(*(map(_batched, stream.split(lengths)) for stream in streams), strict=True))
 
 
@@ -207,7 +205,7 @@ def _gradients(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
 
 
 # Not `torch.library.custom_op`: its first call imports the compiler, which takes 150 MB and seconds.
-_library = torch.library.Library("ft_models", "DEF")
+_library = torch.library.Library("ft_models", "FRAGMENT")
 _OPTIONS = "SymInt window, float? scale, float? softcap"
 _library.define(
     f"attention(Tensor query, Tensor key, Tensor value, Tensor offsets, Tensor shared, {_OPTIONS})"

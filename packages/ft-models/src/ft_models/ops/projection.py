@@ -1,4 +1,4 @@
-"""Linear layers whose input is cheap to make, and so need not be kept for backward."""
+"""Linear layers whose input is cheap to make again, and so need not be kept for backward."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,51 +7,57 @@ import torch
 from torch import Tensor, nn
 
 
-def project(layers: Sequence[nn.Module], make: Callable[..., Tensor], *sources: Tensor) -> list[Tensor]:
-    """Each layer's output for the input `make(*sources)`, which backward makes again.
+def project(layers: Sequence[nn.Module], input: Tensor) -> list[Tensor]:
+    """Each layer's output for one input.
 
-    A norm or an activation saves its sources anyway, so this spares a third of a block's activations.
+    An autograd function may set `ctx.remake` to a function from its saved tensors to its first result. Backward
+    then makes that input again. Norms and activations do so, which spares a third of a block's activations.
     """
-    made = make(*sources)
     # A compiler decides by itself what to keep.
-    if not torch.is_grad_enabled() or torch.compiler.is_compiling() or not _repeatable(make):
-        return _outputs(layers, made)
-    # Checkpointing and offloading decide about saved tensors by hooks too, and only the innermost are called.
-    if torch._C._autograd._top_saved_tensors_default_hooks(False) is not None:
-        return _outputs(layers, made)
-    remake = _Remake(made, make, sources)
+    if torch.compiler.is_compiling() or not hasattr(input.grad_fn, "remake") or input.output_nr:
+        return _outputs(layers, input)
+    # Only the innermost hooks are called, so any others get their tensors from these.
+    outer = torch._C._autograd._top_saved_tensors_default_hooks(False) or (
+        Tensor.detach,
+        lambda tensor: tensor,
+    )
+    if getattr(outer[0], "__module__", None) == "torch.utils.checkpoint":  # It makes everything again anyway.
+        return _outputs(layers, input)
+    remake = _Remake(input, *outer)
     with torch.autograd.graph.saved_tensors_hooks(remake.pack, remake.unpack):
-        return _outputs(layers, made)
+        return _outputs(layers, input)
 
 
-def _repeatable(make: Callable[..., Tensor]) -> bool:
-    """Whether backward may call `make` again: not if it has hooks, or weights swapped in by `functional_call`."""
-    if not isinstance(make, nn.Module):
-        return True
-    own = all(isinstance(weight, nn.Parameter) for weight in make._parameters.values())
-    return own and not (make._forward_hooks or make._forward_pre_hooks)
+def saved_tensors(ctx: Any) -> Sequence[Tensor]:
+    """For the backward of a function that has `remake`. Hooks then unpack each tensor once for both."""
+    if torch.compiler.is_compiling():
+        return ctx.saved_tensors
+    return vars(ctx).pop("unpacked", None) or ctx.saved_tensors
 
 
 class _Remake:
     """Saved-tensor hooks that drop one tensor and recompute it. Autograd keeps them, so they must not hold it."""
 
-    def __init__(self, made: Tensor, make: Callable[..., Tensor], sources: Sequence[Tensor]) -> None:
+    def __init__(self, made: Tensor, pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> None:
         self._shape, self._identity = made.shape, _identity(made)
-        self._make, self._sources = make, sources
+        self._maker: Any = made.grad_fn
+        self._pack_other, self._unpack_other = pack, unpack
         self._uses = 0
         self._value: Tensor | None = None
 
-    def pack(self, tensor: Tensor) -> Tensor | None:
+    def pack(self, tensor: Tensor) -> tuple[Any] | None:
         if tensor.shape != self._shape or _identity(tensor) != self._identity:
-            return tensor.detach()
+            return (self._pack_other(tensor),)
         self._uses += 1
         return None
 
-    def unpack(self, saved: Tensor | None) -> Tensor:
+    def unpack(self, saved: tuple[Any] | None) -> Tensor:
         if saved is not None:
-            return saved
-        with torch.no_grad():
-            value = self._make(*self._sources) if self._value is None else self._value
+            return self._unpack_other(*saved)
+        value = self._value
+        if value is None:
+            self._maker.unpacked = [source.detach() for source in saved_tensors(self._maker)]
+            value = self._maker.remake(*self._maker.unpacked)
         self._uses -= 1
         self._value = value if self._uses > 0 else None
         return value

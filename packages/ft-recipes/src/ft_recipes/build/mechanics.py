@@ -1,13 +1,15 @@
 """The settings that decide time and memory, resolved for this machine and this model."""
 
+import contextlib
 import inspect
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import torch.utils.checkpoint
 
+import ft_kernels
 import ft_memory
 import ft_peft
 from ft_models import Architecture, build_model, replay_obstacle
@@ -45,6 +47,7 @@ class Mechanics:
     stream_weights: bool
     mlp_tile_tokens: int | None = None
     cuda_graphs: bool = False
+    kernels: bool = False
 
     @property
     def saves_memory(self) -> bool:
@@ -56,12 +59,16 @@ class Mechanics:
     def scales_loss(self) -> bool:
         return self.compute_dtype == torch.float16
 
+    def using_kernels(self, device: torch.device) -> contextlib.AbstractContextManager[None]:
+        return ft_kernels.enabled(device.type) if self.kernels else contextlib.nullcontext()
+
     def settings(self) -> dict[str, Any]:
         """The config keys that ask for these mechanics, with no `auto` left."""
         return {
             "micro_batch_tokens": self.one_pass_tokens,
             "compile": self.compile,
             "cuda_graphs": self.cuda_graphs,
+            "kernels": self.kernels,
             "enable_activation_checkpointing": self.checkpointed_blocks > 0,
             "checkpointed_blocks": self.checkpointed_blocks or None,
             "mlp_tile_tokens": self.mlp_tile_tokens,
@@ -197,24 +204,37 @@ def choose_mechanics(
         stream_weights=config.stream_weights is True,
         mlp_tile_tokens=None if config.mlp_tile_tokens == "auto" else config.mlp_tile_tokens,
         cuda_graphs=config.cuda_graphs is True,
+        kernels=_has_kernels(config, device, card),
     )
     if mechanics.cuda_graphs and (obstacle := graphs_obstacle(config, model, mechanics, device.type)):
         raise InputError(f"cuda_graphs=true cannot take effect, as {obstacle}. Remove it.")
     return mechanics
 
 
+def _has_kernels(config: Config, device: torch.device, card: Card | None) -> bool:
+    if config.kernels is False:
+        return False
+    # The machine of a card that is only planned for is taken to have what the kernels need.
+    missing = None if card and ft_kernels.served(device.type) else ft_kernels.missing(device.type)
+    if missing and config.kernels is True:
+        raise InputError(f"kernels=true cannot take effect, as {missing}. Remove it.")
+    if missing and ft_kernels.served(device.type):
+        logger.info("This run is slower and larger than it could be, as %s.", missing)
+    return not missing
+
+
 def graphs_obstacle(
     config: Config, model: Architecture, mechanics: Mechanics, device_type: str
 ) -> str | None:
-    """Why this run's blocks cannot be replayed as CUDA graphs, if they cannot."""
+    """Why this run's passes cannot be replayed as CUDA graphs, if they cannot."""
     obstacles = {
         f"the device is {device_type}": device_type != "cuda",
         "it needs bf16 compute": mechanics.compute_dtype != torch.bfloat16,
         "the model is sharded": config.fsdp is not None,
         "lora.dropout draws anew in each pass": config.lora and config.lora.dropout,
         "QAT changes what the layers compute during a run": config.method.rounds_weights,
-        "it does not combine with checkpointing, offloading, streaming, tiling or optimizer_in_bwd": (
-            mechanics.saves_memory
+        "it does not combine with offloading, streaming, tiling or optimizer_in_bwd": (
+            replace(mechanics, checkpointed_blocks=0).saves_memory
         ),
     }
     return next((why for why, holds in obstacles.items() if holds), None) or replay_obstacle(model)

@@ -1,8 +1,9 @@
 """What a run minimises."""
 
+import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 
@@ -40,20 +41,33 @@ class Objective:
 
         Every process must run the same models in the same order, whatever its batch holds.
         """
-        return self._fused(ft_memory.linear_cross_entropy, model, batch)
+        return self._fused(ft_memory.linear_cross_entropy, model, batch, (self._recorded, batch.targets))
 
     def log_probs(self, model: nn.Module, batch: MicroBatch) -> Tensor:
         """That of each position's target, and zero where it has none."""
         return self._fused(ft_memory.linear_log_probs, model, batch)
 
-    def _fused(self, fused_loss: Callable[..., Tensor], model: nn.Module, batch: MicroBatch) -> Tensor:
-        def loss(hidden: Tensor, head: ft_models.Head) -> Tensor:
-            weight, softcap, rows = head
-            return fused_loss(
-                hidden, weight, batch.targets, softcap=softcap, head_rows=rows, compile=self.compile
-            )
+    def _fused(
+        self, fused_loss: Callable[..., Tensor], model: nn.Module, batch: MicroBatch, at_targets: Any = None
+    ) -> Tensor:
+        loss = functools.partial(self._of_head, fused_loss, targets=batch.targets)
+        return batch.through(model, ft_models.HeadLoss(loss, at_targets))
 
-        return batch.through(model, ft_models.HeadLoss(loss))
+    def _recorded(self, hidden: Tensor, head: ft_models.Head, targets: Tensor) -> Tensor:
+        return self._of_head(ft_memory.linear_cross_entropy, hidden, head, targets, fixed_shapes=True)
+
+    def _of_head(
+        self,
+        fused_loss: Callable[..., Tensor],
+        hidden: Tensor,
+        head: ft_models.Head,
+        targets: Tensor,
+        **more: bool,
+    ) -> Tensor:
+        weight, softcap, rows = head
+        return fused_loss(
+            hidden, weight, targets, softcap=softcap, head_rows=rows, compile=self.compile, **more
+        )
 
     def count(self, examples: Sequence[Example]) -> int:
         """What the sums over these examples are divided by."""

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+import ft_kernels
 import ft_memory
 import ft_models
 import ft_peft
@@ -103,11 +104,15 @@ def _apply_techniques(
         ft_memory.compute_in(model, torch.float32)
     elif mechanics.compute_dtype != stored or (stored == torch.bfloat16 and placement.device.type == "cpu"):
         ft_memory.compute_in(model, mechanics.compute_dtype)
+    if mechanics.kernels:
+        ft_kernels.enable_in(model, placement.device.type)
     if mechanics.mlp_tile_tokens:
         mlps = [mlp for block in blocks if isinstance(mlp := getattr(block, "mlp", None), nn.Module)]
         ft_memory.tile_over_tokens(mlps, mechanics.mlp_tile_tokens)
     ft_memory.checkpoint_blocks(
-        blocks[: mechanics.checkpointed_blocks], selective=config.selective_checkpointing
+        blocks[: mechanics.checkpointed_blocks],
+        selective=config.selective_checkpointing,
+        random=not mechanics.cuda_graphs,
     )
     if mechanics.compile:
         _check_compilable(blocks, placement.device)

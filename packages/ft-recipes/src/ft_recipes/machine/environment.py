@@ -11,7 +11,16 @@ import torch
 
 from ft_recipes.machine.placement import Placement
 
-_PACKAGES = ("ft-cli", "ft-recipes", "ft-models", "ft-peft", "ft-memory", "ft-distributed", "tokenizers")
+_PACKAGES = (
+    "ft-cli",
+    "ft-recipes",
+    "ft-models",
+    "ft-peft",
+    "ft-memory",
+    "ft-distributed",
+    "ft-kernels",
+    "tokenizers",
+)
 _CGROUP_FILES = {
     "": ("/sys/fs/cgroup", "memory.max", "memory.current"),
     "memory": ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes"),

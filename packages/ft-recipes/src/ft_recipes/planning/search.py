@@ -62,8 +62,9 @@ def lean_peak(request: PlanRequest, lean: Mechanics) -> int:
 
 class _Search:
     def __init__(self, request: PlanRequest) -> None:
-        if request.mechanics.cuda_graphs:  # It was asked for, and combines with none of them.
-            fixed = request.config.model_copy(update=dict.fromkeys(SWITCHES, False))
+        if request.mechanics.cuda_graphs:  # It was asked for, and combines only with checkpointing.
+            ruled_out = set(SWITCHES) - {"enable_activation_checkpointing"}
+            fixed = request.config.model_copy(update=dict.fromkeys(ruled_out, False))
             request = dataclasses.replace(request, config=fixed)
         self._question, self._predictor = request, Predictor(request)
         self._costs = Costs(request)

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch._subclasses import FakeTensorMode
 
+import ft_kernels
 import ft_memory
 import ft_models
 from ft_recipes.build.transforms import transform
@@ -67,6 +68,7 @@ def _trace(
         request.mechanics,
         compile=False,
         cuda_graphs=False,
+        kernels=False,
         stream_weights=False,
         checkpointed_blocks=request.blocks if variant.checkpointed else 0,
         offloading=variant.offloading,
@@ -78,7 +80,7 @@ def _trace(
         transform(setup, objective, mechanics, None)
         with (
             ft_models.assuming_flash(request.flash),
-            ft_memory.trace_memory(accelerator=request.device_type) as trace,
+            ft_memory.trace_memory(accelerator=request.device_type, opened=unfused(request)) as trace,
         ):
             for each in setup.models:
                 ft_models.allocate(each, placement.storage)
@@ -93,6 +95,12 @@ def _trace(
             _name_phases(model, trace, blocks)
             _work(request, variant, stepper)
     return {phase: peak for phase, peak in trace.peaks().items() if phase not in (None, _BETWEEN)}
+
+
+def unfused(request: PlanRequest) -> frozenset[str]:
+    """The operators that will run their references, whose temporaries a kernel would not have."""
+    fused = ft_kernels.served(request.device_type) if request.mechanics.kernels else frozenset()
+    return ft_kernels.OPERATORS - fused
 
 
 def _work(request: PlanRequest, variant: Variant, stepper: Stepper) -> None:

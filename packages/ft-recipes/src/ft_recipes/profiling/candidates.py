@@ -19,7 +19,7 @@ PRESETS = {"given": "as given", "memory": "all savings", "speed": "all speed-ups
 _ONLY_COST = (
     *("enable_activation_checkpointing", "checkpointed_blocks", "selective_checkpointing", "compile", "fsdp"),
     *("enable_activation_offloading", "offload_with_stream", "stream_weights", "optimizer_in_bwd"),
-    *("micro_batch_tokens", "mlp_tile_tokens", "cuda_graphs", "memory_budget", "device"),
+    *("micro_batch_tokens", "mlp_tile_tokens", "cuda_graphs", "kernels", "memory_budget", "device"),
 )
 _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 _MINIMAL_TARGETS = ["q_proj", "v_proj"]
@@ -80,7 +80,8 @@ class Given:
 
     def beside_graphs(self, settings: Settings) -> Settings:
         """The settings, with CUDA graphs off if they are on and one of these rules them out."""
-        if self.is_on("cuda_graphs") and any(settings.get(key) is True for key in _mechanics(True)):
+        ruling_out = _mechanics(True).keys() - _checkpointing(True).keys()
+        if self.is_on("cuda_graphs") and any(settings.get(key) is True for key in ruling_out):
             return settings | {"cuda_graphs": False}
         return settings
 

@@ -40,6 +40,7 @@ def describe(prepared: Prepared, inputs: Inputs, schedule: Schedule) -> Overview
         "offloading": mechanics.offloading,
         "compile": mechanics.compile,
         "CUDA graphs": mechanics.cuda_graphs,
+        "fused kernels": mechanics.kernels,
         "float8": config.float8,
         "optimizer in backward": mechanics.optimizer_in_bwd,
         "streamed weights": mechanics.stream_weights,

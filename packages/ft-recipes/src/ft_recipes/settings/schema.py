@@ -174,6 +174,7 @@ class Config(Section):
     micro_batch_tokens: Literal["auto"] | Count = "auto"
     compile: Switch = "auto"
     cuda_graphs: Switch = False
+    kernels: Switch = "auto"
     enable_activation_checkpointing: Switch = "auto"
     checkpointed_blocks: Count | None = None
     selective_checkpointing: bool = False

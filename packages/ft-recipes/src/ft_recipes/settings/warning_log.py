@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from ft_recipes.credentials import masked_text
 
-_PACKAGES = ("ft_distributed", "ft_memory", "ft_models", "ft_peft", "ft_recipes")
+_PACKAGES = ("ft_distributed", "ft_kernels", "ft_memory", "ft_models", "ft_peft", "ft_recipes")
 # The `extra` of a warning that says nothing about the result.
 NOT_KEPT = {"kept": False}
 

@@ -51,11 +51,9 @@ def _step_down(stepper: Stepper, tokens: int, longest_row: int, scratch_dir: Pat
         stepper.mechanics = dataclasses.replace(now, cuda_graphs=False)
     elif config.micro_batch_tokens == "auto" and size < min(tokens, now.one_pass_tokens):
         stepper.mechanics = dataclasses.replace(now, micro_batch_tokens=size, one_pass_tokens=size)
-    elif now.cuda_graphs:
-        return
     elif may_checkpoint and now.checkpointed_blocks < len(blocks):
-        ft_memory.checkpoint_blocks(blocks[now.checkpointed_blocks :])
+        ft_memory.checkpoint_blocks(blocks[now.checkpointed_blocks :], random=not now.cuda_graphs)
         stepper.mechanics = dataclasses.replace(now, checkpointed_blocks=len(blocks))
-    elif config.enable_activation_offloading == "auto" and not now.offloading:
+    elif config.enable_activation_offloading == "auto" and not (now.offloading or now.cuda_graphs):
         ft_memory.offload_activations(stepper.model, blocks, scratch_dir=scratch_dir)
         stepper.mechanics = dataclasses.replace(now, offloading=True)

@@ -74,7 +74,8 @@ class Stepper:
     def update(self, batches: list[MicroBatch], count: int, step: int) -> Tensor:
         """Take one optimizer step, and return its gradient norm, its loss and the objective's figures."""
         passes = self._passes_in_fp16 if self.mechanics.scales_loss else self._passes
-        sums = passes(batches, count, step)
+        with self.mechanics.using_kernels(self.placement.device):
+            sums = passes(batches, count, step)
         if not self.mechanics.optimizer_in_bwd:
             if self.config.clip_grad_norm is not None:
                 ft_memory.clip_gradients(self.model.parameters(), sums[0], self.config.clip_grad_norm)

@@ -1,0 +1,1 @@
+"""Triton kernels. They have never run on a GPU: the tests interpret them, and compile them for two cards."""
