@@ -208,7 +208,7 @@ def test_a_tighter_budget_gets_more_savings_and_what_was_set_stays(eight_billion
         "lora-single", "memory_budget=22GiB", "micro_batch_tokens=4096", "stream_weights=false"
     )
 
-    assert not any(value is True for value in roomy.settings.values())
+    assert [key for key, value in roomy.settings.items() if value is True] == ["kernels"]
     assert 0 < middle.settings["checkpointed_blocks"] < 32
     assert not middle.settings["stream_weights"]
     assert tight.settings["stream_weights"]
