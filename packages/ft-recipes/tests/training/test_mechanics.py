@@ -300,7 +300,7 @@ def test_optimizer_in_backward_and_unbiased_accumulation_combine(run, write_rows
 
 
 @pytest.mark.parametrize("compile", ["false", pytest.param("true", marks=pytest.mark.slow)])
-def test_under_lora_each_kind_of_checkpointing_keeps_less(train, monkeypatch, graphs, compile):
+def test_under_lora_blocks_keep_only_what_is_costly_to_make_again(train, monkeypatch, graphs, compile):
     """Offloading sees all that blocks keep for backward, compiled or not."""
     from ft_memory.activation_storage import ScratchStore
 
@@ -314,8 +314,10 @@ def test_under_lora_each_kind_of_checkpointing_keeps_less(train, monkeypatch, gr
 
     plain = kept()
     assert 0 < kept(SWITCHES["checkpoint"]) < 0.2 * plain
-    # A compiled block makes its norms and activations again anyway.
-    assert kept("selective_checkpointing=true") < (1 if compile == "true" else 0.9) * plain
+    # A native block makes its norms and activations again anyway, and offloading does not move them.
+    assert kept("selective_checkpointing=true") == pytest.approx(
+        plain, rel=0.25 if compile == "true" else 0.1
+    )
 
 
 @pytest.mark.slow
