@@ -298,7 +298,13 @@ def test_a_moved_runs_config_repeats_it_in_a_new_folder(killed, tmp_path):
     killed.folder.rename(tmp_path / "b")
     config = ft_recipes.load_config("lora-single", tmp_path / "b/config.yaml")
     assert config.output_dir is None
-    assert "gets a new folder" in config.warnings[0]
+
+
+@pytest.mark.parametrize("overrides", [[], [RESUME], ["overwrite=true"]])
+def test_an_output_dir_that_is_edited_in_a_runs_config_is_used(killed, tmp_path, overrides):
+    file = shutil.copytree(killed.folder, tmp_path / "b") / "config.yaml"
+    file.write_text(file.read_text().replace(str(killed.folder), str(tmp_path / "chosen")))
+    assert ft_recipes.load_config("lora-single", file, overrides).output_dir == str(tmp_path / "chosen")
 
 
 def test_warnings_from_before_a_resume_are_in_the_summary_and_the_report(train, tmp_path):

@@ -1,4 +1,5 @@
 import json
+import sys
 
 import datasets
 import pytest
@@ -84,3 +85,9 @@ def test_a_refused_call_leaves_nothing(call, tmp_path, keys, message):
     with pytest.raises(InputError, match=message):
         call(**keys, output_dir="runs/a")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such permissions.")
+def test_given_rows_are_private(call, tmp_path):
+    call(dataset=ROWS, output_dir="run")
+    assert (tmp_path / "run/given-rows").stat().st_mode & 0o777 == 0o700

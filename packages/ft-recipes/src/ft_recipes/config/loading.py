@@ -56,8 +56,7 @@ def load_config(
         settings[key] = settings[key] | value if merges else value
         typed.append(key)
     if path is not None and is_runs_own(path) and "output_dir" not in typed:
-        with said.listening():
-            choose_folder(settings, path.parent)
+        choose_folder(settings, path.parent)
     if not needs_data and settings.get("dataset") is None:
         settings["dataset"] = {}
     if not needs_data and isinstance(settings["dataset"], dict):

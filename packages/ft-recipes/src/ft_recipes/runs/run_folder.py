@@ -16,9 +16,10 @@ import filelock
 
 from ft_recipes.data.sources import input_files
 from ft_recipes.errors import InputError
-from ft_recipes.paths import GIVEN_ROWS, RUN_MARKER, user_path
+from ft_recipes.paths import GIVEN_ROWS, RUN_MARKER, absolute, user_path
 from ft_recipes.settings import Config, yaml_text
 from ft_recipes.settings.files import as_yaml
+from ft_recipes.settings.relocation import written_for
 from ft_recipes.storage import atomic
 from ft_recipes.storage.checkpoint import MANIFEST, newest_first
 from ft_recipes.storage.own_files import is_own, remove_checkpoint, remove_result
@@ -115,11 +116,15 @@ class RunFolder:
         self.path.mkdir(parents=True, exist_ok=True)
         self._acquire()
         self.check()
-        (self.path / RUN_MARKER).write_text(uuid.uuid4().hex)
+        self._mark(uuid.uuid4().hex, written_for(self.path))
+
+    def _mark(self, token: str | None, output_dir: str) -> None:
+        (self.path / RUN_MARKER).write_bytes(os.fsencode(f"{token}\n{output_dir}"))
 
     def token(self) -> str | None:
         """New with each claim, so processes that read the same one see the same folder."""
-        return (self.path / RUN_MARKER).read_text() if (self.path / RUN_MARKER).exists() else None
+        marker = self.path / RUN_MARKER
+        return os.fsdecode(marker.read_bytes()).partition("\n")[0] if marker.exists() else None
 
     def _acquire(self) -> None:
         try:
@@ -178,6 +183,7 @@ class RunFolder:
         if not finished:  # Otherwise no step would follow the new settings.
             self._set_handwritten_config_aside()
             atomic.write_text(self.path / "config.yaml", as_yaml(self._config))
+            self._mark(self.token(), absolute(str(self._config.output_dir)))
         records = [record for record in self._read_records() if record.step <= done]
         atomic.write_text(self._metrics, "".join(map(_line, records)))
         return records

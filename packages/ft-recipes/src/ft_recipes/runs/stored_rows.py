@@ -71,7 +71,7 @@ class StoredRows:
         folder = self.run / GIVEN_ROWS
         self._new[:0] = [each for each in (folder, *folder.parents) if not each.exists()]
         try:
-            folder.mkdir(parents=True, exist_ok=True)
+            folder.mkdir(0o700, parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(
                 f"output_dir={self.run} cannot be written: {error.strerror}. Choose another."

@@ -1,23 +1,29 @@
 """A run's config.yaml belongs to the folder that it lies in, also after that was copied or moved."""
 
 import glob
-import logging
+import os
 from pathlib import Path
 from typing import Any
 
 from ft_recipes.errors import InputError
-from ft_recipes.paths import user_path
-
-logger = logging.getLogger(__name__)
+from ft_recipes.paths import RUN_MARKER, user_path
 
 
 def is_runs_own(config_file: Path) -> bool:
     return config_file.name == "config.yaml" and config_file.with_name("metrics.jsonl").exists()
 
 
+def written_for(run: Path) -> str:
+    """The output_dir that ft wrote into the run's config, by which an edit is told from a move. Empty if unknown."""
+    try:
+        return os.fsdecode((run / RUN_MARKER).read_bytes()).partition("\n")[2]
+    except OSError:
+        return ""
+
+
 def relocated(settings: dict[str, Any], run: Path) -> dict[str, Any]:
     """With each input that has moved along with the run's folder named where it is now."""
-    earlier = settings.get("output_dir")
+    earlier = written_for(run) or settings.get("output_dir")
 
     def moved(value: Any, key: str = "") -> Any:
         if isinstance(value, dict):
@@ -36,8 +42,12 @@ def relocated(settings: dict[str, Any], run: Path) -> dict[str, Any]:
 
 
 def choose_folder(settings: dict[str, Any], run: Path) -> None:
-    """For a run's own config with no output_dir typed: resume where it lies, and repeat it in a new folder."""
-    if not isinstance(settings.get("output_dir"), str):
+    """For a run's own config with no output_dir typed: resume where it lies, and repeat it in a new folder.
+
+    An output_dir that was edited counts as typed.
+    """
+    written = written_for(run)
+    if not isinstance(settings.get("output_dir"), str) or (written and written != settings["output_dir"]):
         return
     named = user_path(settings["output_dir"])
     is_elsewhere = named.resolve() != run.resolve()
@@ -49,11 +59,5 @@ def choose_folder(settings: dict[str, Any], run: Path) -> None:
             )
     elif settings.get("resume_from_checkpoint"):
         settings["output_dir"] = str(run) if is_elsewhere else settings["output_dir"]
-    else:
-        if not is_runs_own(named / "config.yaml"):  # A move cannot be told from an edit.
-            logger.warning(
-                "%s names output_dir=%s, but lies in another run, so this run gets a new folder. "
-                "To choose one, add output_dir= to the command.",
-                *(run / "config.yaml", named),
-            )
+    elif written or is_runs_own(named / "config.yaml"):
         del settings["output_dir"]
