@@ -305,15 +305,20 @@ def test_weights_that_the_last_update_overflowed_are_not_saved(make, tmp_path):
 
 
 @pytest.mark.parametrize(("recipe", "lora"), [("lora-single", {}), ("full-single", None)])
-def test_a_runs_system_prompt_goes_on_in_training_sampling_and_saving(train, recipe, lora, tmp_path):
+def test_an_earlier_system_prompt_is_asked_for_and_applies_in_training_sampling_and_saving(
+    train, recipe, lora, tmp_path
+):
     folder = train("dataset.system_prompt=Be brief.", "max_steps=1", recipe=recipe).folder
-    prompted = ft_recipes.Trainer(folder, device="cpu", lora=lora)
+    prompted = ft_recipes.Trainer(folder, device="cpu", lora=lora, dataset={"system_prompt": "Be brief."})
     bare = ft_recipes.Trainer(folder, device="cpu", lora=lora, dataset={"system_prompt": "none"})
     spelt_out = [row | {"system": "Be brief."} for row in ROWS]
     torch.testing.assert_close(prompted.log_probs(ROWS), bare.log_probs(spelt_out), rtol=0, atol=0)
 
     saved = prompted.save(tmp_path / "prompted")
-    for trainer in (prompted, ft_recipes.Trainer(saved, device="cpu", lora=lora), bare):
+    for start in (folder, saved):
+        with pytest.raises(InputError, match="was trained with the system prompt 'Be brief"):
+            ft_recipes.Trainer(start, device="cpu", lora=lora)
+    for trainer in (prompted, bare):
         ((sample,),) = trainer.sample(["Hi"], max_new_tokens=1)
         assert ("Be brief." in trainer.tokenizer.decode(sample.prompt_ids)) == (trainer is not bare)
     assert find_result(saved).system_prompt == "Be brief."
@@ -334,3 +339,12 @@ def test_a_saved_adapter_knows_its_dtype_and_its_base(tiny_model, tmp_path):
     with pytest.raises(InputError, match="not those"):
         ft_recipes.Trainer(saved, device="cpu")
     Source.open(find_result(saved, base=str(base)))
+
+
+def test_a_row_longer_than_the_budget_was_planned_for_is_refused(tiny_model):
+    model, long = tiny_model(max_position_embeddings=16384), {"input": "7 " * 4096, "output": "a"}
+    trainer = ft_recipes.Trainer(model, device="cpu", memory_budget="100GiB")
+    for call in (trainer.forward_backward, trainer.log_probs, trainer.sample):
+        with pytest.raises(InputError, match=r"planned for 4,096\. Set max_seq_len"):
+            call([ROWS[0], long])
+    ft_recipes.Trainer(model, device="cpu").forward_backward([long])

@@ -32,6 +32,7 @@ class GivenRows:
             prepared.tokenizer, False, getattr(prepared.architecture, "image_tokens", None)
         )
         self._limits = Limits.of(prepared.config.max_seq_len, prepared.architecture.max_position_embeddings)
+        self._has_budget = bool(prepared.config.memory_budget)
         self._kwargs = KwargsCount()
         self._with_defaults = functools.cache(
             lambda pairs: self._encoding.tokenizer.with_defaults(dict(pairs))
@@ -60,15 +61,26 @@ class GivenRows:
                 )
         written = [row for row in shared if not isinstance(row, Sample)]
         examples, report = self._reader.read(written, self._reading, self._encoding, every_row=scores)
-        if trains:
-            self._kwargs.merge(report["template_kwargs"])
         if scores and [] in examples and not self._reading.skip_bad_rows:
             raise InputError(
                 f"The row at index {examples.index([])} has no target among its first "
                 f"{self._limits.conversation} tokens. Shorten its prompt, or raise max_seq_len."
             )
         remaining = iter(examples)
-        return [_example_of(row) if isinstance(row, Sample) else next(remaining) for row in shared], own
+        read = [_example_of(row) if isinstance(row, Sample) else next(remaining) for row in shared]
+        for index, row in enumerate(read):
+            self._check_planned(f"The row at index {index}", row)
+        if trains:
+            self._kwargs.merge(report["template_kwargs"])
+        return read, own
+
+    def _check_planned(self, name: str, examples: Sequence[Example]) -> None:
+        length = max((len(example.ids) for example in examples), default=0)
+        if self._has_budget and length > self._limits.row:
+            raise InputError(
+                f"{name} has {length:,} tokens, and memory_budget was planned for {self._limits.row:,}. "
+                "Set max_seq_len to the length of your longest row."
+            )
 
     def questions(self, prompts: Iterable[Prompt]) -> tuple[list[Question], slice]:
         """As `read`. Of a row that has an answer, the prompt is that of its last one."""
@@ -110,6 +122,7 @@ class GivenRows:
             raise InputError(
                 f"A prompt is plain text, or has more than {self._limits.conversation} tokens: {prompt!r:.200}"
             )
+        self._check_planned("A prompt", examples[-1:])
         return question
 
     def _shared(self, items: Iterable[Any], name: str) -> tuple[Sequence[Any], slice]:

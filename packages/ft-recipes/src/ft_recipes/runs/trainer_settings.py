@@ -1,6 +1,5 @@
 """From a `Trainer`'s keywords to a prepared model."""
 
-import logging
 import pkgutil
 from dataclasses import replace
 from pathlib import Path
@@ -16,8 +15,6 @@ from ft_recipes.planning.auto import resolve
 from ft_recipes.runs.checking import choose_placement, launched_processes
 from ft_recipes.settings import Config
 from ft_recipes.storage.stages import settings_of, system_prompt_of
-
-logger = logging.getLogger(__name__)
 
 _OF_A_WHOLE_RUN = (
     *("dataset_val", "val_fraction", "val_split", "epochs", "max_steps_per_epoch", "shuffle", "output_dir"),
@@ -44,7 +41,7 @@ def prepare_trainer(model: str | Path, keys: dict[str, Any], place: Placer | Non
         f"{'full' if keys.get('lora', {}) is None else 'lora'}-{'distributed' if is_sharded else 'single'}"
     )
     config = load_config(recipe.name, needs_data=False, keys={"model": absolute(str(model)), **keys})
-    config = _with_earlier_system_prompt(config)
+    _check_system_prompt(config)
     scheduler = config.lr_scheduler
     if config.max_steps is None and "name" in scheduler.model_fields_set and scheduler.name != "constant":
         raise InputError(f"lr_scheduler.name={scheduler.name} decays towards a last step. Set max_steps.")
@@ -67,17 +64,14 @@ def prepare_trainer(model: str | Path, keys: dict[str, Any], place: Placer | Non
     return replace(prepared, workload=short, mechanics=mechanics)
 
 
-def _with_earlier_system_prompt(config: Config) -> Config:
-    (reading,) = config.train_sets
+def _check_system_prompt(config: Config) -> None:
+    """As in a run, an earlier one is not taken over, since it would replace the rows' own system turns."""
     earlier = system_prompt_of(settings_of(user_path(config.model)))
-    if not earlier or "system_prompt" in reading.model_fields_set:
-        return config
-    logger.warning(
-        "Rows and prompts get the system prompt that %s was trained with, in place of any of their own: %.200r. "
-        'To leave them as they are, pass dataset={"system_prompt": "none"}.',
-        *(config.model, earlier),
-    )
-    return config.model_copy(update={"dataset": reading.model_copy(update={"system_prompt": earlier})})
+    if earlier and config.train_sets[0].system_prompt is None:
+        raise InputError(
+            f"{config.model} was trained with the system prompt {earlier!r:.200}. To give it to every row and prompt, "
+            'pass dataset={"system_prompt": TEXT}. To leave them as they are, pass "none" as that text.'
+        )
 
 
 def sharded() -> Placer:
