@@ -211,6 +211,11 @@ def test_stray_quotes_do_not_join_the_rows_of_one_column(write, load):
     assert len(load(path, lenient=True)) == 3
 
 
+@pytest.mark.parametrize("answer", ["def add(a,b):\n    return max(a,b)", "[1,2]\n[3,4]"])
+def test_commas_in_brackets_do_not_make_lines_look_like_rows(answer, write, load, shown):
+    assert answer in shown(load(write(f'question,answer\nQ,"{answer}"\nR,B\n', "rows.csv")))[0]
+
+
 @pytest.mark.parametrize("others", [["Yes, do", "a", "b"], ['Say "do"', "a", "b"], ["A\nverse", "a"]])
 def test_one_column_that_is_written_as_csv_may_have_cells_of_several_lines(others, write, load, caplog):
     cells = ["text", "Two\nlines", *others]

@@ -1,5 +1,7 @@
 """With nothing set, no target is cut off, no needed column is passed over, and no trained prompt is measured."""
 
+import re
+
 import pytest
 
 import ft_recipes
@@ -71,11 +73,43 @@ def test_an_unread_column_stops_the_run_with_fixes_that_work(row, column, column
 
 
 @pytest.mark.parametrize(
+    ("row", "column_map"),
+    [
+        ({"q": "Why?", "a": "So.", "context": "A note"}, {"input": "q", "output": "a"}),
+        ({"q": "Why?", "a": "So.", "my_reasoning": "A note on it."}, {"input": "q", "output": "a"}),
+        ({"log": TURNS, "context": "A note"}, {"messages": "log"}),
+    ],
+)
+def test_a_suggested_column_map_carries_on_the_users_own(row, column_map, write, load, shown):
+    path = write([row])
+    with pytest.raises(InputError) as stopped:
+        load(path, column_map=column_map)
+    suggested = yaml_text.parse(re.search(r"column_map: \{.*?\}", str(stopped.value))[0].encode(), "")
+    assert "A note" in shown(load(path, **suggested))[0]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        SHORT | {"choices": ["red", "blue"]},
+        {"messages": TURNS, "response": "A second answer"},
+        {"messages": TURNS, "options": {"temperature": 0.7}},
+        {"messages": [{"role": "system", "content": "Be brief."}, *TURNS], "context": "A note"},
+    ],
+)
+def test_no_column_map_is_suggested_that_would_fail_or_answer_twice(row, write, load):
+    with pytest.raises(InputError, match="write it into the") as stopped:
+        load(write([row]))
+    assert "column_map:" not in str(stopped.value)
+
+
+@pytest.mark.parametrize(
     "row",
     [
         {"question": "Read: a note. Why?", "context": "a note", "answer": "So."},
         {"messages": TURNS, "response": "Ho", "image": None},
         SHORT | {"reasoning_type": "deductive", "thinking_tokens": 120},
+        SHORT | {"is_reasoning_complete": [True, False], "sentiment_analysis": "very positive"},
     ],
 )
 def test_a_column_that_adds_nothing_is_passed_over(row, write, load, caplog):

@@ -173,7 +173,7 @@ class RowTokeniser:
         if layout.unused and (
             column := lost_column(record.values, layout, only_prompt=self._encoding.questions)
         ):
-            self._report_unread(column, layout, record.place)
+            self._report_unread(column, record.values, layout, record.place)
         # Both sides of a pair are rendered before either is kept.
         documents = self._renderer.render(record, layout, self._source, self._rows_read)
         if documents[-1].kind == Kind.CONVERSATION:
@@ -245,11 +245,12 @@ class RowTokeniser:
         if layout.format == "preference" and not self._encoding.pairs:
             self._note(_PREFERENCE)
 
-    def _report_unread(self, column: str, layout: Layout, place: str) -> None:
+    def _report_unread(self, column: str, values: dict[str, Any], layout: Layout, place: str) -> None:
+        message = advice(column, values, layout, self._config.column_map or {})
         # Not a BadRow: skip_bad_rows would then leave out every row that has the column.
         if column in layout.needed and not self._config.lenient:
-            raise InputError(f"{self._source_name}, {place}: {advice(column, layout)}")
-        self._note(advice(column, layout), place)
+            raise InputError(f"{self._source_name}, {place}: {message}")
+        self._note(message, place)
 
     def _note(self, note: str, place: str = "") -> None:
         if isinstance(note, Doubt) and not self._config.lenient:

@@ -1,59 +1,89 @@
 """Whether a row loses something by a column that is not read, and what the user can do about it."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ft_recipes.data.columns import Layout, holds_answer, holds_images, holds_reasoning
-from ft_recipes.data.messages import is_empty
+from ft_recipes.data.columns import Layout, holds_answer, holds_images, holds_reasoning, plain_name
+from ft_recipes.data.messages import is_empty, read_messages
 from ft_recipes.data.records import check_limits, listed, quoted
 
-# Anything shorter, such as the value of `reasoning_type` or `thinking_tokens`, only describes a reasoning.
-_LONGEST_TAG = 20
+# A word or two, such as the value of `reasoning_type` or `thinking_tokens`, only describes a reasoning.
+_TAG = re.compile(r"\S{0,20}|[\w-]{1,20} [\w:-]{1,20}", re.ASCII)
 
 
 def lost_column(values: dict[str, Any], layout: Layout, *, only_prompt: bool) -> str | None:
     """The unread column that matters most, of those that add something to this row. Raises BadRow."""
     for column in (*layout.needed, *layout.unused):
         value = values[column]
-        if is_empty(value) or (only_prompt and holds_answer(column)) or _is_tag(column, value):
+        if is_empty(value) or (only_prompt and holds_answer(column)):
             continue
-        if layout.format == "text" or holds_images(column) or not _is_repeat(column, values, layout):
+        if holds_images(column):
+            return column
+        check_limits(value, column)
+        if _is_tag(column, value):
+            continue
+        if layout.format == "text" or not _is_repeat(column, values, layout):
             return column
     return None
 
 
-def advice(column: str, layout: Layout) -> str:
-    name = quoted(column)
+def advice(column: str, values: dict[str, Any], layout: Layout, mapped: Mapping[Any, str]) -> str:
+    """`mapped` is the user's own column_map, which a suggested one has to carry on."""
+
+    def remap(**parts: str) -> str:
+        kept = {
+            role: name
+            for role, name in mapped.items()
+            if plain_name(name) not in map(plain_name, parts.values())
+        }
+        return "set column_map: {" + ", ".join(f"{r}: {quoted(n)}" for r, n in (kept | parts).items()) + "}"
+
+    is_text = not isinstance(values[column], dict | list)
+    asking = [layout.columns[role] for role in ("instruction", "input") if role in layout.columns]
+    roles = _roles(values, layout)
     if holds_images(column):
         fix = "This model reads only text, so use a vision model for its images"
     elif holds_reasoning(column) and layout.format == "preference":
         fix = "If it is an answer's reasoning, give it as that turn's reasoning_content"
-    elif holds_reasoning(column):
-        fix = f"If it is the answer's reasoning, set column_map: {{reasoning: {name}}}"
-    elif layout.format == "text" or holds_answer(column):
-        prompt = layout.columns.get("text") or layout.columns["messages"]
-        fix = f"If it is the answer, set column_map: {{input: {quoted(prompt)}, output: {name}}}"
+    elif holds_reasoning(column) and is_text:
+        fix = f"If it is the answer's reasoning, {remap(reasoning=column)}"
+    elif layout.format == "text" and is_text:
+        fix = f"If it is the answer, {remap(input=layout.columns['text'], output=column)}"
+    elif layout.format == "text":
+        fix = "If it is the answer, write it as a text, and name both columns with column_map"
     elif "messages" in layout.columns:
-        fix = f"If the model should see it, write it into the turns, or set column_map: {{system: {name}}}"
-    elif len(asking := [layout.columns[r] for r in ("instruction", "input") if r in layout.columns]) == 1:
-        fix = f"To add it to the prompt, set column_map: {{instruction: {quoted(asking[0])}, input: {name}}}"
+        if holds_answer(column) and is_text and roles[-1:] != ["assistant"]:
+            fix = f"If it is the answer, {remap(input=layout.columns['messages'], output=column)}"
+        elif holds_answer(column) or not is_text or "system" in (*roles, *layout.columns):
+            fix = "If the model should see it, write it into the turns"
+        else:
+            fix = f"If the model should see it, write it into the turns, or {remap(system=column)}"
+    elif is_text and len(asking) == 1 and isinstance(values[asking[0]], str):
+        fix = f"To add it to the prompt, {remap(instruction=asking[0], input=column)}"
     else:
-        fix = (
-            "A prompt takes two columns, so choose them with column_map: {instruction: FIRST, input: SECOND}"
-        )
+        fix = "If the model should see it, write it into the prompt's text"
     return (
-        f"reading {listed(layout.columns.values())} and not {name}. {fix}. To do without it, set "
-        f"ignore_columns: [{name}]."
+        f"reading {listed(layout.columns.values())} and not {quoted(column)}. {fix}. To do without it, "
+        f"set ignore_columns: [{quoted(column)}]."
     )
 
 
+def _roles(values: dict[str, Any], layout: Layout) -> list[str]:
+    if "messages" not in layout.columns:
+        return []
+    column = layout.columns["messages"]
+    return [turn["role"] for turn in read_messages(values[column], column)]
+
+
 def _is_tag(column: str, value: Any) -> bool:
-    return holds_reasoning(column) and len(str(value)) <= _LONGEST_TAG and " " not in str(value)
+    is_switches = isinstance(value, list) and all(isinstance(item, bool) for item in value)
+    return holds_reasoning(column) and (is_switches or bool(_TAG.fullmatch(str(value))))
 
 
 def _is_repeat(column: str, values: dict[str, Any], layout: Layout) -> bool:
     """Whether the columns that are read hold all of its text, as a prompt that quotes its context does."""
-    for name in (column, *layout.columns.values()):
+    for name in layout.columns.values():
         check_limits(values[name], name)
     read = "\n".join(text for name in layout.columns.values() for text in _texts(values[name]))
     return all(text.strip() in read for text in _texts(values[column]))

@@ -10,6 +10,8 @@ _JOINED = (
     "a quotation mark opens a cell here that takes in the lines after it, though they look like rows. "
     'If they are rows, put quotes around each cell that holds a quotation mark, and write "" for the mark.'
 )
+# As in max(a,b) and [1,2].
+_BRACKETS = re.compile(r"\([^()]*\)|\[[^\[\]]*\]|\{[^{}]*\}")
 
 
 def checked_for_stray_quotes(
@@ -28,7 +30,9 @@ def checked_for_stray_quotes(
     doubles_quotes = False
     for row, written in rows:
         lines = [line.lstrip() for line in written.split("\n") if line.strip()]
-        first, *later = [len(separators(line)) + 1 for line in lines] if lines[1:] else [0]
+        first, *later = (
+            [len(separators(_BRACKETS.sub("()", line))) + 1 for line in lines] if lines[1:] else [0]
+        )
         looks_like_rows = first >= len(row.cells) > 1 and 2 * later.count(len(row.cells)) >= len(later)
         if '""' in written and _doubles_quotes(row, written):
             doubles_quotes = True

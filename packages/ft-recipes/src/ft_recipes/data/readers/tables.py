@@ -89,7 +89,9 @@ def read_table(
             )
             yield Record(row.place, BadRow(reason))
         elif is_ragged and not config.lenient:
-            yield Record(row.place, BadRow(f"{_RAGGED} {IF_MEANT}"))
+            yield Record(
+                row.place, BadRow(f"{_RAGGED} {_other_cause(width, named_width, has_unnamed)} {IF_MEANT}")
+            )
         else:
             if has_unnamed:
                 note("a cell beyond the last named column is not read.", row.place)
@@ -98,6 +100,14 @@ def read_table(
             yield Record(
                 row.place, {name: cell for name, cell in zip(names, row.cells, strict=False) if name}
             )
+
+
+def _other_cause(width: int, named_width: int, has_unnamed: bool) -> str:
+    if has_unnamed:
+        return "If its text under no column name is a note, give that column a name."
+    if width < named_width:
+        return f"It has {width} of {named_width} cells; if the last are empty, add their separators."
+    return "If the line only ends in a separator too many, remove that."
 
 
 def is_blank(row: Row) -> bool:
