@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import os
 import platform
+import re
 import shlex
 import signal
 import subprocess
@@ -73,6 +74,7 @@ class Bench:
         environment = {**os.environ, "FT_CACHE_DIR": str(self.scratch / "cache"), **(variables or {})}
         with self.log.open("ab", buffering=0) as log, contextlib.ExitStack() as stack:
             log.write(f"\n$ python -m {shlex.join(words)}\n".encode())
+            start = log.tell()
             process = subprocess.Popen(
                 [sys.executable, "-X", "faulthandler", "-m", *words],
                 cwd=ROOT,
@@ -89,7 +91,8 @@ class Bench:
             finally:
                 _stop(process)
         if status:
-            last = self.log.read_text(errors="replace").strip().rpartition("\n")[2]
+            output = self.log.read_bytes()[start:].decode(errors="replace").strip()
+            last = (re.findall(r"^[\w.]*Error: .*", output, re.MULTILINE) or [output.rpartition("\n")[2]])[-1]
             raise Failed(f"Exit status {status}: {last[:300]}")
 
 
