@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ft_memory.blocks import Forward, wrap_forward
 from ft_memory.checkpointing import beneath_checkpointing
@@ -28,9 +28,25 @@ _PARTITIONING = {"ban_recompute_materialized_backward": False, "ban_recompute_us
 def compile_blocks(blocks: Iterable[nn.Module]) -> None:
     """Compile each block's `forward` for inputs of any length. Its hooks stay outside the graph."""
     # Inside a graph, torch 2.11 keeps whatever an autograd function computes, so checkpointing would save nothing.
-    wrap = functools.partial(beneath_checkpointing, compiled) if torch.__version__ < "2.16" else compiled
+    wrap = (
+        functools.partial(beneath_checkpointing, _at_one_width)
+        if torch.__version__ < "2.16"
+        else _at_one_width
+    )
     for block in blocks:
         wrap_forward(block, wrap)
+
+
+def _at_one_width(function: Forward) -> Forward:
+    """The weights fix the width anyway, and torch 2.11 fails if it learns that only inside an autograd function."""
+    graphs = compiled(function)
+
+    def run(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if args and isinstance(hidden := args[0], Tensor):
+            torch._dynamo.mark_static(hidden, hidden.ndim - 1)
+        return graphs(block, *args, **kwargs)
+
+    return run
 
 
 @functools.cache

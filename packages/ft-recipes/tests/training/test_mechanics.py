@@ -376,3 +376,19 @@ def test_one_unknown_target_among_good_ones_is_refused_before_loading(base_setti
     for check in (ft_recipes.check_config, functools.partial(ft_recipes.Run, "lora-single")):
         with pytest.raises(ft_recipes.InputError, match=r"lora\.targets.*'w_proj'.*q_proj, k_proj"):
             check(config)
+
+
+def test_blocks_compile_in_bf16(train, monkeypatch):
+    """Widening for a norm makes sizes inside its autograd function, which torch 2.11 traces badly."""
+    keys, compile = ("dtype=bf16", "compute_dtype=bf16", "max_steps=1"), torch.compile
+    monkeypatch.setattr(
+        torch, "compile", lambda function, options, **rest: compile(function, backend="aot_eager", **rest)
+    )
+    ft_memory.compiling.compiled.cache_clear()
+    try:
+        compiled = train(*keys, "compile=true")
+    finally:
+        ft_memory.compiling.compiled.cache_clear()
+        torch._dynamo.reset()
+
+    compiled.assert_same_training(train(*keys), tolerance=0.02)
