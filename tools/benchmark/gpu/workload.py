@@ -19,7 +19,8 @@ SHAPES = {
     "0.6B": qwen3(width=1024, inner=3072, blocks=28, heads=16, tied=True),
     "8B": qwen3(width=4096, inner=12288, blocks=36, heads=32, tied=False),
 }
-PLAIN = ("cuda_graphs=false", "compile=false")
+NO_GRAPHS = ("cuda_graphs=false", "compile=false")
+PLAIN = (*NO_GRAPHS, "kernels=false")
 GRAPHS = ("cuda_graphs=true", "compile=false")
 NF4, CHECKPOINT = "lora.quantize_base=nf4", "enable_activation_checkpointing=true"
 
@@ -87,9 +88,10 @@ def run_steps(bench: Bench, keys: list[str], record: Record, profiled_steps: int
 
 
 def require_settings(bench: Bench, case: Case, record: Record) -> None:
-    """A run that falls back has not measured what its case is named for."""
+    """A run that falls back has not measured what its case is named for. A GPU should keep ft's kernels."""
     ran = {f"{key}={str(value).lower()}" for key, value in record["settings"].items()}
-    asked = {key for key in case.keys if key.partition("=")[0] in record["settings"] and "=auto" not in key}
+    keys = case.keys if bench.rehearses or "kernels=false" in case.keys else (*case.keys, "kernels=true")
+    asked = {key for key in keys if key.partition("=")[0] in record["settings"] and "=auto" not in key}
     if dropped := asked - ran - (_ONLY_ON_A_GPU if bench.rehearses else set()):
         raise Failed(f"It went on without {' '.join(sorted(dropped))}. {' '.join(record['warnings'])}")
 

@@ -6,19 +6,21 @@ import statistics
 from tools.benchmark.gpu import workload
 from tools.benchmark.gpu.bench import Bench
 from tools.benchmark.gpu.results import Record, Records, Stage, markdown
-from tools.benchmark.gpu.workload import CHECKPOINT, GRAPHS, NF4, PLAIN, WARM_UP_STEPS, Case, gib
+from tools.benchmark.gpu.workload import CHECKPOINT, GRAPHS, NF4, NO_GRAPHS, PLAIN, WARM_UP_STEPS, Case, gib
 
 _TIMED_STEPS, _PROFILED_STEPS, _SHOWN_KERNELS = 10, 2, 8
 CASES = {
-    "0.6B": Case("0.6B", PLAIN),
-    "0.6B-graphs": Case("0.6B", GRAPHS, "0.6B"),
-    "8B": Case("8B", PLAIN),
+    "0.6B-plain": Case("0.6B", PLAIN),
+    "0.6B": Case("0.6B", NO_GRAPHS, "0.6B-plain"),
+    "0.6B-graphs": Case("0.6B", GRAPHS, "0.6B-plain"),
+    "8B": Case("8B", NO_GRAPHS),
     "8B-graphs": Case("8B", GRAPHS, "8B"),
-    "0.6B-checkpoint": Case("0.6B", (*PLAIN, CHECKPOINT), "0.6B"),
-    "0.6B-checkpoint-graphs": Case("0.6B", (*GRAPHS, CHECKPOINT), "0.6B"),
-    "0.6B-nf4": Case("0.6B", (*PLAIN, NF4)),
-    "0.6B-nf4-graphs": Case("0.6B", (*GRAPHS, NF4), "0.6B-nf4"),
-    "0.6B-fp16": Case("0.6B", (*PLAIN, "compute_dtype=fp16"), "0.6B"),
+    "0.6B-checkpoint": Case("0.6B", (*NO_GRAPHS, CHECKPOINT), "0.6B-plain"),
+    "0.6B-checkpoint-graphs": Case("0.6B", (*GRAPHS, CHECKPOINT), "0.6B-plain"),
+    "0.6B-nf4-plain": Case("0.6B", (*PLAIN, NF4)),
+    "0.6B-nf4": Case("0.6B", (*NO_GRAPHS, NF4), "0.6B-nf4-plain"),
+    "0.6B-nf4-graphs": Case("0.6B", (*GRAPHS, NF4), "0.6B-nf4-plain"),
+    "0.6B-fp16": Case("0.6B", (*NO_GRAPHS, "compute_dtype=fp16"), "0.6B-plain"),
 }
 
 

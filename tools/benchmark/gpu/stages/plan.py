@@ -5,14 +5,14 @@ import json
 from tools.benchmark.gpu import workload
 from tools.benchmark.gpu.bench import Bench
 from tools.benchmark.gpu.results import Record, Records, Stage, markdown
-from tools.benchmark.gpu.workload import CHECKPOINT, GRAPHS, NF4, PLAIN, Case
+from tools.benchmark.gpu.workload import CHECKPOINT, GRAPHS, NF4, NO_GRAPHS, Case
 
 _STEPS = 3
 CASES = {
-    "8B-lora": Case("8B", PLAIN),
-    "8B-qlora": Case("8B", (*PLAIN, NF4, CHECKPOINT)),
-    "8B-offloading": Case("8B", (*PLAIN, CHECKPOINT, "enable_activation_offloading=true")),
-    "8B-streaming": Case("8B", (*PLAIN, CHECKPOINT, "stream_weights=true")),
+    "8B-lora": Case("8B", NO_GRAPHS),
+    "8B-qlora": Case("8B", (*NO_GRAPHS, NF4, CHECKPOINT)),
+    "8B-offloading": Case("8B", (*NO_GRAPHS, CHECKPOINT, "enable_activation_offloading=true")),
+    "8B-streaming": Case("8B", (*NO_GRAPHS, CHECKPOINT, "stream_weights=true")),
     "8B-graphs": Case("8B", GRAPHS),
 }
 
