@@ -62,6 +62,10 @@ def test_a_resumed_run_keeps_its_own_switches(file, tiny_model, tmp_path):
     shutil.copytree(tiny_model(), tmp_path / "my-model")
     list(ft_recipes.Run(LORA, load_config(LORA, file, ["dataset.keep_empty_answers=false"])).train())
     assert not load_config(LORA, file, ["resume_from_checkpoint=true"]).dataset.keep_empty_answers
+    typed = ["resume_from_checkpoint=true", "dataset.keep_empty_answers=true", "dataset.truncate_texts=true"]
+    dataset = load_config(LORA, file, typed).dataset
+    assert dataset.keep_empty_answers
+    assert dataset.truncate_texts
 
 
 def test_a_torchtune_file_trains_as_its_ft_form_does(file, tiny_model, train, finished, tmp_path):

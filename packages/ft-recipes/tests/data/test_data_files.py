@@ -226,7 +226,7 @@ def test_one_column_that_is_written_as_csv_may_have_cells_of_several_lines(other
 @pytest.mark.parametrize(
     ("content", "warning"),
     [
-        ("question,answer,topic\nQ,A,T\nQ,one\ntwo,T\n", "line 3 and 1 more: its cells do not line up"),
+        ("topic,question,answer,by\nT,Q,A,B\nT,one,A,B,\n", "line 3: its cells do not line up"),
         ("question,answer,topic\nQ,A,\nQ,yes, please,\n", "line 3: its cells do not line up"),
         ("question,answer,\nQ,A,\nQ,yes, please\n", "line 3: a cell beyond the last named column"),
         ("question,answer\nQ,A,\nR,B,\n", None),
@@ -239,6 +239,26 @@ def test_rows_that_may_be_cut_in_the_wrong_place_are_reported(content, warning, 
             load(path)
     load(path, lenient=bool(warning))
     assert warning in caplog.text if warning else not caplog.text
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["instruction,output,input", "Q,A,", "R,B,I", "S,C,"],
+        ["question,answer,topic,by", "Q,A,,", "R,B,T,Ann", "S,C,T,"],
+    ],
+)
+def test_rows_may_omit_empty_last_cells(lines, write, load, shown, caplog):
+    short = write("\n".join(line.rstrip(",") for line in lines), "short.csv")
+    assert shown(load(short)) == shown(load(write("\n".join(lines), "clean.csv")))
+    assert not caplog.text
+
+
+def test_short_rows_that_may_have_lost_something_are_reported(write, load, caplog):
+    with pytest.raises(InputError, match="line 3: its cells do not line up"):
+        load(write("answer,question\nA,Q\nB\n", "rows.csv"))
+    load(write("question,answer,topic\nQ,A,T\nQ,one\ntwo,T\n", "rows.csv"))
+    assert "line 4: it is read as a row whose last cells are empty" in caplog.text
 
 
 @pytest.mark.parametrize("content", [{"system": "S", "data": ROWS}, {"data": ROWS, "system": "S"}])

@@ -40,6 +40,7 @@ def files(shown):
         ("rows.jsonl", "dev.jsonl", ["test_set.jsonl"]),
         ("train/blood_test.jsonl", "validation/0.jsonl", ["test/0.jsonl"]),
         ("train-00000-of-00001-9fa2.jsonl", "test-00000-of-00001-c3be.jsonl", []),
+        ("train.jsonl", "dev_matched.jsonl", ["test_v2.jsonl", "test_hard/0.jsonl"]),
         ("chatTrain.jsonl", "chatTest.jsonl", []),
         ("train-00000-of-00001.jsonl", "test-00000-of-00001.jsonl", []),
     ],
@@ -59,7 +60,7 @@ def test_held_out_files_serve_only_dataset_val(
 )
 def test_a_name_that_may_or_may_not_be_held_out_stops_the_run(other, unclear, folder, load, files):
     path = folder(other, unclear)
-    with pytest.raises(InputError, match=f"'{unclear}' may or may not.*all_files: true"):
+    with pytest.raises(InputError, match=f"'{unclear}' may or may not.*leave one out.*all_files: true"):
         load(path)
     assert files(load(path, all_files=True)) == sorted([other, unclear])
     (path / "test").mkdir()

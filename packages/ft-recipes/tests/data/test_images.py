@@ -170,7 +170,7 @@ def test_a_text_only_model_stops_at_a_column_of_images(load, write, caplog):
     assert "ignore_columns has 'imgae', which no row has" in caplog.text
     assert "reads only text" not in caplog.text
 
-    with pytest.raises(InputError, match=r"reads only text.*ignore_columns: \['image'"):
+    with pytest.raises(InputError, match=r"(?s)reads only text.*ignore_columns: \['image', 'images'"):
         load(path)
     assert load(path, lenient=True).fingerprint == ignoring.fingerprint
 

@@ -5,7 +5,11 @@ import re
 import pytest
 
 import ft_recipes
+from ft_recipes.build.inputs import read_inputs
 from ft_recipes.data import DatasetConfig, load_data
+from ft_recipes.data.encoding import Encoding
+from ft_recipes.data.in_memory import RowReader
+from ft_recipes.data.lengths import Limits
 from ft_recipes.errors import InputError
 from ft_recipes.inference.evaluation import EvalConfig, evaluate
 from ft_recipes.results.result import find_result
@@ -154,3 +158,39 @@ def test_a_version_2_run_keeps_its_rows(from_file, overlapping, write, train, ba
         "lora-single", *((stored, again) if from_file else (None, first_command + again))
     )
     assert [record.step for record in ft_recipes.Run("lora-single", config).train()] == [3, 4]
+
+
+@pytest.mark.parametrize("pairs", [False, True])
+def test_rows_that_the_model_cannot_hold_can_be_skipped(pairs, unlimited, caplog):
+    rows = [SHORT, LONG]
+    if pairs:
+        rows = [{"input": "Q", "chosen": "No", "rejected": row["output"] * 2} for row in rows]
+    with pytest.raises(InputError, match="skip_bad_rows: true"):
+        unlimited(rows, 2048, pairs)
+    data = unlimited(rows, 2048, pairs, skip_bad_rows=True)
+    assert (len(data), data.skipped, data.dropped, data.truncated) == (1, 1, 0, 0)
+    assert "1 of 2 rows skipped" in caplog.text
+    with pytest.raises(InputError, match="every row is longer"):
+        unlimited(rows[1:], 2048, pairs, skip_bad_rows=True)
+
+
+def test_a_long_pair_from_a_program_is_skipped_whole(tokenizer):
+    config = DatasetConfig(path="rows", skip_bad_rows=True)
+    rows = [{"input": "Q", "chosen": "No", "rejected": "a" * length} for length in (5000, 5)]
+    reader = RowReader(config, Limits.of(None, 2048))
+    examples, _ = reader.read(rows, config, Encoding(tokenizer, True, None), every_row=False)
+    assert list(map(len, examples)) == [0, 2]
+
+
+def test_one_message_names_every_unread_column(write, load):
+    path = write([SHORT | {"context": "A note", "choices": "x, y", "id": 1}, SHORT | {"passage": "More"}])
+    with pytest.raises(InputError, match=r"ignore_columns: \['id', 'context', 'choices', 'passage'\]"):
+        load(path, ignore_columns=["id"])
+    assert len(load(path, ignore_columns=["id", "context", "choices", "passage"])) == 2
+
+
+@pytest.mark.parametrize(("row", "warns"), [(SHORT, False), (LONG, True)])
+def test_a_limit_beyond_the_model_is_reported_only_if_it_matters(row, warns, write, tiny_model, caplog):
+    keys = [f"model={tiny_model(max_position_embeddings=512)}", f"dataset.path={write([row])}"]
+    read_inputs(ft_recipes.load_config("lora-single", None, [*keys, "format_version=2"]))
+    assert ("max_seq_len=4096 is beyond this model" in caplog.text) == warns

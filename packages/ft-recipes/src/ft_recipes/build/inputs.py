@@ -68,10 +68,6 @@ def read_inputs(
     architecture, tokenizer = read_architecture(config), read_tokenizer(config)
     architecture = with_room(architecture, tokenizer.added_tokens)
     context = architecture.max_position_embeddings
-    if (config.max_seq_len or 0) > context:
-        logger.warning(
-            "max_seq_len=%d is beyond this model, which takes %d tokens.", config.max_seq_len, context
-        )
     train, val = load_data(
         config.train_sets,
         [like_training(each, config.train_sets) for each in config.val_sets],
@@ -85,6 +81,15 @@ def read_inputs(
         pairs=pairs,
         image_tokens=getattr(architecture, "image_tokens", None),
     )
+    parts = [part for data in (train, val) if data for part in parts_of(data)]
+    # Where every row fits the model, the higher limit would give the same rows.
+    if (config.max_seq_len or 0) > context and any(
+        part.documents["length"].sum() > context if part.packed else part.documents["length"].max() > context
+        for part in parts
+    ):
+        logger.warning(
+            "max_seq_len=%d is beyond this model, which takes %d tokens.", config.max_seq_len, context
+        )
     # Not by the tokenizer's size: some published ones have ids that their model lacks and no text uses.
     highest = max(data.highest_id for data in (train, val) if data)
     if highest >= architecture.vocab_size and highest >= len(

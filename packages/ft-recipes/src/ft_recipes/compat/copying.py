@@ -8,6 +8,7 @@ from ft_recipes.methods import FullConfig
 from ft_recipes.paths import user_path
 from ft_recipes.settings import yaml_text
 from ft_recipes.settings.files import read_settings
+from ft_recipes.settings.migration import settle_implied
 
 logger = logging.getLogger(__name__)
 
@@ -24,6 +25,7 @@ def ft_form(config: str) -> str | None:
     if tree is None:
         return None
     settings, report = translate_tree(tree, {}, (), whole=True)
+    settle_implied(settings)
     method: str | None = next((name for name in ("dpo", "qat", "distill") if name in settings), None)
     method = method or ("full" if settings.get("lora") is None else "lora")
     lines = [f"Translated from torchtune's {config}, for {method}-single or {method}-distributed."]

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from ft_recipes.compat.keys import Keys
 from ft_recipes.paths import user_path
 from ft_recipes.settings.dataset import DatasetConfig, row_length
+from ft_recipes.settings.migration import IMPLIED
 
 
 class _Builder(NamedTuple):
@@ -48,8 +49,6 @@ _BUILDERS = {
     ),
 }
 _ROLES = {"prompt": "input", "image": "images", "texts": "messages"}
-IMPLIED = ("truncate_texts", "keep_empty_answers")
-"""The switches that a builder turns on, since torchtune behaves so."""
 _FILE_KINDS = ("json", "csv", "parquet", "text")
 
 
@@ -90,11 +89,11 @@ def _entries(dataset: Keys, key: str, has_limit: bool) -> list[dict[str, Any]]:
     if builder.format == "text" and has_limit and entry.get("packed"):
         dataset.differs("packed", "a long text is split, where torchtune cuts it off")
     elif builder.format == "text" and has_limit:
-        entry.setdefault("truncate_texts", True)
+        entry.setdefault("truncate_texts", IMPLIED)
     elif builder.format == "text":
         dataset.differs("", f"without tokenizer.max_seq_len, a text is split every {row_length(None)} tokens")
     elif builder.format != "auto":
-        entry.setdefault("keep_empty_answers", True)
+        entry.setdefault("keep_empty_answers", IMPLIED)
     return _with_source(dataset, str(dataset.take("source") or builder.source or ""), entry, key)
 
 

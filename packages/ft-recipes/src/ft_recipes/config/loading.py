@@ -7,9 +7,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from ft_recipes.compat.datasets import IMPLIED
 from ft_recipes.compat.named import config_names
-from ft_recipes.compat.translation import is_theirs, their_config, translate
+from ft_recipes.compat.translation import their_config, translate
 from ft_recipes.config.catalogue import find_recipe
 from ft_recipes.errors import InputError, did_you_mean
 from ft_recipes.methods import SECTIONS, FullConfig
@@ -17,7 +16,7 @@ from ft_recipes.paths import user_path
 from ft_recipes.settings import Config, Recipe
 from ft_recipes.settings.files import named_configs, read_settings
 from ft_recipes.settings.messages import explain
-from ft_recipes.settings.migration import keep_stored_split, migrated
+from ft_recipes.settings.migration import keep_stored_split, migrated, settle_implied
 from ft_recipes.settings.overrides import apply_override
 from ft_recipes.settings.rates import with_rate
 from ft_recipes.settings.relocation import choose_folder, is_runs_own
@@ -47,7 +46,7 @@ def load_config(
         # A file that spells out every default serves the single-device recipes too.
         if not found.distributed and settings.get("fsdp") == FsdpConfig().model_dump():
             del settings["fsdp"]
-    said, implied = WarningLog(), IMPLIED if is_theirs(settings) else ()
+    said = WarningLog()
     with said.listening():
         settings, overrides = translate(recipe, settings, overrides)
     typed = [apply_override(settings, override) for override in overrides]
@@ -70,7 +69,8 @@ def load_config(
     ):
         stored = user_path(folder) / "config.yaml"
         if is_runs_own(stored) and stored.is_file():
-            keep_stored_split(settings, read_settings(stored), implied)
+            keep_stored_split(settings, read_settings(stored))
+    settle_implied(settings)
     loaded = _validate(found, settings)
     loaded.warnings.extend(said.messages)
     return loaded

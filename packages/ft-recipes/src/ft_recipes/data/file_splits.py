@@ -49,6 +49,8 @@ def unclear_files(files: Sequence[Path]) -> list[Path]:
         for file, own in names.items()
         if splits[file] in ("validation", "test")
         and not any(len(name) == 1 and _split_of(name) for name in own)
+        # Beside a file for training, test_v2 and dev_matched are splits.
+        and not (paired and any(_split_of(name[:1]) for name in own))
         and _topic(own) not in paired
         and (paired or _topic(own) in plain)
     ]

@@ -105,10 +105,25 @@ class RowReader:
                 cause, f"rows are left out, such as {why} A Trainer takes such keys in dataset={{...}}."
             )
         examples: list[list[Example]] = [[] for _ in rows]
+        overlong = self._overlong_rows(call.documents, skips=config.skip_bad_rows)
         for document in call.documents:
+            if document.row in overlong:
+                continue
             files = tuple(folders[image.source] / image.path for image in document.images)
             examples[document.row - 1] += self._fitted(document, files, splits=not config.truncate_texts)
         return examples, call.report
+
+    def _overlong_rows(self, documents: list[Tokenised], *, skips: bool) -> set[int]:
+        """Those to leave out, since the model cannot hold them and they may not be cut."""
+        limits, rows = self._limits, set()
+        for document in () if limits.cuts else documents:
+            length = len(document.encoded[0])
+            if document.kind == Kind.CONVERSATION and length > limits.conversation:
+                if not skips:
+                    raise InputError(f"{_NAME}, index {document.row - 1}: {limits.refusal(length)}")
+                self._warn(f"some are left out, since the model takes only {limits.conversation:,} tokens.")
+                rows.add(document.row)
+        return rows
 
     def _fitted(self, document: Tokenised, images: tuple[Path, ...], *, splits: bool) -> Iterator[Example]:
         ids, targets = document.encoded
@@ -116,8 +131,6 @@ class RowReader:
         limit = self._limits.row if is_text else self._limits.conversation
         starts: Sequence[int] = [0]
         if len(ids) > limit:
-            if not (is_text or self._limits.cuts):
-                raise InputError(f"{_NAME}, index {document.row - 1}: {self._limits.refusal(len(ids))}")
             if images:
                 raise InputError(
                     f"A row with images has {len(ids):,} tokens. Raise max_seq_len from {limit}."

@@ -16,7 +16,7 @@ class Limits(NamedTuple):
     """The tokens of a pack, or of a piece of plain text."""
     conversation: int
     cuts: bool
-    """Whether a longer conversation is cut, which only the user can ask for. Otherwise it is refused."""
+    """Whether a longer conversation is cut, which only the user can ask for. Otherwise it is a bad row."""
 
     @classmethod
     def of(cls, max_seq_len: int | None, context: int) -> "Limits":
@@ -25,8 +25,9 @@ class Limits(NamedTuple):
 
     def refusal(self, length: int) -> str:
         return (
-            f"it has {length:,} tokens, and the model takes {self.conversation:,}. Shorten it, or set "
-            f"max_seq_len={self.conversation} to cut off the end of such rows."
+            f"it has {length:,} tokens, and the model takes {self.conversation:,}. Shorten it, set "
+            "skip_bad_rows: true to leave such rows out, or set "
+            f"max_seq_len={self.conversation} to cut off their end."
         )
 
 
@@ -38,6 +39,8 @@ class Fitted(NamedTuple):
     """For each example, the index of its row."""
     lost: NDArray[np.int64]
     """For each row that is kept, the number of tokens cut from its end."""
+    overlong: NDArray[np.bool_]
+    """For each row, whether it is left out because it is too long and may not be cut."""
     ties: int = 0
     """The pairs left out because their sides are the same at any length."""
 
@@ -75,15 +78,19 @@ def fit(store: Store, documents: NDArray[np.void], limits: Limits, splits: Kind)
     # The odd multiplier tells a pair from its reverse.
     is_last = np.append(opens_row[1:], True)
     rows["hash"] = np.add.reduceat(np.where(is_last, documents["hash"], documents["hash"] * _ODD), firsts)
+    overlong = (
+        (rows["kind"] == Kind.CONVERSATION) & (rows["length"] > limits.conversation) & (not limits.cuts)
+    )
+    kept &= ~overlong[row_of[origins]]
     origins = row_of[origins[kept]]
     lost = np.zeros(len(rows), dtype=np.int64)
     lost[origins] = np.add.reduceat(cut_off, firsts)[origins]
-    return Fitted(rows, examples[kept], origins, lost)
+    return Fitted(rows, examples[kept], origins, lost, overlong)
 
 
 def fit_pairs(store: Store, limits: Limits) -> Fitted:
     """Cut both sides at the same length. A pair goes if either keeps no target, or they no longer differ."""
-    rows, examples, origins, cut_off, _ = fit(store, store.documents, limits, Kind.WHOLE_FILE)
+    rows, examples, origins, cut_off, overlong, _ = fit(store, store.documents, limits, Kind.WHOLE_FILE)
     whole = np.bincount(origins, minlength=len(rows))[origins] == 2
     examples, origins = examples[whole], origins[whole]
     differs = np.repeat(examples["hash"][0::2] != examples["hash"][1::2], 2)
@@ -91,7 +98,9 @@ def fit_pairs(store: Store, limits: Limits) -> Fitted:
     lost = np.zeros(len(rows), dtype=np.int64)
     lost[origins] = cut_off[origins]
     hashes = store.documents["hash"]
-    return Fitted(rows, examples, origins, lost, int((hashes[0::2] == hashes[1::2]).sum()))
+    return Fitted(
+        rows, examples, origins, lost, overlong, int(((hashes[0::2] == hashes[1::2]) & ~overlong).sum())
+    )
 
 
 def _whole_images(store: Store, start: int, length: int) -> int:

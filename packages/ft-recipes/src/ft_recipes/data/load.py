@@ -62,7 +62,7 @@ def load_data(
 ) -> tuple[Dataset, Dataset | None]:
     """Return the training and validation rows. Raises InputError.
 
-    `context` is the most tokens that the model takes. Without `max_seq_len`, a longer conversation is refused.
+    `context` is the most tokens that the model takes. Without `max_seq_len`, a longer conversation is a bad row.
     `progress` gets the number of rows tokenised so far; it is not called for rows found in the cache.
     With `pairs`, each row is `[chosen, rejected]`. Without `image_tokens`, a column of images is not read.
     With `questions`, each row is only its last answer, after the prompt that generation would send for it.
@@ -188,6 +188,12 @@ def _usable_rows(config: DatasetConfig, store: Store, limits: Limits) -> _Select
     needed = "token in which the answers differ" if pairs else "token to train on"
     if fitted.ties == len(lengths):
         raise InputError(f"{path}: chosen and rejected are the same in every row. Check the columns.")
+    overlong = int(fitted.overlong.sum())
+    if overlong == len(lengths):
+        raise InputError(
+            f"{path}: every row is longer than the {limits.conversation:,} tokens that the model takes. Shorten "
+            f"them, or set max_seq_len={limits.conversation} to cut off their end."
+        )
     if not usable.any():
         raise InputError(f"{path}: no row has a {needed} within max_seq_len={limit}. {fix}")
     if fitted.ties:
@@ -195,7 +201,12 @@ def _usable_rows(config: DatasetConfig, store: Store, limits: Limits) -> _Select
             "%s: %s of %s rows dropped, since chosen and rejected are the same and so teach nothing.",
             *(path, f"{fitted.ties:,}", f"{len(lengths):,}"),
         )
-    if (dropped := int((~usable).sum())) > fitted.ties:
+    if overlong:
+        logger.warning(
+            "%s: %s of %s rows skipped, since they are longer than the %s tokens that the model takes.",
+            *(path, f"{overlong:,}", f"{len(lengths):,}", f"{limits.conversation:,}"),
+        )
+    if (dropped := int((~usable).sum()) - overlong) > fitted.ties:
         logger.warning(
             "%s: %s of %s rows dropped, since they have no %s within max_seq_len=%d. %s",
             *(path, f"{dropped - fitted.ties:,}", f"{len(lengths):,}", needed, limit, fix),
@@ -206,7 +217,7 @@ def _usable_rows(config: DatasetConfig, store: Store, limits: Limits) -> _Select
             "%s: %s of %s rows truncated to max_seq_len=%d, losing %s tokens. %s",
             *(path, f"{truncated:,}", f"{len(lengths):,}", limit, f"{lost:,}", fix),
         )
-    return _Selection(config, store, fitted, usable, dropped, store.report["skipped"])
+    return _Selection(config, store, fitted, usable, dropped, store.report["skipped"] + overlong)
 
 
 def _by_row(selection: _Selection, fraction: float, seed: int) -> NDArray[np.bool_]:

@@ -75,8 +75,8 @@ def _of_split(files: list[Path], config: DatasetConfig, purpose: str) -> list[Pa
     if not (config.all_files or config.lenient) and (unclear := unclear_files(files)):
         raise InputError(
             f"{name}: the names of {listed(file.name for file in unclear)} may or may not say that they are held "
-            "out. Move each into a subfolder named train, validation or test, or name the files to read in path. "
-            "To read every file, set all_files: true."
+            "out. To leave one out of training, move it into a subfolder named test; to train on it, into one "
+            "named train. Only if no file here is held out, set all_files: true, which trains on them all."
         )
     if config.split:
         if (split := split_named(config.split)) not in splits:

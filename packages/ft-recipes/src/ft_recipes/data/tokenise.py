@@ -16,7 +16,7 @@ from ft_recipes.data.row_flags import RowFlags
 from ft_recipes.data.sources import Source, find_sources
 from ft_recipes.data.store import Kind, Store, StoreWriter, Tokenised
 from ft_recipes.data.template_defaults import KwargsCount
-from ft_recipes.data.unread import advice, lost_column
+from ft_recipes.data.unread import advice, how_to_ignore, lost_columns
 from ft_recipes.errors import InputError
 from ft_recipes.settings.dataset import DatasetConfig
 
@@ -58,7 +58,7 @@ def tokenised(
         RowTokeniser(config, encoding, images, writer, advance).run(sources)
 
     store = cached_store(cache_key(sources, config, encoding), sources, fill)
-    if not limits.cuts:
+    if not (limits.cuts or config.skip_bad_rows):
         _check_conversations_fit(store, sources, limits)
     for note, (count, source, place) in store.report["notes"].items():
         others = f" and {count - 1:,} more" if count > 1 else ""
@@ -124,19 +124,19 @@ class RowTokeniser:
         self._formats: set[str] = set()
         self._columns: set[str] = set()
         self._notes: dict[str, list[Any]] = {}
+        self._unread: dict[str, str] = {}
         self._skipped = 0
         self._first_skipped: list[tuple[int, str]] = []
 
     def run(self, sources: list[Source]) -> None:
-        for self._source, source in enumerate(sources):
-            self._first_layout, self._source_name = None, source.name
-            for record in source.records(self._note):
-                self._rows_read += 1
-                try:
-                    self._add(record)
-                except BadRow as bad:
-                    self._skip_or_stop(source, bad, record.place)
-            self._check_is_one_kind(sources)
+        try:
+            self._read(sources)
+        except InputError:
+            if not self._unread:  # Otherwise that fault came first.
+                raise
+        if self._unread:
+            lines = [*self._unread.values(), how_to_ignore(self._unread, self._config.ignore_columns)]
+            raise InputError((" " if len(self._unread) == 1 else "\n  ").join(lines))
         self._flags.finish()
         self._flush()
         if self._is_whole and not self._writer.document_count:
@@ -160,6 +160,18 @@ class RowTokeniser:
         }
         self._writer.finish(report)
 
+    def _read(self, sources: list[Source]) -> None:
+        for self._source, source in enumerate(sources):
+            self._first_layout, self._source_name = None, source.name
+            for record in source.records(self._note):
+                self._rows_read += 1
+                try:
+                    self._add(record)
+                except BadRow as bad:
+                    if not self._unread:
+                        self._skip_or_stop(source, bad, record.place)
+            self._check_is_one_kind(sources)
+
     def _check_is_one_kind(self, sources: list[Source]) -> None:
         is_mixed = len(sources) > 1 and len(self._formats) > 1 and not self._config.all_files
         if is_mixed and self._first_text_source is not None:
@@ -170,10 +182,10 @@ class RowTokeniser:
             raise record.values
         layout = self._layout(record.values)
         self._flags.check(record.values, layout)
-        if layout.unused and (
-            column := lost_column(record.values, layout, only_prompt=self._encoding.questions)
-        ):
+        for column in lost_columns(record.values, layout, only_prompt=self._encoding.questions):
             self._report_unread(column, record.values, layout, record.place)
+        if self._unread:
+            return  # The run will stop. The other rows are only searched for more such columns.
         # Both sides of a pair are rendered before either is kept.
         documents = self._renderer.render(record, layout, self._source, self._rows_read)
         if documents[-1].kind == Kind.CONVERSATION:
@@ -246,11 +258,14 @@ class RowTokeniser:
             self._note(_PREFERENCE)
 
     def _report_unread(self, column: str, values: dict[str, Any], layout: Layout, place: str) -> None:
+        if column in self._unread:
+            return
         message = advice(column, values, layout, self._config.column_map or {})
         # Not a BadRow: skip_bad_rows would then leave out every row that has the column.
         if column in layout.needed and not self._config.lenient:
-            raise InputError(f"{self._source_name}, {place}: {message}")
-        self._note(message, place)
+            self._unread[column] = f"{self._source_name}, {place}: {message}"
+        else:
+            self._note(f"{message} {how_to_ignore([column], self._config.ignore_columns)}", place)
 
     def _note(self, note: str, place: str = "") -> None:
         if isinstance(note, Doubt) and not self._config.lenient:

@@ -1,7 +1,7 @@
 """Whether a row loses something by a column that is not read, and what the user can do about it."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from ft_recipes.data.columns import Layout, holds_answer, holds_images, holds_reasoning, plain_name
@@ -12,20 +12,20 @@ from ft_recipes.data.records import check_limits, listed, quoted
 _TAG = re.compile(r"\S{0,20}|[\w-]{1,20} [\w:-]{1,20}", re.ASCII)
 
 
-def lost_column(values: dict[str, Any], layout: Layout, *, only_prompt: bool) -> str | None:
-    """The unread column that matters most, of those that add something to this row. Raises BadRow."""
-    for column in (*layout.needed, *layout.unused):
+def lost_columns(values: dict[str, Any], layout: Layout, *, only_prompt: bool) -> Iterator[str]:
+    """The unread columns that add something to this row. Raises BadRow."""
+    for column in dict.fromkeys(layout.unused):
         value = values[column]
         if is_empty(value) or (only_prompt and holds_answer(column)):
             continue
         if holds_images(column):
-            return column
+            yield column
+            continue
         check_limits(value, column)
         if _is_tag(column, value):
             continue
         if layout.format == "text" or not _is_repeat(column, values, layout):
-            return column
-    return None
+            yield column
 
 
 def advice(column: str, values: dict[str, Any], layout: Layout, mapped: Mapping[Any, str]) -> str:
@@ -63,10 +63,13 @@ def advice(column: str, values: dict[str, Any], layout: Layout, mapped: Mapping[
         fix = f"To add it to the prompt, {remap(instruction=asking[0], input=column)}"
     else:
         fix = "If the model should see it, write it into the prompt's text"
-    return (
-        f"reading {listed(layout.columns.values())} and not {quoted(column)}. {fix}. To do without it, "
-        f"set ignore_columns: [{quoted(column)}]."
-    )
+    return f"reading {listed(layout.columns.values())} and not {quoted(column)}. {fix}."
+
+
+def how_to_ignore(columns: Collection[str], ignored: Collection[str] | None) -> str:
+    """`ignored` is the user's own ignore_columns, which the suggested one has to carry on."""
+    names = ", ".join(map(quoted, (*(ignored or ()), *columns)))
+    return f"To do without {'it' if len(columns) == 1 else 'them'}, set ignore_columns: [{names}]."
 
 
 def _roles(values: dict[str, Any], layout: Layout) -> list[str]:

@@ -1,6 +1,6 @@
 """Settings of an earlier format version, as today's settings with the same meaning."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,8 @@ from ft_recipes.paths import absolute
 FORMAT_VERSION = 3
 _DATASET_KEYS = ("dataset", "dataset_val")
 _SWITCHES = ("all_files", "truncate_texts", "keep_empty_answers", "lenient")
+IMPLIED = object()
+"""Stands for a switch that is on only because a torchtune builder behaves so, until `settle_implied`."""
 
 
 def migrated(settings: dict[str, Any], place: object) -> dict[str, Any]:
@@ -57,19 +59,27 @@ def _with_defaults(
     return settings | {key: filled(settings[key]) for key in settings.keys() & _DATASET_KEYS}
 
 
-def keep_stored_split(settings: dict[str, Any], stored: dict[str, Any], implied: Collection[str]) -> None:
-    """A run that is resumed by its first command divides its data as it did, whatever the defaults are now.
-
-    The `implied` switches of a dataset are defaults too, though `settings` has them.
-    """
+def keep_stored_split(settings: dict[str, Any], stored: dict[str, Any]) -> None:
+    """A run that is resumed by its first command divides its data as it did, whatever the defaults are now."""
     if (settings.get("val_fraction") or settings.get("dataset_val")) and "val_split" in stored:
         settings.setdefault("val_split", stored["val_split"])
     settings.setdefault("max_seq_len", stored.get("max_seq_len"))
     for key in _DATASET_KEYS:
         for entry, earlier in zip(_entries(settings.get(key)), _entries(stored.get(key)), strict=False):
-            entry |= {switch: earlier.get(switch, False) for switch in implied}
+            entry |= {switch: earlier.get(switch, False) for switch in _implied(entry)}
             for switch in filter(earlier.get, _SWITCHES):
                 entry.setdefault(switch, True)
+
+
+def settle_implied(settings: dict[str, Any]) -> None:
+    """Turns on the switches that neither the user nor a stored run has decided."""
+    for key in _DATASET_KEYS:
+        for entry in _entries(settings.get(key)):
+            entry |= dict.fromkeys(_implied(entry), True)
+
+
+def _implied(entry: dict[str, Any]) -> list[str]:
+    return [switch for switch in _SWITCHES if entry.get(switch) is IMPLIED]
 
 
 def _entries(value: Any) -> list[dict[str, Any]]:

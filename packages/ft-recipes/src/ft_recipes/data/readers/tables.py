@@ -13,6 +13,10 @@ _RAGGED = (
     "its cells do not line up with the header's columns. If a cell holds the separator or a line break, "
     "put quotes around it."
 )
+_MAYBE_BROKEN = (
+    "it is read as a row whose last cells are empty, like the one before. If the two are one row with a line "
+    "break in a cell, put quotes around that cell."
+)
 
 
 class Row(NamedTuple):
@@ -70,7 +74,8 @@ def read_table(
             raise BadFile(f"two columns are named {quoted(name)}. Rename one.", first.place)
     named_width = max((index + 1 for index, name in enumerate(names) if name), default=0)
     folded = [name.casefold() for name in names[:named_width]]
-    first_width = 0
+    needed_width = _needed_width(names, config) or named_width
+    first_width = last_width = 0
 
     for row in rows:
         if is_blank(row):
@@ -79,7 +84,7 @@ def read_table(
         first_width = first_width or width
         has_unnamed = not is_blank(Row("", row.cells[named_width:]))
         # Some programs end every row but the header with a separator.
-        is_ragged = separated and (has_unnamed or width < named_width or len(names) < width != first_width)
+        is_ragged = separated and (has_unnamed or width < needed_width or len(names) < width != first_width)
         if [name.casefold() for name in _names(row)[:named_width]] == folded:
             note("skipped as a repeat of the header.", row.place)
         elif separated and has_unnamed and width > len(names):
@@ -97,9 +102,26 @@ def read_table(
                 note("a cell beyond the last named column is not read.", row.place)
             elif is_ragged:
                 note(_RAGGED, row.place)
-            yield Record(
-                row.place, {name: cell for name, cell in zip(names, row.cells, strict=False) if name}
-            )
+            elif separated and max(width, last_width) < named_width == last_width + width - 1:
+                note(_MAYBE_BROKEN, row.place)
+            omitted = [""] * (named_width - width) if separated and not is_ragged else []
+            cells = zip(names, [*row.cells, *omitted], strict=False)
+            yield Record(row.place, {name: cell for name, cell in cells if name})
+        last_width = width
+
+
+def _needed_width(names: list[str], config: DatasetConfig) -> int | None:
+    """The cells up to the last that a row cannot do without. None if the names fit no format."""
+    try:
+        columns = find_layout([name for name in dict.fromkeys(names) if name], config).columns
+    except BadRow:
+        return None
+    widths = {role: names.index(name) + 1 for role, name in columns.items()}
+    # Either an instruction or an input makes a prompt.
+    prompt = min((widths[role] for role in ("instruction", "input") if role in widths), default=0)
+    return max(
+        prompt, *(widths.get(role, 0) for role in ("messages", "text", "output", "chosen", "rejected"))
+    )
 
 
 def _other_cause(width: int, named_width: int, has_unnamed: bool) -> str:
