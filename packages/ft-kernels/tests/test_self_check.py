@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import ft_memory  # noqa: F401  (defines its operators)
 from ft_kernels.self_check import SelfCheck
 
 
@@ -50,3 +51,17 @@ def test_each_width_is_checked_once_for_any_number_of_tokens():
         False,
     ]
     assert widths == [8, 4]
+
+
+@pytest.mark.parametrize("fault", [None, "zeros", "no softmax", "counts ignored"])
+def test_a_wrong_loss_shows_in_a_large_vocabulary_when_all_real_targets_are_ignored(fault):
+    reference = torch.ops.ft_memory.cross_entropy
+
+    def kernel(logits, softcap, targets):
+        losses = reference(logits, softcap, targets.clamp(min=0) if fault == "counts ignored" else targets)
+        if fault in ("zeros", "no softmax"):
+            logits.clamp_(max=0).mul_(fault != "zeros")
+        return losses * (fault != "zeros")
+
+    arguments = torch.zeros(2, 151936, dtype=torch.bfloat16), None, torch.full((2, 1), -100)
+    assert SelfCheck("loss", kernel).passes(reference, arguments) == (fault is None)

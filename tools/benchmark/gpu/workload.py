@@ -94,6 +94,8 @@ def require_settings(bench: Bench, case: Case, record: Record) -> None:
     asked = {key for key in keys if key.partition("=")[0] in record["settings"] and "=auto" not in key}
     if dropped := asked - ran - (_ONLY_ON_A_GPU if bench.rehearses else set()):
         raise Failed(f"It went on without {' '.join(sorted(dropped))}. {' '.join(record['warnings'])}")
+    if given_up := [warning for warning in record["warnings"] if warning.startswith("The kernel for")]:
+        raise Failed(" ".join(given_up))
 
 
 def loss_gap(record: Record, reference: Record | None, steps: int | None = None) -> float | None:

@@ -9,7 +9,11 @@ from torch import Tensor
 
 logger = logging.getLogger(__name__)
 
+IGNORED = -100
+"""The target of a position that adds nothing to the loss."""
 _TOKENS = 37
+# Among 150,000 logits that are closer together, the softmax would be too flat for an error in it to show.
+_SPREAD = 6
 # The reference rounds to its dtype at several steps, and the kernel only at the end.
 _ROUNDINGS, _LEAST_TOLERANCE = 4, 1e-4
 
@@ -56,16 +60,18 @@ class SelfCheck:
 
 
 def _sample(arguments: Sequence[Any]) -> list[Any]:
-    """A few tokens, always with the same random values. The real ones may be all zero, or have overflowed."""
+    """A few tokens, always with the same random values. The real ones may be zero or ignored, or have overflowed."""
     generator = torch.Generator().manual_seed(0)
 
     def few(argument: Any) -> Any:
         if not isinstance(argument, Tensor):
             return argument
-        if not argument.is_floating_point():
-            return argument[:_TOKENS].clone()
-        shape = argument[:_TOKENS].shape if argument.ndim > 1 else argument.shape
-        return torch.randn(shape, generator=generator, device="cpu").to(argument)
+        shape = (_TOKENS, *argument.shape[1:]) if argument.ndim > 1 else argument.shape
+        if argument.is_floating_point():
+            return torch.randn(shape, generator=generator, device="cpu").mul_(_SPREAD).to(argument)
+        # Targets among the columns of the first argument, of which one is ignored.
+        targets = torch.randint(arguments[0].shape[1], shape, generator=generator, device="cpu")
+        return targets.index_fill_(0, torch.tensor([1], device="cpu"), IGNORED).to(argument)
 
     return [few(argument) for argument in arguments]
 

@@ -4,6 +4,8 @@ import contextlib
 import functools
 import json
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -206,6 +208,21 @@ def test_auto_takes_graphs_in_a_long_run_and_goes_on_if_recording_fails(train, r
     plain = train(*keys)
     assert "Trying it again with cuda_graphs=false" in caplog.text
     assert_close_in_bf16(plain, replayed)
+
+
+def test_the_gpu_still_works_after_cuda_has_spoilt_a_recording():
+    """In its own process, as a failure here would spoil the other tests too."""
+    program = """
+import torch
+from ft_models.graphs.capture import Recorder
+recorder, values = Recorder(torch.device("cuda")), torch.ones(4, device="cuda")
+try:
+    with recorder.preparing():
+        recorder.record(lambda: values.sum().item())
+except RuntimeError:
+    print(torch.randn(4, device="cuda").add(values).isfinite().all().item())
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "True"
 
 
 @pytest.mark.gpu("triton")

@@ -1,13 +1,14 @@
 """The peak that `ft plan` predicts against the one that a run reaches."""
 
 import json
+from collections.abc import Iterator
 
 from tools.benchmark.gpu import workload
 from tools.benchmark.gpu.bench import Bench
 from tools.benchmark.gpu.results import Record, Records, Stage, markdown
 from tools.benchmark.gpu.workload import CHECKPOINT, GRAPHS, NF4, NO_GRAPHS, Case
 
-_STEPS = 3
+_STEPS, _TOLERANCE = 3, 0.05
 CASES = {
     "8B-lora": Case("8B", NO_GRAPHS),
     "8B-qlora": Case("8B", (*NO_GRAPHS, NF4, CHECKPOINT)),
@@ -45,4 +46,12 @@ def _table(records: Records) -> str:
     return markdown(["Case", "Predicted GiB", "Measured GiB", "Error"], rows)
 
 
-STAGE = Stage("The plan against measured peaks", CASES, _measure, _table)
+def _check(records: Records) -> Iterator[str]:
+    for name, record in records.items():
+        error = record["predicted_bytes"] / record["peak_bytes"] - 1 if "plan" in record else 0
+        # A toy's peak on a CPU is nearly all Python and torch.
+        if abs(error) > _TOLERANCE and "peak_allocated_bytes" in record:
+            yield f"The plan of `{name}` is off by {error:+.1%}."
+
+
+STAGE = Stage("The plan against measured peaks", CASES, _measure, _table, _check)

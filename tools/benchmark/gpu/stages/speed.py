@@ -9,7 +9,6 @@ from tools.benchmark.gpu.results import Record, Records, Stage, markdown
 from tools.benchmark.gpu.workload import GRAPHS, PLAIN, SHAPES, WARM_UP_STEPS, Case, gib
 from tools.benchmark.harness.runs import Run
 
-# Enough for `auto` to find CUDA graphs worth recording.
 _STEPS = 40
 _PEER = ("transformers + PEFT",)
 

@@ -8,10 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ft_kernels.gpu.launching import launch, takes
+from ft_kernels.self_check import IGNORED
 
 _BLOCK, _WARPS = 8192, 16
-# The operator's target for a position that adds nothing.
-_IGNORED = -100
 
 
 def cross_entropy(logits: Tensor, softcap: float | None, targets: Tensor) -> Any:
@@ -25,7 +24,7 @@ def cross_entropy(logits: Tensor, softcap: float | None, targets: Tensor) -> Any
         *(logits, targets.contiguous(), losses, softcap),
         WIDTH=logits.shape[1],
         BLOCK=block,
-        IGNORED=_IGNORED,
+        IGNORED=IGNORED,
         num_warps=_WARPS if block == _BLOCK else 4,
     )
     return losses

@@ -16,12 +16,14 @@ class Recorder:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._first: torch.cuda.CUDAGraph | None = None
         self._stream = torch.cuda.Stream(device)
+        self.forget()
 
     def forget(self) -> None:
         """Let go of the memory, which is freed once the graphs so far are dropped too."""
-        self._first = None
+        self._pool = torch.cuda.graph_pool_handle()
+        # Also those that are replaced: with a graph, some versions of torch free cuBLAS's memory, which all use.
+        self._graphs: list[torch.cuda.CUDAGraph] = []
 
     @contextlib.contextmanager
     def preparing(self) -> Iterator[None]:
@@ -39,15 +41,27 @@ class Recorder:
 
     def record(self, work: Callable[[], T]) -> tuple[Callable[[], None], T]:
         """A function that does `work` again, and the result of `work`, whose tensors each replay writes."""
-        graph, pool = torch.cuda.CUDAGraph(), None if self._first is None else self._first.pool()
+        graph = torch.cuda.CUDAGraph()
         # "thread_local", as another thread may be copying a checkpoint off the device.
-        with (
-            _without_collection(),
-            torch.cuda.graph(graph, pool=pool, stream=self._stream, capture_error_mode="thread_local"),
-        ):
-            result = work()
-        self._first = self._first or graph
+        capture = torch.cuda.graph(
+            graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"
+        )
+        try:
+            with _without_collection(), capture:
+                result = work()
+        except RuntimeError:
+            self._mend()
+            raise
+        self._graphs.append(graph)
         return graph.replay, result
+
+    def _mend(self) -> None:
+        """If CUDA spoils a capture, torch leaves its allocator and its generator as if that still went on."""
+        index = self._stream.device.index
+        with contextlib.suppress(RuntimeError):  # After an error in Python, it has already ended.
+            torch._C._cuda_endAllocateToPool(index, self._pool)
+        generator = torch.cuda.default_generators[index]
+        generator.graphsafe_set_state(generator.clone_state())
 
     def timed(self, work: Callable[[], T]) -> tuple[float, T]:
         torch.cuda.synchronize(self._device)

@@ -41,7 +41,7 @@ class Capacity(NamedTuple):
         return fits and len(self._padded(lengths)) <= self.slots
 
     def grown_for(self, lengths: Sequence[int], targets: int) -> "Capacity":
-        longest = max(self.longest, min(self.tokens, max(_TOKEN_STEP, _power_of_two(max(lengths)))))
+        longest = max(self.longest, _TOKEN_STEP, _power_of_two(max(lengths)))
         slots = max(self.slots, _FEWEST_SLOTS, _power_of_two(len(lengths) + -(self.tokens // -longest)))
         targets = max(self.targets, _rounded_up(max(targets, 1), self.tokens // _SIZES_PER_DOUBLING))
         return Capacity(self.tokens, longest, slots, targets)

@@ -37,8 +37,8 @@ def replay_obstacle(config: object) -> str | None:
     return None
 
 
-def replay_blocks(model: nn.Module, enabled: bool = True) -> None:
-    """Run training passes as CUDA graphs, unless a trial shows them to be slower or to give another result.
+def replay_blocks(model: nn.Module, enabled: bool = True, *, only_if_faster: bool = True) -> None:
+    """Run training passes as CUDA graphs, unless a trial shows them to give another result, or to be no faster.
 
     A `HeadLoss` that has `at_targets` is recorded too, so that a pass is one graph. With any other loss, each forward
     needs its backward before the next. The blocks must do the same in every pass: no dropout, hooks or sharding.
@@ -47,7 +47,7 @@ def replay_blocks(model: nn.Module, enabled: bool = True) -> None:
     if obstacle := replay_obstacle(getattr(model, "config", None)):
         raise ValueError(f"CUDA graphs cannot be used, as {obstacle}.")
     assert isinstance(model, CausalLM)
-    model.replay = _Replay() if enabled else None
+    model.replay = _Replay(only_if_faster) if enabled else None
 
 
 def is_replaying(model: nn.Module) -> bool:
@@ -61,7 +61,8 @@ class _GivenUp(Exception):
 
 
 class _Replay:
-    def __init__(self) -> None:
+    def __init__(self, only_if_faster: bool) -> None:
+        self._only_if_faster = only_if_faster
         self._by_loss: dict[TargetFn | None, _Sizes] = {}
 
     def __call__(
@@ -74,7 +75,9 @@ class _Replay:
         rows = (targets != IGNORED).nonzero().flatten()
         inputs = Inputs(hidden, contexts, send(rows, hidden.device), send(targets[rows], hidden.device))
         if loss not in self._by_loss or not self._by_loss[loss].serves(hidden):
-            self._by_loss[loss] = _Sizes(Work(model, loss, hidden.dtype), hidden, model.config.head_dim)
+            self._by_loss[loss] = _Sizes(
+                Work(model, loss, hidden.dtype), hidden, model.config.head_dim, self._only_if_faster
+            )
         try:
             output = self._by_loss[loss].replay(inputs, lengths)
         except _GivenUp as given_up:
@@ -90,7 +93,8 @@ class _Replay:
 class _Sizes:
     """The recordings of one piece of work, by their padded tokens. All use the memory of the largest."""
 
-    def __init__(self, work: Work, hidden: Tensor, head_dim: int) -> None:
+    def __init__(self, work: Work, hidden: Tensor, head_dim: int, only_if_faster: bool) -> None:
+        self._only_if_faster, self._longest = only_if_faster, 0
         self._work, self._kind = work, (hidden.dtype, hidden.requires_grad)
         self._record = Blocks if work.loss is None else WholePass
         self._recorder = Recorder(hidden.device) if has_flash_kernel(hidden, head_dim) else None
@@ -105,6 +109,8 @@ class _Sizes:
         tokens, targets = padded_tokens(sum(lengths)), len(inputs.rows)
         capacity = self._recordings[tokens].capacity if tokens in self._recordings else Capacity(tokens)
         if not capacity.holds(lengths, targets):
+            # All have one bound on a document's length, since compiled blocks would compile anew for another.
+            capacity = capacity._replace(longest=self._longest)
             self._add(self._recorder, capacity.grown_for(lengths, targets), inputs)
         for recording in self._recordings.values():
             if isinstance(recording, Blocks):
@@ -113,7 +119,8 @@ class _Sizes:
 
     def _add(self, recorder: Recorder, capacity: Capacity, inputs: Inputs) -> None:
         # The blocks of memory that a smaller pass has left would be no use to a larger one, so that starts afresh.
-        if largest := capacity.tokens > max(self._recordings, default=0):
+        if largest := capacity.tokens > max(self._recordings, default=0) or capacity.longest > self._longest:
+            self._longest = capacity.longest
             self._recordings.clear()
             recorder.forget()
         padded = inputs.blank(capacity)
@@ -145,7 +152,10 @@ class _Sizes:
         if not (agrees and _agree(replayed[1:], plain[1:], _GRADIENT_TOLERANCE)):
             raise _GivenUp("Replaying gives another result on this machine")
         # For each token, as this pass may have far more padding than most.
-        if seconds * len(hidden) / capacity.tokens > _WORTHWHILE_TIME * plain_seconds:
+        if (
+            self._only_if_faster
+            and seconds * len(hidden) / capacity.tokens > _WORTHWHILE_TIME * plain_seconds
+        ):
             raise _GivenUp("The GPU is kept busy as it is", logging.INFO)
         return recording
 

@@ -56,19 +56,29 @@ class Work:
     def plainly(self, inputs: Inputs, grad: Tensor | None) -> list[Tensor | None]:
         """What a recording must give: the output, and the gradients of the hidden states and the parameters."""
         inputs = inputs._replace(hidden=inputs.hidden.detach().requires_grad_(inputs.hidden.requires_grad))
-        output = self._output(inputs)
-        return [output.detach(), *_gradients(output, grad, inputs.hidden, self.trained)]
+        stand_ins = {
+            name: weight.detach().requires_grad_()
+            for name, weight in zip(self._stand_ins, self.trained, strict=True)
+        }
+
+        def both() -> list[Tensor | None]:
+            output = self._output(inputs)
+            return [output.detach(), *_gradients(output, grad, inputs.hidden, list(stand_ins.values()))]
+
+        return self._on(stand_ins, both)
 
     def forward(self, inputs: Inputs) -> Tensor:
         pairs = zip(self._stand_ins.values(), self.trained, strict=True)
         _copy([(own, weight) for own, weight in pairs if own.dtype != weight.dtype])
-        return self._on_stand_ins(lambda: self._output(inputs))
+        return self._on(self._stand_ins, lambda: self._output(inputs))
 
     def backward(self, inputs: Inputs, output: Tensor, grad: Tensor | None) -> Tensor | None:
         """Returns the gradient of the hidden states, and keeps the parameters' for `gradients`."""
         stand_ins = list(self._stand_ins.values())
         # On the stand-ins too, as checkpointing runs blocks again.
-        of_hidden, *others = self._on_stand_ins(lambda: _gradients(output, grad, inputs.hidden, stand_ins))
+        of_hidden, *others = self._on(
+            self._stand_ins, lambda: _gradients(output, grad, inputs.hidden, stand_ins)
+        )
         _copy([(kept, own) for kept, own in zip(self._gradients, others, strict=True) if own is not None])
         return of_hidden
 
@@ -76,8 +86,8 @@ class Work:
         """Copies of the last ones. A parameter would keep their memory, which the next replay overwrites."""
         return torch._foreach_mul(self._gradients, 1) if self._gradients else []
 
-    def _on_stand_ins(self, work: Callable[[], T]) -> T:
-        return torch.func.functional_call(self._modules, self._stand_ins, (work,), tie_weights=False)
+    def _on(self, stand_ins: dict[str, Tensor], work: Callable[[], T]) -> T:
+        return torch.func.functional_call(self._modules, stand_ins, (work,), tie_weights=False)
 
     def _output(self, inputs: Inputs) -> Tensor:
         hidden = inputs.hidden

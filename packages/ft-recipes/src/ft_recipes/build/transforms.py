@@ -118,7 +118,7 @@ def _apply_techniques(
         _check_compilable(blocks, placement.device)
         ft_memory.compile_blocks(blocks)
     if mechanics.cuda_graphs and trains:
-        ft_models.replay_blocks(model)
+        ft_models.replay_blocks(model, only_if_faster=config.cuda_graphs == "auto")
     if mechanics.offloading:
         use_stream = config.offload_with_stream is not False
         ft_memory.offload_activations(model, blocks, use_stream=use_stream, scratch_dir=scratch_dir)

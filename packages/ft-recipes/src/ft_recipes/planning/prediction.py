@@ -8,6 +8,7 @@ from torch import nn
 
 import ft_memory
 from ft_recipes.build.mechanics import Mechanics, activations_per_token, optimizer_choice
+from ft_recipes.build.objective import Objective
 from ft_recipes.build.sample_limits import most_sampled_tokens
 from ft_recipes.build.workload import Pass
 from ft_recipes.machine.placement import OneDevice
@@ -49,7 +50,8 @@ class Predictor:
         self._on_cpu = request.device_type == "cpu"
         self._rows_apart = request.workload.rows_apart and self._on_cpu
         self._state_bytes = optimizer_choice(request.config).state_bytes(request.device_type)
-        setup, _ = request.set_up(OneDevice(torch.device("cpu")))
+        setup, objective = request.set_up(OneDevice(torch.device("cpu")))
+        self._records_loss = type(objective).__call__ is Objective.__call__
         self.model = setup.model
         teachers = [frozen.model for frozen in setup.frozen]
         self._streamed = [
@@ -89,10 +91,12 @@ class Predictor:
         peak["overhead"] = overhead(self.request, mechanics, tokens, peak["activations"])
         if self.request.device_type == "mps":  # Its memory is the host's.
             peak["overhead"] += self.host_bytes(mechanics)
-        # The recording keeps its own gradients, and its memory never serves the loss.
+        # Gradients lie in the graph, in its outputs and in their copy. Its memory serves no loss outside it.
         if mechanics.cuda_graphs:
             trained = sum(p.nbytes for p in self.model.parameters() if p.requires_grad)
-            peak["overhead"] += 2 * trained + _UNSHARED_WITH_GRAPHS * peak["activations"]
+            peak["overhead"] += (
+                3 * trained + (not self._records_loss) * _UNSHARED_WITH_GRAPHS * peak["activations"]
+            )
         return {kind: max(0, round(peak[kind])) for kind in KINDS}
 
     def passes(self, mechanics: Mechanics) -> list[Pass]:

@@ -70,7 +70,12 @@ def _loss_and_norms(stepper: Stepper, batch: MicroBatch, dtype: torch.dtype) -> 
     )
     model.eval()
     try:
-        with eager, torch.enable_grad(), ft_memory.computing_in(dtype):
+        with (
+            eager,
+            stepper.mechanics.using_kernels(placement.device),
+            torch.enable_grad(),
+            ft_memory.computing_in(dtype),
+        ):
             loss = Objective()(model, batch)
             if loss.requires_grad:  # Text does not reach an image encoder, which may be all that trains.
                 (loss * _LOSS_SCALE).backward()

@@ -46,7 +46,7 @@ def _step_down(stepper: Stepper, tokens: int, longest_row: int, scratch_dir: Pat
     may_checkpoint = config.enable_activation_checkpointing == "auto" and config.checkpointed_blocks is None
     size = max(longest_row, tokens // 2)
     if now.cuda_graphs:  # A recording holds the memory of its largest pass.
-        ft_models.replay_blocks(stepper.model, enabled=config.cuda_graphs is True)
+        ft_models.replay_blocks(stepper.model, enabled=config.cuda_graphs is True, only_if_faster=False)
     if now.cuda_graphs and config.cuda_graphs == "auto":
         stepper.mechanics = dataclasses.replace(now, cuda_graphs=False)
     elif config.micro_batch_tokens == "auto" and size < min(tokens, now.one_pass_tokens):
