@@ -127,8 +127,10 @@ def test_flops_are_what_torch_counts_for_a_plain_model(lora_rank):
 
 
 def test_matmul_rate_is_the_best_shapes_mean_over_time():
-    samples = [Sample(10, [100, 300]), Sample(11, [100, 50]), Sample(14, [200, 50])]
-    assert average_rate(samples) == (1 * 100 + 3 * 150) / 4
+    samples = [
+        Sample(time, {"torch": rates}) for time, *rates in [(10, 100, 300), (11, 100, 50), (14, 200, 50)]
+    ]
+    assert average_rate(samples, "torch") == (1 * 100 + 3 * 150) / 4
 
 
 def test_growth_is_taken_above_each_kinds_own_fixed_part():

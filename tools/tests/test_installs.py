@@ -39,7 +39,7 @@ class Sources:
 
     def __init__(self, folder):
         repository, self.wheels, self.namesakes = folder / "ft", folder / "dist", folder / "namesakes"
-        ignored = shutil.ignore_patterns("__pycache__", ".*_cache")
+        ignored = shutil.ignore_patterns("__pycache__", ".*_cache", "*.so")
         for name in ("packages", "tools"):
             shutil.copytree(ROOT / name, repository / name, ignore=ignored)
         for name in ("pyproject.toml", "README.md", ".gitignore"):
@@ -118,7 +118,7 @@ def test_siblings_are_required_at_a_version_that_no_public_index_can_hold(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
-@pytest.mark.parametrize("name", ["ft-distributed", "ft-memory", "ft-models", "ft-peft"])
+@pytest.mark.parametrize("name", ["ft-distributed", "ft-kernels", "ft-memory", "ft-models", "ft-peft"])
 def test_a_component_installs_alone_and_runs_its_readme(sources, environment, name, source):
     readme = (ROOT / "packages" / name / "README.md").read_text()
     extras = re.search(rf"pip install '?\./packages/{name}(\[.*?\])?", readme)[1] or ""
@@ -146,6 +146,7 @@ def test_the_product_installs_with_one_command_and_trains(
     assert VERSIONS["ft-cli"] in environment.run("ft", "--version").stdout
     environment.run("ft", "run", "lora-single", *base_settings, "output_dir=run")
     finished(environment.cwd / "run").assert_same_training(train())
+    assert finished(environment.cwd / "run").summary["settings"]["kernels"]
     if source == "git":
         # pip keeps this wheel, so it must not point into the clone that pip has deleted.
         program = "import gguf, importlib.metadata as m; print(*m.requires('ft'))"

@@ -43,5 +43,5 @@ def test_the_matmul_sampler_is_suspended_between_samples_and_gone_after():
             time.sleep(0.2)
             assert sampler.status() == psutil.STATUS_STOPPED
 
-    assert average_rate(samples) > 0
+    assert average_rate(samples, "torch") > 0
     assert not sampler.is_running()

@@ -21,7 +21,7 @@ pytest.importorskip("triton")
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cpu" if INTERPRETED else "cuda"
 runs_kernels = pytest.mark.filterwarnings("ignore::RuntimeWarning") if INTERPRETED else pytest.mark.gpu
-KERNELS = registry._KERNELS["cuda"]
+KERNELS = registry.KERNELS["cuda"]
 
 
 def calls(dtype, device):
@@ -80,7 +80,7 @@ def test_each_kernel_gives_its_references_result(dtype, tolerance):
             assert (one.shape, one.dtype) == (other.shape, other.dtype), name
             assert (one.double() - other.double()).norm() <= tolerance * other.double().norm(), name
         seen.add(name)
-    assert seen == ft_kernels.served("cuda")
+    assert seen == ft_kernels.POINTWISE
 
 
 @runs_kernels
@@ -95,7 +95,7 @@ def test_an_overflow_or_a_target_outside_the_vocabulary_reaches_the_loss():
 @runs_kernels
 @pytest.mark.parametrize("family", ["gemma3_text", "phi3"])
 def test_a_model_trains_alike_with_the_kernels(family_model, family, monkeypatch, caplog):
-    monkeypatch.setitem(registry._KERNELS, DEVICE, KERNELS)
+    monkeypatch.setitem(registry.KERNELS, DEVICE, KERNELS)
     model, ids = ft_models.load_model(family_model(family)).to(DEVICE), torch.arange(3, 24)
     launched, real = set(), pkgutil.resolve_name("triton.runtime.jit:KernelInterface.__getitem__")
     monkeypatch.setattr(

@@ -15,7 +15,6 @@ from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity
 
 import ft_recipes
-from ft_recipes.build.dtypes import NAMES
 from ft_recipes.settings.warning_log import WarningLog
 from tools.benchmark.gpu.workload import RECIPE
 
@@ -67,7 +66,7 @@ def main() -> None:
         "losses": [record.loss for record in records],
         "seconds": [record.seconds for record in records],
         "peak_bytes": records[-1].peak_memory_bytes,
-        "settings": run.mechanics.settings() | {"compute_dtype": NAMES[run.mechanics.compute_dtype]},
+        "settings": run.mechanics.settings() | {"compute_dtype": run.mechanics.compute_name},
         "warnings": warnings.messages,
     }
     if on_gpu := run.overview.device == "cuda":

@@ -19,8 +19,8 @@ _SHARE_OF_TURN = 0.04
 
 class Sample(NamedTuple):
     time: float
-    rates: list[float]
-    """FLOP/s of each shape."""
+    rates: dict[str, list[float]]
+    """FLOP/s of each shape, under "torch" and, where there are kernels, "int16"."""
 
 
 @contextlib.contextmanager
@@ -45,13 +45,13 @@ def sampling(samples: list[Sample]) -> Iterator[Callable[[], None]]:
             worker.kill()
 
 
-def average_rate(samples: Sequence[Sample]) -> float:
+def average_rate(samples: Sequence[Sample], kind: str) -> float:
     """The best shape's mean over time. Each sample's best shape would add up lucky moments instead."""
 
     def flops(shape: int) -> float:
         return sum(
-            (after.time - before.time) * (before.rates[shape] + after.rates[shape]) / 2
+            (after.time - before.time) * (before.rates[kind][shape] + after.rates[kind][shape]) / 2
             for before, after in itertools.pairwise(samples)
         )
 
-    return max(map(flops, range(len(samples[0].rates)))) / (samples[-1].time - samples[0].time)
+    return max(map(flops, range(len(samples[0].rates[kind])))) / (samples[-1].time - samples[0].time)

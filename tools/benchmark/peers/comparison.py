@@ -88,9 +88,10 @@ class Comparison:
                 with sampling(samples) as sample:
                     finished = run_in_turns({name: commands[name] for name in group}, args.steps, sample)
                 for name, run in finished.items():
+                    kind = "int16" if run.summary.get("compute_dtype") == "int16" else "torch"
                     figures = {
                         "flops": training_flops(config, rows, None if chosen[name].trains_all else LORA_RANK),
-                        "matmul_flops_per_s": average_rate(samples),
+                        "matmul_flops_per_s": average_rate(samples, kind),
                     }
                     runs[name] = Run(run.summary | figures, run.steps)
         publish(workload.title, runs, COLUMNS, ratios(runs, chosen), args.json)

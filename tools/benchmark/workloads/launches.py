@@ -108,7 +108,7 @@ def trace(shape: dict[str, Any], keys: Sequence[str], row_tokens: int = 2048) ->
     )
     setup, objective = request.set_up(placement)
     transform(setup, objective, mechanics, None)
-    counter = _Counter(ft_kernels.served("cuda") if request.mechanics.kernels else ())
+    counter = _Counter(ft_kernels.POINTWISE if request.mechanics.kernels else ())
     recorder = mock.Mock(
         record=counter.record, preparing=contextlib.nullcontext, timed=lambda work: (1, work())
     )

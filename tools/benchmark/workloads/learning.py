@@ -1,6 +1,7 @@
-"""Held-out loss before and after one LoRA epoch on the E2E restaurant data, for ft and for TRL + PEFT."""
+"""Held-out loss before and after one LoRA epoch on the E2E restaurant data: ft, ft in plain fp32, and TRL."""
 
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from tools.benchmark.harness.options import FT_LORA, MODEL, benchmark_parser
@@ -20,10 +21,10 @@ COLUMNS: Columns = {
 }
 
 
-def train_ft(train: Path, val: Path) -> Run:
+def train_ft(train: Path, val: Path, *more: str) -> Run:
     data = [f"model={MODEL}", f"dataset.path={train}", f"dataset_val.path={val}", f"batch_size={BATCH}"]
     settings = [*FT_LORA, f"optimizer.lr={LR}", "lr_scheduler.name=constant"]
-    return run_ft("lora-single", *data, *settings)
+    return run_ft("lora-single", *data, *settings, *more)
 
 
 def train_trl(train: Path, val: Path) -> Run:
@@ -32,7 +33,11 @@ def train_trl(train: Path, val: Path) -> Run:
 
 
 def main() -> None:
-    candidates = {"ft": train_ft, "trl": train_trl}
+    candidates: dict[str, Callable[[Path, Path], Run]] = {
+        "ft": train_ft,
+        "ft-fp32": lambda train, val: train_ft(train, val, "compute_dtype=fp32", "kernels=false"),
+        "trl": train_trl,
+    }
     parser = benchmark_parser(__doc__, candidates)
     parser.add_argument("--data", type=Path, required=True, help="the E2E challenge's devset.csv")
     args = parser.parse_args()
@@ -43,7 +48,7 @@ def main() -> None:
         val = write_rows(Path(folder, "val.jsonl"), val_rows)
         runs = {name: candidates[name](train, val) for name in args.only}
     ratios = {}
-    if runs.keys() == candidates.keys():
+    if runs.keys() >= {"ft", "trl"}:
         after = {name: run.summary["val_loss"] for name, run in runs.items()}
         ratios["Held-out loss after, ft over trl"] = after["ft"] / after["trl"]
     title = f"{MODEL} on E2E: {len(train_rows)} rows trained on, {len(val_rows)} held out"

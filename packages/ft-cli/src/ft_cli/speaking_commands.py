@@ -46,7 +46,10 @@ _SPEAKING = [
     click.option("--device", default="auto", show_default=True),
     click.option("--dtype", type=DTYPES, default="auto", help="Of the weights; auto follows the run."),
     click.option(
-        "--compute-dtype", type=DTYPES, default="auto", help="bf16 is faster on a CPU, and less exact."
+        "--compute-dtype",
+        type=click.Choice([*DTYPES.choices, "int16"]),
+        default="auto",
+        help="auto follows the run; fp32 is exact.",
     ),
     base_option,
 ]

@@ -3,6 +3,7 @@
 from ft_memory.blocks import find_blocks
 from ft_memory.checkpointing import checkpoint_blocks
 from ft_memory.compiling import compile_blocks, compiles_bf16, missing_compiler
+from ft_memory.compression import save_in_16_bits
 from ft_memory.cross_entropy import linear_cross_entropy, linear_log_probs
 from ft_memory.distillation import DistillationSums, linear_distillation
 from ft_memory.heap import return_freed_memory, reuse_freed_memory, trim_heap
@@ -40,6 +41,7 @@ __all__ = [
     "peak_memory_bytes",
     "return_freed_memory",
     "reuse_freed_memory",
+    "save_in_16_bits",
     "scale_gradients",
     "send",
     "squared_gradient_norm",

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from ft_memory import tiled_matmul
-from ft_memory.fake_tensors import loop_rounds
+from ft_memory.operators import operator
 
 # With this many rows at a time, the matmuls run at full speed and the logits stay in the cache.
 _HEAD_ROWS = 1024
 
 
-def losses(hidden: Tensor, weight: Tensor, targets: Tensor, gradient: Tensor | None) -> Tensor:
+def _losses(hidden: Tensor, weight: Tensor, targets: Tensor, gradient: Tensor | None) -> Tensor:
     """Each position's loss, as a column like `targets`. Its gradient is written to `gradient`, if given."""
     target_rows = weight.index_select(0, targets.flatten())  # Also refuses a target outside the vocabulary.
     largest = hidden.new_full(targets.shape, torch.finfo(hidden.dtype).min)
@@ -23,7 +23,7 @@ def losses(hidden: Tensor, weight: Tensor, targets: Tensor, gradient: Tensor | N
     room = hidden.new_empty(len(hidden) * min(_HEAD_ROWS, len(weight)))
     if gradient is not None:
         gradient.zero_()
-    for start in loop_rounds(range(0, len(weight), _HEAD_ROWS), hidden):
+    for start in range(0, len(weight), _HEAD_ROWS):
         rows = tiled_matmul.converted(weight[start : start + _HEAD_ROWS], hidden.dtype)
         logits = torch.mm(hidden, rows.T, out=room[: len(hidden) * len(rows)].view(len(hidden), len(rows)))
         # The last run that starts at or before a target is the one that holds it.
@@ -37,3 +37,10 @@ def losses(hidden: Tensor, weight: Tensor, targets: Tensor, gradient: Tensor | N
     if gradient is not None:
         gradient.div_(total).sub_(target_rows)
     return total.log() - (chosen - largest)
+
+
+losses = operator(
+    "head_losses(Tensor hidden, Tensor weight, Tensor targets, Tensor(a!)? gradient) -> Tensor",
+    _losses,
+    lambda hidden, _, targets, __: hidden.new_empty(targets.shape),
+)

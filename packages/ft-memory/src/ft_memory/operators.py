@@ -11,7 +11,7 @@ Reference = TypeVar("Reference", bound=Callable[..., Any])
 _library = torch.library.Library("ft_memory", "DEF")
 
 
-def operator(schema: str, reference: Reference, shapes: Callable[..., Any]) -> Reference:
+def operator(schema: str, reference: Reference, shapes: Callable[..., Any] = lambda *_: None) -> Reference:
     """`shapes` gives empty results for the same arguments. The operator has no gradient of its own."""
     name = _library.define(schema)
     _library.impl(name, reference, "CompositeExplicitAutograd")

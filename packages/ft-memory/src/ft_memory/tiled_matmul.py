@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ft_memory.fake_tensors import is_fake, loop_rounds
+from ft_memory.operators import operator
 
 # A converted tile stays in a CPU's last cache and is served from the heap, without page faults.
 _CPU_TILE_ELEMENTS = 2**22
@@ -18,7 +18,7 @@ _scratch = threading.local()
 def _tile(like: Tensor, dtype: torch.dtype) -> Tensor:
     """Room for one tile, valid until the next call. On a CPU it is reused, and so already in the cache."""
     size = like.numel() * dtype.itemsize
-    if not like.is_cpu or size > 4 * _CPU_TILE_ELEMENTS or is_fake(like):
+    if not like.is_cpu or size > 4 * _CPU_TILE_ELEMENTS:
         return like.new_empty(like.shape, dtype=dtype)
     if len(getattr(_scratch, "bytes", ())) < size:
         with torch.inference_mode(False):
@@ -34,15 +34,32 @@ def _row_runs(weight: Tensor, dtype: torch.dtype) -> Sequence[slice]:
     elements = _CPU_TILE_ELEMENTS if weight.is_cpu else _ACCELERATOR_TILE_ELEMENTS
     step = len(weight) if weight.dtype == dtype else max(1, elements // weight.shape[1])
     step -= step % 256 if 256 < step < len(weight) else 0  # Divides among threads.
-    return loop_rounds([slice(start, start + step) for start in range(0, len(weight), step)], weight)
+    return [slice(start, start + step) for start in range(0, len(weight), step)]
 
 
 def project(x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
     """The forward product, x W^T."""
     out = x.new_empty(len(x), len(weight)) if out is None else out
+    _project_into(x, weight, out)
+    return out
+
+
+def input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
+    """The input's gradient, grad W."""
+    out = grad.new_empty(len(grad), weight.shape[1])
+    _input_gradient_into(grad, weight, out)
+    return out
+
+
+def weight_gradient(grad: Tensor, x: Tensor, out: Tensor, *, add: bool) -> Tensor:
+    """The weight's gradient, grad^T x, written or added to `out` with one rounding."""
+    _weight_gradient_into(grad, x, out, add)
+    return out
+
+
+def _project(x: Tensor, weight: Tensor, out: Tensor) -> None:
     for rows in _row_runs(weight, x.dtype):
         _multiply(x, converted(weight[rows], x.dtype), out[:, rows])
-    return out
 
 
 def _multiply(x: Tensor, tile: Tensor, out: Tensor) -> None:
@@ -60,19 +77,24 @@ def _multiply(x: Tensor, tile: Tensor, out: Tensor) -> None:
     out.unflatten(1, (threads, -1)).copy_(parts.transpose(0, 1))
 
 
-def input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
-    """The input's gradient, grad W."""
-    out = grad.new_empty(len(grad), weight.shape[1])
+def _input_gradient(grad: Tensor, weight: Tensor, out: Tensor) -> None:
     for rows in _row_runs(weight, grad.dtype):
         out.addmm_(grad[:, rows], converted(weight[rows], grad.dtype), beta=1 if rows.start else 0)
-    return out
 
 
-def weight_gradient(grad: Tensor, x: Tensor, out: Tensor, *, add: bool) -> Tensor:
-    """The weight's gradient, grad^T x, written or added to `out` with one rounding."""
+def _weight_gradient(grad: Tensor, x: Tensor, out: Tensor, add: bool) -> None:
     if out.dtype == x.dtype:
-        return out.addmm_(grad.T, x, beta=int(add))
+        out.addmm_(grad.T, x, beta=int(add))
+        return
     for rows in _row_runs(out, x.dtype):
         tile = converted(out[rows], x.dtype) if add else _tile(out[rows], x.dtype)
         out[rows] = tile.addmm_(grad[:, rows].T, x, beta=int(add))
-    return out
+
+
+_project_into = operator("project_into(Tensor x, Tensor weight, Tensor(a!) out) -> ()", _project)
+_input_gradient_into = operator(
+    "input_gradient_into(Tensor grad, Tensor weight, Tensor(a!) out) -> ()", _input_gradient
+)
+_weight_gradient_into = operator(
+    "weight_gradient_into(Tensor grad, Tensor x, Tensor(a!) out, bool add) -> ()", _weight_gradient
+)

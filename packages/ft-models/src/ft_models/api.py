@@ -109,6 +109,8 @@ class Capabilities:
     norms_keep_dtype: bool = False
     # A training pass never holds all attention scores or all logits.
     linear_memory: bool = False
+    # All of a block's work goes through the operators that ft-kernels serves, and none compares saved values.
+    fuses: bool = False
 
 
 class ModelDescription(Protocol):

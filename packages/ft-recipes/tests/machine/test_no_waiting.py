@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 import ft_memory
 import ft_models
 import ft_recipes
-from ft_memory.optim import rounding
+from ft_memory.optim import adamw, rounding
 from ft_recipes.machine.placement import OneDevice
 from ft_recipes.training.stepper import Stepper
 
@@ -52,7 +52,8 @@ def trace(base_settings, monkeypatch):
     """Autograd needs a driver for fake CUDA tensors, so backward and the optimizer run on ones that claim to be."""
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (8, 0))
-    monkeypatch.setattr(rounding, "_noise", lambda device: torch.empty(2**17, dtype=torch.int32))
+    for module in (rounding, adamw):
+        monkeypatch.setattr(module, "noise_on", lambda device: torch.empty(2**17, dtype=torch.int32))
 
     def step(recipe, *keys):
         settings = [*base_settings, "dtype=bf16", "compute_dtype=bf16", *keys]

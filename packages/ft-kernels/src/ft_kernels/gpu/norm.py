@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ft_kernels.gpu.launching import launch, takes
+from ft_kernels.norms import NormKernels, Steps
 
 # The values that one program holds at a time, and the widest row that fits its registers.
 _TILE, _WIDEST = 2048, 16384
@@ -18,61 +19,29 @@ _TILE, _WIDEST = 2048, 16384
 _SUMMED_TILES = 16
 
 
-def rms_norm(hidden: Tensor, weight: Tensor, eps: float, offset: float) -> Any:
-    return rotate(hidden, None, None, weight, eps, offset)
+def _takes(first: Tensor, _: Steps) -> bool:
+    return takes(first) and first.shape[-1] <= _WIDEST
 
 
-def add_rms_norm(hidden: Tensor, addend: Tensor, weight: Tensor, eps: float, offset: float) -> Any:
-    if not _takes(hidden, addend):
-        return NotImplemented
-    out, stream = hidden.new_empty(hidden.shape), hidden.new_empty(hidden.shape)
-    _run(_forward, hidden, None, 1, addend, weight, None, None, out, stream, eps, offset)
-    return out, stream
+def _launch_forward(
+    hidden: Tensor, addend: Tensor | None, steps: Steps, out: Tensor, stream: Tensor | None
+) -> None:
+    cos, sin, weight, eps, offset = steps
+    _run(_forward, hidden, cos, 1, addend, weight, cos, sin, out, stream, eps, offset)
 
 
-def rotate(
-    heads: Tensor, cos: Tensor | None, sin: Tensor | None, weight: Tensor | None, eps: float, offset: float
-) -> Any:
-    if not _takes(heads):
-        return NotImplemented
-    out = heads.new_empty(heads.shape)
-    _run(_forward, heads, cos, 1, None, weight, cos, sin, out, None, eps, offset)
-    return out
-
-
-def rms_norm_backward(grad: Tensor, of_stream: Tensor | None, hidden: Tensor, *settings: Any) -> Any:
-    return _gradients(grad, of_stream, hidden, None, None, *settings)
-
-
-def rotate_backward(grad: Tensor, heads: Tensor | None, cos: Tensor, sin: Tensor, *settings: Any) -> Any:
-    return _gradients(grad, None, heads, cos, sin, *settings)
-
-
-def _gradients(
-    grad: Tensor,
-    of_stream: Tensor | None,
-    hidden: Tensor | None,
-    cos: Tensor | None,
-    sin: Tensor | None,
-    weight: Tensor | None,
-    eps: float,
-    offset: float,
-    trains: bool,
-) -> Any:
-    if not _takes(grad, of_stream, hidden):
-        return NotImplemented
-    tiles, out = _SUMMED_TILES if trains else 1, grad.new_empty(grad.shape)
+def _launch_backward(
+    grad: Tensor, of_stream: Tensor | None, hidden: Tensor | None, steps: Steps, out: Tensor, trains: bool
+) -> Tensor | None:
+    (cos, sin, weight, eps, offset), tiles = steps, _SUMMED_TILES if trains else 1
     sums = grad.new_empty(_programs(grad, tiles), grad.shape[-1], dtype=torch.float32) if trains else None
     _run(
         _backward, grad, cos, tiles, of_stream, hidden, weight, cos, sin, out, sums, eps, offset, TILES=tiles
     )
-    like = grad if weight is None else weight
-    return out, like.new_empty(0) if sums is None else sums.sum(0).to(like.dtype)
+    return sums
 
 
-def _takes(first: Tensor, *others: Tensor | None) -> bool:
-    alike = all(other is None or other.shape == first.shape for other in others)
-    return alike and takes(first, *others) and first.shape[-1] <= _WIDEST
+KERNELS = NormKernels(_takes, _launch_forward, _launch_backward)
 
 
 def _tile(values: Tensor) -> tuple[int, int]:
@@ -89,7 +58,8 @@ def _run(kernel: Any, first: Tensor, cos: Tensor | None, tiles: int, *rest: Any,
     launch(
         kernel,
         (_programs(first, tiles),),
-        *(each.contiguous() if isinstance(each, Tensor) else each for each in (first, *rest)),
+        first,
+        *rest,
         first.numel() // width,
         **{"WIDTH": width, "ROWS": rows, "BLOCK": block, **constants},
         HEADS=1 if cos is None else first.shape[1],

@@ -4,14 +4,14 @@ import inspect
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ft_memory.optim.adamw import FusedAdamW, LightOptimizer
+from ft_memory.optim.adamw import MOMENTS, FusedAdamW, LightOptimizer
 from ft_memory.optim.gradients import local
 from ft_memory.optim.in_backward import step_only
 from ft_memory.optim.rounding import round_into
@@ -31,13 +31,20 @@ class Piece:
     first_row: int
     stand_in: Tensor
     steps: int = 0
-    # bf16 moments, set aside while the inner optimizer steps their fp32 copies.
-    resting: dict[str, Tensor] = field(default_factory=dict)
 
     def of(self, tensor: Tensor) -> Tensor:
         held = local(tensor)
         # Most pieces are whole, and on a GPU each needless operation here is time that it stands idle.
         return held if held.shape == self.stand_in.shape else torch.atleast_1d(held)[self.rows]
+
+    def weight_and_gradient(self) -> tuple[Tensor, Tensor]:
+        assert self.parameter.grad is not None
+        return self.of(self.parameter), self.of(self.parameter.grad)
+
+    @property
+    def draw(self) -> tuple[str, int]:
+        """What decides the noise with which its last step is rounded."""
+        return f"{self.name} {self.steps}", self.first_row * math.prod(self.parameter.shape[1:])
 
     @property
     def span(self) -> range:
@@ -63,7 +70,6 @@ class PiecewiseOptimizer(LightOptimizer):
         elementwise: bool,
     ) -> None:
         self._make_inner, self._elementwise = make_inner, elementwise
-        self._room: dict[str, Tensor] = {}
         self.pieces = {parameter: _cut(name, parameter, elementwise) for name, parameter in named_parameters}
         self.inner = make_inner([piece.stand_in for pieces in self.pieces.values() for piece in pieces])
         super().__init__(list(self.pieces), {"lr": float(self.inner.param_groups[0].get("lr") or 0)})
@@ -88,57 +94,23 @@ class PiecewiseOptimizer(LightOptimizer):
         if together:
             self._step_pieces(together)
         for piece in pieces:
-            if piece.narrow and self._elementwise:
+            if piece.narrow and isinstance(self.inner, FusedAdamW):
+                piece.steps += 1
+                self.inner.step_in_bf16(piece.stand_in, *piece.weight_and_gradient(), *piece.draw)
+            elif piece.narrow and self._elementwise:
                 self._step_pieces([piece])
 
     def _step_pieces(self, pieces: list[Piece]) -> None:
         for piece in pieces:
-            assert piece.parameter.grad is not None
-            weight, grad = piece.of(piece.parameter), piece.of(piece.parameter.grad)
-            if not piece.narrow:
-                piece.stand_in.data, piece.stand_in.grad = weight, grad.contiguous()
-                continue
-            piece.stand_in.data = self._widened(piece, "weight", weight)
-            piece.stand_in.grad = self._widened(piece, "grad", grad).contiguous()
-            for key in self._narrow_state(piece):
-                state = self.inner.state[piece.stand_in]
-                # In bf16 from the start: freed fp32 moments would leave large holes in the heap.
-                if key not in state:
-                    state[key] = torch.zeros_like(piece.stand_in, dtype=torch.bfloat16)
-                piece.resting[key], state[key] = state[key], self._widened(piece, key, state[key])
+            weight, grad = piece.weight_and_gradient()
+            piece.stand_in.data, piece.stand_in.grad = weight.float(), grad.float().contiguous()
         step_only(self.inner, [piece.stand_in for piece in pieces])
         for piece in pieces:
             piece.stand_in.grad = None
             piece.steps += 1
             if piece.narrow:
-                self._round_back(piece)
-
-    def _widened(self, piece: Piece, role: str, narrow: Tensor) -> Tensor:
-        """An fp32 copy. On a CPU all pieces reuse one buffer, which stays in the cache and leaves no holes.
-
-        Another library's optimizer might keep the tensor, so it gets a new one.
-        """
-        if not (narrow.is_cpu and self._elementwise and self._narrow_state(piece)):
-            return narrow.float()
-        if len(self._room.get(role, ())) < narrow.numel():
-            self._room[role] = narrow.new_empty(narrow.numel(), dtype=torch.float32)
-        return self._room[role][: narrow.numel()].view(narrow.shape).copy_(narrow)
-
-    def _narrow_state(self, piece: Piece) -> tuple[str, ...]:
-        """AdamW's moments are kept in bf16 when the weight is, which halves their memory."""
-        return ("exp_avg", "exp_avg_sq") if piece.narrow and isinstance(self.inner, FusedAdamW) else ()
-
-    def _round_back(self, piece: Piece) -> None:
-        draw = f"{piece.name} {piece.steps}"
-        offset = piece.first_row * math.prod(piece.parameter.shape[1:])
-        round_into(piece.of(piece.parameter), piece.stand_in.data, draw, offset)
-        piece.stand_in.data = _placeholder(piece.stand_in)
-        state = self.inner.state[piece.stand_in]
-        for key in self._narrow_state(piece):
-            wide = state[key]
-            # Back into the same memory: new blocks each step would scatter themselves over the heap.
-            state[key] = piece.resting.pop(key)
-            round_into(state[key], wide, f"{draw} {key}", offset)
+                round_into(piece.of(piece.parameter), piece.stand_in.data, *piece.draw)
+                piece.stand_in.data = _placeholder(piece.stand_in)
 
     def state_dict(self) -> dict[str, Tensor]:
         """Plain tensors keyed "name@first:end/entry", so that the dicts of several processes can be joined."""
@@ -185,8 +157,8 @@ class PiecewiseOptimizer(LightOptimizer):
             raise ValueError(f"The optimizer's saved state does not cover each row of {piece.name} once.")
         exact = sources[0][0] if span in saved else None
         state = reshard(self._blank_state(piece, piece.stand_in.shape), sources) if exact is None else exact
-        for key in self._narrow_state(piece):
-            state[key] = state[key].bfloat16()
+        if piece.narrow and isinstance(self.inner, FusedAdamW):
+            state |= {key: state[key].bfloat16() for key in MOMENTS}
         self.inner.state[piece.stand_in] = state
 
     def _blank_state(self, piece: Piece, shape: torch.Size) -> State:

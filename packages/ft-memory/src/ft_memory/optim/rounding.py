@@ -15,7 +15,7 @@ def chunk_elements(device: torch.device) -> int:
 
 
 @functools.cache
-def _noise(device: torch.device) -> Tensor:
+def noise_on(device: torch.device) -> Tensor:
     """Every 16-bit value once, shuffled, repeated. Drawing fresh numbers would cost more than the step."""
     period = torch.randperm(
         _PERIOD, generator=torch.Generator().manual_seed(0), dtype=torch.int32, device="cpu"
@@ -29,9 +29,15 @@ def round_into(target: Tensor, wide: Tensor, draw: str, offset: int) -> None:
     An element's noise depends only on `draw` and its index plus `offset`. The result is therefore the same
     in any order of updates, on any number of processes and after a resume.
     """
-    noise = _noise(wide.device)
+    round_with(target, wide, noise_on(wide.device), noise_start(draw, offset))
+
+
+def noise_start(draw: str, offset: int) -> int:
     # A checksum alone is linear, and would give consecutive steps related noise.
-    start = ((zlib.crc32(draw.encode()) * 0x9E3779B97F4A7C15 >> 40) + offset) % _PERIOD
+    return ((zlib.crc32(draw.encode()) * 0x9E3779B97F4A7C15 >> 40) + offset) % _PERIOD
+
+
+def round_with(target: Tensor, wide: Tensor, noise: Tensor, start: int) -> None:
     for bits in wide.view(-1).view(torch.int32).split(len(noise) - _PERIOD):
         bits.add_(noise[start : start + len(bits)]).bitwise_and_(-_PERIOD)
     target.copy_(wide)

@@ -54,7 +54,13 @@ class ModelConfig:
     experts: Mixture | None = None
 
     image_tokens = None
-    capabilities = Capabilities(compiles=True, tiles_mlps=True, norms_keep_dtype=True, linear_memory=True)
+
+    @property
+    def capabilities(self) -> Capabilities:
+        dense = self.experts is None
+        return Capabilities(
+            compiles=True, tiles_mlps=True, norms_keep_dtype=True, linear_memory=True, fuses=dense
+        )
 
     @property
     def norm(self) -> NormSpec:

@@ -12,8 +12,6 @@ from torch import Tensor
 from ft_models.ops.operators import operator
 from ft_models.ops.projection import saved_tensors
 
-_SPARE_ELEMENTS = 128
-
 
 def rms_norm(
     hidden: Tensor, addend: Tensor | None, weight: Tensor, eps: float, offset: float
@@ -38,19 +36,11 @@ def _gain(weight: Tensor, offset: float) -> Tensor:
     return weight.float() + offset if offset else weight.float()
 
 
-def _scaled(hidden: Tensor, factors: Tensor) -> Tensor:
-    """`hidden * factors`, allocated with spare room: glibc reuses a freed block only for a slightly smaller one."""
-    if not hidden.is_cpu or torch.compiler.is_compiling():
-        return hidden * factors
-    roomy = hidden.new_empty(hidden.numel() + _SPARE_ELEMENTS).resize_(hidden.shape)
-    return torch.mul(hidden, factors, out=roomy)
-
-
 def plain_forward(hidden: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
     if hidden.is_cuda and not offset:  # Only there does torch have a fused kernel.
         return F.rms_norm(hidden, weight.shape, weight.to(hidden.dtype), eps)
     wide = hidden.float()
-    return _scaled(wide, _inverse_rms(wide, eps)).mul_(_gain(weight, offset)).to(hidden.dtype)
+    return (wide * _inverse_rms(wide, eps)).mul_(_gain(weight, offset)).to(hidden.dtype)
 
 
 def plain_backward(

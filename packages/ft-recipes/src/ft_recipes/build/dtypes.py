@@ -4,6 +4,7 @@ import logging
 
 import torch
 
+import ft_kernels
 import ft_memory
 from ft_models import Architecture
 from ft_recipes.errors import InputError
@@ -40,7 +41,7 @@ def teacher_dtype(config: Config, checkpoint: torch.dtype) -> torch.dtype:
 def compute_dtype(
     config: Config, model: Architecture, dtype: torch.dtype, device: torch.device, card: Card | None
 ) -> torch.dtype:
-    """For weights that are held in `dtype`."""
+    """Of the activations, for weights that are held in `dtype`, unless the run `uses_int16`."""
     if config.compute_dtype != "auto":
         _check_asked(config, model, dtype, device, card)
         return DTYPES[config.compute_dtype]
@@ -54,6 +55,31 @@ def compute_dtype(
     reason = "the weights are fp16" if dtype == torch.float16 else "this GPU has no bf16"
     logger.info("Chose compute_dtype=fp16 with loss scaling, as %s.", reason)
     return torch.float16
+
+
+def uses_int16(config: Config, model: Architecture, dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether the large products are in int16. The activations are then fp32."""
+    obstacle = "kernels=false" if config.kernels is False else int16_obstacle(device)
+    if config.compute_dtype == "int16" and obstacle:
+        raise InputError(f"compute_dtype=int16 cannot take effect, as {obstacle}. Remove it.")
+    if config.compute_dtype != "auto" or obstacle:
+        return config.compute_dtype == "int16"
+    narrow = dtype != torch.float32 or bool(config.lora and config.lora.quantize_base)
+    return narrow and int16_is_fastest(model, config.method.rounds_weights)
+
+
+def int16_obstacle(device: torch.device) -> str | None:
+    return (
+        ft_kernels.missing("cpu") if device.type == "cpu" else f"it is for a CPU, and the device is {device}"
+    )
+
+
+def int16_is_fastest(model: Architecture, rounds_weights: bool) -> bool:
+    """On a CPU that has the kernels. It always beats fp32, and a vector unit's bf16 where they serve every layer."""
+    if not ft_memory.has_native_bf16("cpu"):
+        return True
+    has_matrix_unit = torch.cpu.get_capabilities().get("amx_bf16")
+    return model.capabilities.fuses and not (has_matrix_unit or rounds_weights)
 
 
 def _has_bf16(device: torch.device, card: Card | None) -> bool:

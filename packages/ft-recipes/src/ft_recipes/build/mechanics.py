@@ -30,6 +30,8 @@ SWITCHES = (
 DEVICE_TYPES = ("cuda", "xpu", "mps", "cpu")
 # The fewest tokens that keep the matmuls at full speed.
 _CPU_MICRO_BATCH, _ACCELERATOR_MICRO_BATCH = 1024, 4096
+# With int16, passes of 1024 are only a tenth faster, and need as much more memory.
+_INT16_MICRO_BATCH = 768
 _WORTH_OFFLOADING = 256 * 2**20
 
 
@@ -48,6 +50,8 @@ class Mechanics:
     mlp_tile_tokens: int | None = None
     cuda_graphs: bool = False
     kernels: bool = False
+    # The large products round their operands to int16. `compute_dtype` is then fp32.
+    int16: bool = False
 
     @property
     def saves_memory(self) -> bool:
@@ -59,8 +63,13 @@ class Mechanics:
     def scales_loss(self) -> bool:
         return self.compute_dtype == torch.float16
 
+    @property
+    def compute_name(self) -> str:
+        """As the key `compute_dtype` has it."""
+        return "int16" if self.int16 else dtypes.NAMES[self.compute_dtype]
+
     def using_kernels(self, device: torch.device) -> contextlib.AbstractContextManager[None]:
-        return ft_kernels.enabled(device.type) if self.kernels else contextlib.nullcontext()
+        return ft_kernels.enabled(device.type, int16=self.int16) if self.kernels else contextlib.nullcontext()
 
     def settings(self) -> dict[str, Any]:
         """The config keys that ask for these mechanics, with no `auto` left."""
@@ -154,7 +163,8 @@ def choose_mechanics(
 ) -> Mechanics:
     """With every `auto` switch off. `stored` is the checkpoint's dtype; `card` stands for an absent device."""
     dtype = dtypes.stored_dtype(config, stored, device, card)
-    compute_dtype = dtypes.compute_dtype(config, model, dtype, device, card)
+    int16 = dtypes.uses_int16(config, model, dtype, device)
+    compute_dtype = torch.float32 if int16 else dtypes.compute_dtype(config, model, dtype, device, card)
     if config.compile is True and not card and (missing := ft_memory.missing_compiler(device)):
         raise InputError(f"compile=true needs {missing}. Install it, or set compile=false.")
     if config.offload_with_stream is True and device.type != "cuda":
@@ -182,9 +192,8 @@ def choose_mechanics(
         )
     blocks = (config.checkpointed_blocks or blocks) if checkpointing else 0
     # The longest row sets the peak anyway, and fewer passes convert the weights fewer times.
-    default = max(
-        workload.longest_row, _CPU_MICRO_BATCH if device.type == "cpu" else _ACCELERATOR_MICRO_BATCH
-    )
+    on_cpu = _INT16_MICRO_BATCH if int16 else _CPU_MICRO_BATCH
+    default = max(workload.longest_row, on_cpu if device.type == "cpu" else _ACCELERATOR_MICRO_BATCH)
     micro_batch = one_pass = default if config.micro_batch_tokens == "auto" else config.micro_batch_tokens
     if config.optimizer_in_bwd is True and config.micro_batch_tokens == "auto" and not config.lora:
         # Only in a single pass are gradients never held, so spend up to their size on its activations.
@@ -204,6 +213,7 @@ def choose_mechanics(
         stream_weights=config.stream_weights is True,
         mlp_tile_tokens=None if config.mlp_tile_tokens == "auto" else config.mlp_tile_tokens,
         cuda_graphs=config.cuda_graphs is True,
+        int16=int16,
         kernels=_has_kernels(config, device, card),
     )
     if mechanics.cuda_graphs and (obstacle := graphs_obstacle(config, model, mechanics, device.type)):
@@ -215,10 +225,10 @@ def _has_kernels(config: Config, device: torch.device, card: Card | None) -> boo
     if config.kernels is False:
         return False
     # The machine of a card that is only planned for is taken to have what the kernels need.
-    missing = None if card and ft_kernels.served(device.type) else ft_kernels.missing(device.type)
+    missing = None if card and device.type == "cuda" else ft_kernels.missing(device.type)
     if missing and config.kernels is True:
         raise InputError(f"kernels=true cannot take effect, as {missing}. Remove it.")
-    if missing and ft_kernels.served(device.type):
+    if missing and device.type in ("cpu", "cuda"):
         logger.info("This run is slower and larger than it could be, as %s.", missing)
     return not missing
 

@@ -105,7 +105,13 @@ def _apply_techniques(
     elif mechanics.compute_dtype != stored or (stored == torch.bfloat16 and placement.device.type == "cpu"):
         ft_memory.compute_in(model, mechanics.compute_dtype)
     if mechanics.kernels:
-        ft_kernels.enable_in(model, placement.device.type)
+        ft_kernels.enable_in(model, placement.device.type, int16=mechanics.int16)
+    if (
+        mechanics.int16
+        and model.config.capabilities.fuses
+        and not (mechanics.compile or mechanics.mlp_tile_tokens)
+    ):
+        ft_memory.save_in_16_bits(blocks)
     if mechanics.mlp_tile_tokens:
         mlps = [mlp for block in blocks if isinstance(mlp := getattr(block, "mlp", None), nn.Module)]
         ft_memory.tile_over_tokens(mlps, mechanics.mlp_tile_tokens)

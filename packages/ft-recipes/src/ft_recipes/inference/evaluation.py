@@ -31,7 +31,7 @@ from ft_recipes.results.result import Result
 from ft_recipes.settings import Config
 from ft_recipes.settings.messages import explain
 from ft_recipes.settings.overrides import apply_override
-from ft_recipes.settings.schema import NO_DATA, Count, Datasets, Dtype, Natural, Place
+from ft_recipes.settings.schema import NO_DATA, ComputeDtype, Count, Datasets, Dtype, Natural, Place
 from ft_recipes.settings.section import Section
 
 logger = logging.getLogger(__name__)
@@ -69,7 +69,7 @@ class EvalConfig(Section):
     apply_chat_template: bool = False
     device: str = "auto"
     dtype: Dtype = "auto"
-    compute_dtype: Dtype = "auto"
+    compute_dtype: ComputeDtype = "auto"
 
     @field_validator("answer_pattern")
     @classmethod

@@ -83,7 +83,7 @@ def assumptions(request: PlanRequest, mechanics: Mechanics) -> Assumptions:
     return Assumptions(
         card.name if card else None,
         ".".join(map(str, card.capability)) if card else None,
-        *(NAMES[mechanics.dtype], NAMES[mechanics.compute_dtype]),
+        *(NAMES[mechanics.dtype], mechanics.compute_name),
         attention_kernels(request, mechanics),
     )
 

@@ -99,8 +99,9 @@ def _trace(
 
 def unfused(request: PlanRequest) -> frozenset[str]:
     """The operators that will run their references, whose temporaries a kernel would not have."""
-    fused = ft_kernels.served(request.device_type) if request.mechanics.kernels else frozenset()
-    return ft_kernels.OPERATORS - fused
+    mechanics = request.mechanics
+    fused = mechanics.kernels and (request.device_type == "cuda" or mechanics.compute_dtype == torch.float32)
+    return frozenset() if fused else ft_kernels.POINTWISE
 
 
 def _work(request: PlanRequest, variant: Variant, stepper: Stepper) -> None:

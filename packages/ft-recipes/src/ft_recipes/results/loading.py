@@ -12,10 +12,11 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
+import ft_kernels
 import ft_memory
 import ft_models
 import ft_peft
-from ft_recipes.build.dtypes import DTYPES
+from ft_recipes.build.dtypes import DTYPES, int16_is_fastest, int16_obstacle
 from ft_recipes.config.loading import validated
 from ft_recipes.errors import InputError, RunError
 from ft_recipes.machine.environment import free_host_memory
@@ -112,11 +113,14 @@ def load_result(
 ) -> nn.Module:
     """The model that the run's last validation measured, in evaluation mode. Raises InputError and ModelError."""
     source = Source.open(result, dtype)
-    compute = _compute_dtype(source, device, compute_dtype)
+    int16 = _uses_int16(source, device, compute_dtype)
+    compute = torch.float32 if int16 else _compute_dtype(source, device, compute_dtype)
+    kernels = not ft_kernels.missing(device.type)
     plain = dict(ft_models.build_model(result.architecture).named_parameters())
-    # For a single token, converting a weight costs more than using it. In fp32, merging loses nothing.
+    # For a single token, torch takes longer to convert a weight than to use it. In fp32, merging loses nothing.
     widened = (
         for_generation
+        and not kernels
         and (device.type, compute) == ("cpu", torch.float32)
         and 4 * sum(map(Tensor.numel, plain.values())) < _MOST_OF_FREE_MEMORY * free_host_memory()
     )
@@ -137,8 +141,10 @@ def load_result(
             ft_peft.load_adapter(model, result.adapter)
     if widened and (result.adapter or result.on_nf4):
         ft_peft.merge_lora(model)
-    if compute != source.dtype and not widened:
+    if (compute != source.dtype or (kernels and device.type == "cpu")) and not widened:
         ft_memory.compute_in(model, compute)
+    if kernels:
+        ft_kernels.enable_in(model, device.type, int16=int16)
     model.eval().requires_grad_(False)
     if hasattr(model, "check_paths"):
         model.check_paths()
@@ -155,6 +161,17 @@ def _check_base(result: Result, weights: ft_models.Weights) -> None:
         if not result.is_base_given:
             raise InputError(f"{other} Name those with --base, or these to use them all the same.")
         logger.warning("%s", other)
+
+
+def _uses_int16(source: Source, device: torch.device, asked: str) -> bool:
+    result, obstacle = source.result, int16_obstacle(device)
+    if asked == "int16" and obstacle:
+        raise InputError(f"compute_dtype=int16 cannot take effect, as {obstacle}. Remove it.")
+    chosen = result.settings.get("compute_dtype", "auto") if asked == "auto" else asked
+    if chosen != "auto" or obstacle:
+        return chosen == "int16" and not obstacle
+    narrow = source.dtype != torch.float32 or result.on_nf4
+    return narrow and int16_is_fastest(result.architecture, bool(result.quantized))
 
 
 def _compute_dtype(source: Source, device: torch.device, asked: str) -> torch.dtype:

@@ -4,7 +4,6 @@ import logging
 from typing import Any
 
 import ft_memory
-from ft_recipes.build.dtypes import NAMES
 from ft_recipes.build.inputs import Inputs
 from ft_recipes.config import find_recipe
 from ft_recipes.machine.environment import environment
@@ -105,7 +104,7 @@ def summarise(
         "truncated": inputs.train.truncated,
         "skipped": inputs.train.skipped,
         "dtype": overview.dtype,
-        "compute_dtype": NAMES[stepper.mechanics.compute_dtype],
+        "compute_dtype": stepper.mechanics.compute_name,
         "settings": stepper.mechanics.settings(),
         **environment(stepper.placement),
     }

@@ -59,7 +59,7 @@ def describe(prepared: Prepared, inputs: Inputs, schedule: Schedule) -> Overview
         device=placement.device.type,
         processes=placement.world_size,
         dtype=NAMES[mechanics.dtype],
-        compute_dtype=NAMES[mechanics.compute_dtype],
+        compute_dtype=mechanics.compute_name,
         techniques=tuple(name for name, used in techniques.items() if used),
         optimizer=config.optimizer.name,
         lr=config.optimizer.lr,

@@ -48,6 +48,7 @@ Size = Annotated[str, AfterValidator(_a_size)]
 Training = Literal["frozen", "lora", "full"]
 Switch = Literal["auto"] | bool
 Dtype = Literal["auto", "bf16", "fp16", "fp32"]
+ComputeDtype = Literal[Dtype, "int16"]
 Datasets = DatasetConfig | Annotated[list[DatasetConfig], Field(min_length=1)]
 
 
@@ -170,7 +171,7 @@ class Config(Section):
     float8: bool = False
 
     device: Annotated[str, BeforeValidator(_number_as_text)] = "auto"
-    compute_dtype: Dtype = "auto"
+    compute_dtype: ComputeDtype = "auto"
     micro_batch_tokens: Literal["auto"] | Count = "auto"
     compile: Switch = "auto"
     cuda_graphs: Switch = False

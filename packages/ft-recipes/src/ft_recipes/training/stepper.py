@@ -80,7 +80,8 @@ class Stepper:
             if self.config.clip_grad_norm is not None:
                 ft_memory.clip_gradients(self.model.parameters(), sums[0], self.config.clip_grad_norm)
             self._updating = True
-            self.optimizer.step()
+            with self.mechanics.using_kernels(self.placement.device):
+                self.optimizer.step()
             self.optimizer.zero_grad()
         return sums
 

@@ -1,0 +1,219 @@
+/* Causal attention over a flat stream of documents, in fp32, without holding its scores.
+ *
+ * The queries of all heads that share a key head are taken together, QUERIES at a time, and lie along the lanes.
+ * So keys and values are used where they are, and softmax needs no sums across lanes.
+ */
+#include <math.h>
+#include <string.h>
+
+#include "fp32_product.h"
+#include "simd.h"
+#include "threads.h"
+
+#define QUERIES 64
+#define KEYS 48
+#define ADDED_VALUES 16384
+
+/* attention.py writes the same fields. LANES divides `width`, the size of a head. */
+typedef struct {
+    const float *query, *key, *value;
+    float *out, *log_sum;
+    const int32_t *offsets;
+    /* `shared` tokens open every document, and only the first document holds them. */
+    int64_t documents, shared, window, heads, key_heads, width;
+    double scale;
+    /* Backward only. Each of `parts` but the first adds up its gradients of keys and values in `spare`. */
+    const float *grad;
+    float *of_query, *of_key, *of_value, *spare;
+    int64_t parts;
+} attention;
+
+typedef struct {
+    int64_t count, start, prefix, key_head;
+    /* Each query's row in a (tokens x heads) matrix, and its position in its document. */
+    int64_t rows[QUERIES];
+    int32_t positions[QUERIES];
+} queries;
+
+typedef struct {
+    int64_t position, count, offset;
+} keys;
+
+static int64_t bands_in(const attention *a, int64_t document) {
+    return parts_of((a->offsets[document + 1] - a->offsets[document]) * (a->heads / a->key_heads), QUERIES);
+}
+
+static int64_t all_bands(const attention *a) {
+    int64_t bands = 0;
+    for (int64_t document = 0; document < a->documents; document++) bands += bands_in(a, document);
+    return bands;
+}
+
+static queries find_band(const attention *a, int64_t band, int64_t key_head) {
+    int64_t document = 0, group = a->heads / a->key_heads;
+    for (; band >= bands_in(a, document); document++) band -= bands_in(a, document);
+    int64_t start = a->offsets[document], all = (a->offsets[document + 1] - start) * group;
+    queries q = {least(QUERIES, all - band * QUERIES), start, document ? a->shared : 0, key_head, {0}, {0}};
+    for (int64_t i = 0; i < QUERIES; i++) {
+        int64_t index = least(band * QUERIES + i, all - 1);
+        q.rows[i] = (start + index / group) * a->heads + key_head * group + index % group;
+        q.positions[i] = (int32_t)(q.prefix + index / group);
+    }
+    return q;
+}
+
+/* The run of keys from this position on. It has none once the queries have seen all theirs. */
+static keys keys_from(const attention *a, const queries *q, int64_t position) {
+    int in_prefix = position < q->prefix;
+    int64_t end = in_prefix ? q->prefix : q->positions[QUERIES - 1] + 1, token = in_prefix ? position : q->start + position - q->prefix;
+    return (keys){position, least(KEYS, end - position), (token * a->key_heads + q->key_head) * a->width};
+}
+
+#define EACH_RUN(k, a, q) \
+    for (keys k = keys_from(a, q, most(0, (q)->positions[0] - (a)->window + 1)); k.count; k = keys_from(a, q, k.position + k.count))
+
+/* The queries' rows of a stream, as rows[QUERIES][width] and as columns[width][QUERIES]. */
+static void gather(const attention *a, const queries *q, const float *stream, float scale, float *rows, float *columns) {
+    for (int64_t i = 0; i < QUERIES; i++)
+        for (int64_t j = 0; j < a->width; j += LANES)
+            store(rows + i * a->width + j, i < q->count ? load(stream + q->rows[i] * a->width + j) * scale : splat(0));
+    transpose(rows, a->width, columns, QUERIES, QUERIES, a->width);
+}
+
+static void scatter(const attention *a, const queries *q, const float *columns, const float *scales, float *rows, float *stream) {
+    transpose(columns, QUERIES, rows, a->width, a->width, QUERIES);
+    for (int64_t i = 0; i < q->count; i++)
+        for (int64_t j = 0; j < a->width; j += LANES) store(stream + q->rows[i] * a->width + j, load(rows + i * a->width + j) * scales[i]);
+}
+
+/* out[key][query] = stream[key] . columns[query] */
+static void against_keys(const attention *a, keys k, const float *stream, const float *columns, float *out) {
+    small_product((small_operands){stream + k.offset, a->key_heads * a->width, 1, columns, QUERIES, out, QUERIES}, k.count, QUERIES, a->width, 0);
+}
+
+/* columns[query] += the sum over the keys of weights[key][query] stream[key] */
+static void add_to_queries(const attention *a, keys k, const float *stream, const float *weights, float *columns) {
+    small_product((small_operands){stream + k.offset, 1, a->key_heads * a->width, weights, QUERIES, columns, QUERIES}, a->width, QUERIES, k.count, 1);
+}
+
+/* stream[key] += the sum over the queries of weights[key][query] rows[query] */
+static void add_to_keys(const attention *a, const queries *q, keys k, const float *weights, const float *rows, float *stream) {
+    small_product((small_operands){weights, QUERIES, 1, rows, a->width, stream + k.offset, a->key_heads * a->width}, k.count, a->width, q->count, 1);
+}
+
+static void score(const attention *a, const queries *q, keys k, const float *columns, float *scores) {
+    against_keys(a, k, a->key, columns, scores);
+    for (int64_t key = 0; key < k.count; key++) {
+        int32_t position = (int32_t)(k.position + key);
+        if (position <= q->positions[0] && q->positions[QUERIES - 1] - position < a->window) continue;
+        for (int64_t i = 0; i < QUERIES; i += LANES) {
+            ivec distance = load_ints(q->positions + i) - position;
+            float *at = scores + key * QUERIES + i;
+            store(at, choose((distance >= 0) & (distance < (int32_t)a->window), load(at), splat(-INFINITY)));
+        }
+    }
+}
+
+static void forward_band(const void *job, int64_t task, void *scratch) {
+    const attention *a = job;
+    size_t bytes = QUERIES * (size_t)a->width * sizeof(float);
+    float *rows = carve(&scratch, bytes), *columns = carve(&scratch, bytes), *out = carve(&scratch, bytes), *scores = scratch;
+    float largest[QUERIES], total[QUERIES] = {0};
+    queries q = find_band(a, task / a->key_heads, task % a->key_heads);
+    gather(a, &q, a->query, (float)a->scale, rows, columns);
+    memset(out, 0, bytes);
+    for (int i = 0; i < QUERIES; i++) largest[i] = -3e38f;
+    EACH_RUN(k, a, &q) {
+        score(a, &q, k, columns, scores);
+        for (int64_t i = 0; i < QUERIES; i += LANES) {
+            vec top = load(largest + i), sum = splat(0);
+            for (int64_t key = 0; key < k.count; key++) top = larger(top, load(scores + key * QUERIES + i));
+            for (int64_t key = 0; key < k.count; key++) {
+                vec weights = exponential(load(scores + key * QUERIES + i) - top);
+                store(scores + key * QUERIES + i, weights);
+                sum += weights;
+            }
+            /* What was summed so far is relative to the earlier largest score. */
+            vec shrink = exponential(load(largest + i) - top);
+            for (int64_t j = 0; j < a->width; j++) store(out + j * QUERIES + i, load(out + j * QUERIES + i) * shrink);
+            store(total + i, fused(load(total + i), shrink, sum));
+            store(largest + i, top);
+        }
+        add_to_queries(a, k, a->value, scores, out);
+    }
+    for (int64_t i = 0; i < q.count; i++) {
+        a->log_sum[q.rows[i]] = largest[i] + logf(total[i]);
+        total[i] = 1 / total[i];
+    }
+    scatter(a, &q, out, total, rows, a->out);
+}
+
+static void backward_band(const attention *a, const queries *q, float *of_key, float *of_value, void *scratch) {
+    size_t bytes = QUERIES * (size_t)a->width * sizeof(float);
+    float *rows = carve(&scratch, bytes), *columns = carve(&scratch, bytes), *of_query = carve(&scratch, bytes);
+    float *grad_rows = carve(&scratch, bytes), *grad_columns = carve(&scratch, bytes);
+    float *weights = carve(&scratch, KEYS * QUERIES * sizeof(float)), *of_scores = scratch;
+    float log_sum[QUERIES], mean[QUERIES], scales[QUERIES];
+    gather(a, q, a->query, (float)a->scale, rows, columns);
+    gather(a, q, a->grad, 1, grad_rows, grad_columns);
+    memset(of_query, 0, bytes);
+    for (int64_t i = 0; i < QUERIES; i++) {
+        vec sum = splat(0);
+        for (int64_t j = 0; j < a->width; j += LANES) sum = fused(load(grad_rows + i * a->width + j), load(a->out + q->rows[i] * a->width + j), sum);
+        mean[i] = sum_of(sum);
+        log_sum[i] = i < q->count ? a->log_sum[q->rows[i]] : 0;
+        scales[i] = (float)a->scale;
+    }
+    EACH_RUN(k, a, q) {
+        score(a, q, k, columns, weights);
+        against_keys(a, k, a->value, grad_columns, of_scores);
+        for (int64_t at = 0; at < k.count * QUERIES; at += LANES) {
+            vec own = exponential(load(weights + at) - load(log_sum + at % QUERIES));
+            store(weights + at, own);
+            store(of_scores + at, own * (load(of_scores + at) - load(mean + at % QUERIES)));
+        }
+        add_to_keys(a, q, k, weights, grad_rows, of_value);
+        add_to_keys(a, q, k, of_scores, rows, of_key);
+        add_to_queries(a, k, a->key, of_scores, of_query);
+    }
+    scatter(a, q, of_query, scales, rows, a->of_query);
+}
+
+static int64_t key_values(const attention *a) { return a->offsets[a->documents] * a->key_heads * a->width; }
+
+/* A part takes every n-th band, so all have about equal work, and no two threads add to the same gradient. */
+static void backward_part(const void *job, int64_t task, void *scratch) {
+    const attention *a = job;
+    int64_t part = task / a->key_heads, key_head = task % a->key_heads;
+    float *of_key = part ? a->spare + 2 * (part - 1) * key_values(a) : a->of_key, *of_value = part ? of_key + key_values(a) : a->of_value;
+    for (int64_t at = key_head * a->width; at < key_values(a); at += a->key_heads * a->width) {
+        memset(of_key + at, 0, (size_t)a->width * sizeof(float));
+        memset(of_value + at, 0, (size_t)a->width * sizeof(float));
+    }
+    for (int64_t band = part, bands = all_bands(a); band < bands; band += a->parts) {
+        queries q = find_band(a, band, key_head);
+        backward_band(a, &q, of_key, of_value, scratch);
+    }
+}
+
+static void add_parts(const void *job, int64_t task, void *scratch) {
+    (void)scratch;
+    const attention *a = job;
+    int64_t size = key_values(a), end = least(size, (task + 1) * ADDED_VALUES);
+    for (const float *own = a->spare; own < a->spare + 2 * (a->parts - 1) * size; own += 2 * size)
+        for (int64_t i = task * ADDED_VALUES; i < end; i += LANES) {
+            store(a->of_key + i, load(a->of_key + i) + load(own + i));
+            store(a->of_value + i, load(a->of_value + i) + load(own + size + i));
+        }
+}
+
+static size_t scratch_for(const attention *a, size_t streams, size_t scores) {
+    return (streams * (size_t)a->width + scores * KEYS) * QUERIES * sizeof(float);
+}
+
+EXPORT int ft_attention(const attention *a) { return run_tasks(forward_band, a, all_bands(a) * a->key_heads, scratch_for(a, 3, 1)); }
+
+EXPORT int ft_attention_backward(const attention *a) {
+    if (run_tasks(backward_part, a, a->parts * a->key_heads, scratch_for(a, 5, 2))) return 1;
+    return a->parts > 1 && run_tasks(add_parts, a, parts_of(key_values(a), ADDED_VALUES), 0);
+}

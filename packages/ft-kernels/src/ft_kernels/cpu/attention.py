@@ -1,0 +1,57 @@
+"""Attention over the flat stream, with grouped keys, a window and a shared prefix."""
+
+import math
+import struct
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ft_kernels.cpu.library import address, all_fp32, call
+from ft_kernels.memory import empty
+
+# The fields of `attention` in attention.c.
+_FIELDS = struct.Struct("12qd6q")
+_WIDEST_VECTOR = 16
+
+
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, shared: Tensor, *options: Any
+) -> Any:
+    if not _takes(query, key, value, offsets, options[2]):
+        return NotImplemented
+    out, log_sum = empty(query), query.new_empty(query.shape[:2])
+    streams = [stream.contiguous() for stream in (query, key, value, out, log_sum, offsets)]
+    call("ft_attention", _FIELDS.pack(*_fields(streams, shared, *options[:2]), *[0] * 6))
+    return out, log_sum
+
+
+def attention_backward(offsets: Tensor, shared: Tensor, grad: Tensor, *rest: Any) -> Any:
+    query, key, value, out, log_sum, window, scale, softcap = rest
+    if not (_takes(query, key, value, offsets, softcap) and all_fp32(grad, out, log_sum)):
+        return NotImplemented
+    # Enough parts of each key head for all threads to have equal work, but not many more than that.
+    threads, key_heads = torch.get_num_threads(), key.shape[1]
+    parts = min(threads // math.gcd(threads, key_heads), -(2 * threads // -key_heads))
+    grad, of_query = grad.contiguous(), empty(query)
+    of_key, of_value, spare = empty(key), empty(key), empty(key, 2 * (parts - 1), *key.shape)
+    streams = [stream.contiguous() for stream in (query, key, value, out, log_sum, offsets)]
+    gradients = map(address, (grad, of_query, of_key, of_value, spare))
+    call("ft_attention_backward", _FIELDS.pack(*_fields(streams, shared, window, scale), *gradients, parts))
+    return of_query, of_key, of_value
+
+
+def _takes(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, softcap: float | None) -> bool:
+    tokens, heads, width = query.shape
+    alike = key.shape == value.shape == (tokens, key.shape[1], width) and heads % key.shape[1] == 0
+    covered = offsets.dtype == torch.int32 and int(offsets[-1]) == tokens
+    return (
+        alike and covered and all_fp32(query, key, value) and softcap is None and width % _WIDEST_VECTOR == 0
+    )
+
+
+def _fields(streams: list[Tensor], shared: Tensor, window: int, scale: float | None) -> tuple[float, ...]:
+    query, key, *_, offsets = streams
+    _, heads, width = query.shape
+    sizes = len(offsets) - 1, int(shared), min(window, 2**31 - 1), heads, key.shape[1], width
+    return *map(address, streams), *sizes, scale or width**-0.5
