@@ -50,7 +50,11 @@ def held_out(write_rows, tmp_path_factory):
             ["lora.dora=true", "added_tokens=[ab, cd, ef, gh, ba, dc, fe]"],
             "merged into its base",
         ),
-        ("lora-single", ["lora.quantize_base=nf4", "lora.targets=[q_proj]"], "decoded NF4"),
+        (
+            "lora-single",
+            ["lora.quantize_base=nf4", "compute_dtype=fp32", "lora.targets=[q_proj]"],
+            "decoded NF4",
+        ),
         ("lora-single", ["dtype=bf16", "compute_dtype=fp32"], "merged into its base"),
         ("full-single", [], "own weights"),
         ("qat-single", ["qat.scheme=int4_weight"], "int4"),

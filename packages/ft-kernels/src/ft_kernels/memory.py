@@ -22,6 +22,6 @@ def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor
     if size < _WORTH_IT or dtype not in _TYPES or not like.is_cpu:
         return like.new_empty(shape, dtype=dtype)
     block = np.empty(size + _ALIGNMENT, np.uint8)
-    skipped = -ctypes.addressof(ctypes.c_char.from_buffer(block)) % _ALIGNMENT
+    skipped = -ctypes.addressof(ctypes.c_char.from_buffer(block.data)) % _ALIGNMENT
     tensor = torch.from_numpy(np.ndarray(shape, _TYPES[dtype], block, skipped))
     return tensor.view(dtype) if dtype == torch.bfloat16 else tensor  # NumPy has no bf16.

@@ -94,7 +94,7 @@ def enable_in(model: nn.Module, device_type: str, *, int16: bool = False) -> Non
         with enabled(device_type, int16=int16):
             return inside(self, *arguments, **keywords)
 
-    model.forward = MethodType(forward, model)  # type: ignore[method-assign]
+    model.forward = MethodType(forward, model)
 
 
 def _is_defined(name: str) -> bool:

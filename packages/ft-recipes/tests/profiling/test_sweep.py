@@ -115,7 +115,7 @@ def test_presets_at_each_batch_size_and_length(config, in_process, tmp_path, mon
         *(["micro_batch_tokens=80"] if rows["given"].ran["micro_batch_tokens"] != 80 else []),
     ]
     assert rows["speed"].changed == ["enable_activation_checkpointing=false"]
-    assert not rows["speed"].techniques
+    assert set(rows["speed"].techniques) <= {"fused kernels"}
 
 
 def test_the_memory_preset_leaves_nothing_to_the_planner(config, in_process, tmp_path):

@@ -17,15 +17,26 @@ RESUME = "resume_from_checkpoint=true"
 # Seven rows in steps of six: the last step leaves every rank but one without a target.
 COMMON = ["epochs=2", "lr_scheduler.warmup_steps=1", "micro_batch_tokens=90", "report_samples=0"]
 NF4, CHECKPOINT = "lora.quantize_base=nf4", "enable_activation_checkpointing=true"
+# Otherwise NF4 is multiplied in int16, whose rounding is far above these tolerances.
+EXACT = "compute_dtype=fp32"
 EIGHT_BIT = ["optimizer.name=adamw_8bit", "optimizer.eps=1e-8", "optimizer.lr=1e-3"]
 # name: method, tied, keys for both runs, keys for the sharded run alone
 CASES = {
     **{
         f"{name}-{'tied' if tied else 'untied'}": (method, tied, keys, [])
-        for name, method, keys in (("lora", "lora", []), ("qlora", "lora", [NF4]), ("full", "full", []))
+        for name, method, keys in (
+            ("lora", "lora", []),
+            ("qlora", "lora", [NF4, EXACT]),
+            ("full", "full", []),
+        )
         for tied in (True, False)
     },
-    "qdora": ("lora", True, [NF4, "lora.dora=true"], [CHECKPOINT, "enable_activation_offloading=true"]),
+    "qdora": (
+        "lora",
+        True,
+        [NF4, EXACT, "lora.dora=true"],
+        [CHECKPOINT, "enable_activation_offloading=true"],
+    ),
     "rank-1": ("lora", True, ["lora.rank=1"], ["optimizer_in_bwd=true"]),
     "in-backward": ("full", True, [], ["optimizer_in_bwd=true", "selective_checkpointing=true"]),
     "grad_op": ("full", False, ["clip_grad_norm=0.5"], ["fsdp.sharding=grad_op"]),
@@ -43,7 +54,7 @@ ROUNDED = {
     "8-bit": ("full", True, EIGHT_BIT, []),
 }
 SLOW = {
-    "compile-qlora": ("lora", True, [NF4], ["compile=true", CHECKPOINT, "optimizer_in_bwd=true"]),
+    "compile-qlora": ("lora", True, [NF4, EXACT], ["compile=true", CHECKPOINT, "optimizer_in_bwd=true"]),
     "compile-full": ("full", False, [], ["compile=true", "enable_activation_offloading=true"]),
 }
 SLOW_ROUNDED = {"torchao": ("full", True, [*EIGHT_BIT, "optimizer.name=torchao_adamw_8bit"], [])}

@@ -14,7 +14,11 @@ import ft_peft
 import ft_recipes
 
 # method: recipe, keys
-METHODS = {"lora": ("lora", []), "qlora": ("lora", ["lora.quantize_base=nf4"]), "full": ("full", [])}
+METHODS = {
+    "lora": ("lora", []),
+    "qlora": ("lora", ["lora.quantize_base=nf4", "compute_dtype=fp32"]),
+    "full": ("full", []),
+}
 SWITCHES = ("compile", "enable_activation_checkpointing", "enable_activation_offloading", "optimizer_in_bwd")
 PLAIN = [f"{switch}=false" for switch in (*SWITCHES, "stream_weights")]
 CHECKPOINT = "enable_activation_checkpointing=true"

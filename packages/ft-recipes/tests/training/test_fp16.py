@@ -130,7 +130,7 @@ def test_an_fp16_checkpoint_loses_no_bits_in_fp32_compute(run, held, name):
     assert {p.dtype for p in floats if p.requires_grad} == {FP32}
     assert {p.dtype for p in floats if not p.requires_grad} - scales == (set() if "full" in name else {FP16})
     if name != "streamed":  # The start of an added token's row is rounded to its table's dtype.
-        result.assert_same_training(run(name, "dtype=fp32"), tolerance=2e-6)
+        result.assert_same_training(run(name, "dtype=fp32", IN_FP32), tolerance=2e-6)
 
 
 def test_results_of_an_fp16_checkpoint_keep_its_bits(run, tiny_model, tmp_path):

@@ -17,7 +17,7 @@ def _on_the_cpu(monkeypatch, cpu_recorder):
     [
         ("lora", [], ["micro_batch_tokens=60"]),
         ("lora", ["added_tokens=[ab,cd]"], ["selective_checkpointing=true"]),
-        ("lora", [NF4, "lora.dora=true"], [CHECKPOINT]),
+        ("lora", [NF4, "lora.dora=true", "compute_dtype=fp32"], [CHECKPOINT]),
         ("full", ["clip_grad_norm=0.5"], ["micro_batch_tokens=60", "checkpointed_blocks=1"]),
     ],
     ids=str,

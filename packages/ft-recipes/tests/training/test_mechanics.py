@@ -15,7 +15,12 @@ from ft_models.decoder import mlp
 from ft_recipes.build import mechanics, transforms
 from ft_recipes.build.workload import Workload
 
-METHODS = {"lora": [], "qlora": ["lora.quantize_base=nf4"], "dora": ["lora.dora=true"], "full": []}
+METHODS = {
+    "lora": [],
+    "qlora": ["lora.quantize_base=nf4", "compute_dtype=fp32"],
+    "dora": ["lora.dora=true"],
+    "full": [],
+}
 SWITCHES = {
     "checkpoint": "enable_activation_checkpointing=true",
     "offload": "enable_activation_offloading=true",
@@ -123,9 +128,8 @@ def test_a_speed_up_that_cannot_take_effect_is_refused(train, keys, message):
 @pytest.mark.parametrize("method", ["lora", "qlora", "full"])
 def test_bf16_weights_give_the_same_result_with_every_switch(run, method):
     switches = [value for name, value in SWITCHES.items() if (method, name) != ("full", "stream")]
-    run(method, True, "dtype=bf16", *switches).assert_same_training(
-        run(method, True, "dtype=bf16"), tolerance=1e-6
-    )
+    keys = method, True, "dtype=bf16", "compute_dtype=fp32"
+    run(*keys, *switches).assert_same_training(run(*keys), tolerance=1e-6)
 
 
 def test_optimizer_in_backward_serves_accumulation(run, caplog):
