@@ -1,6 +1,7 @@
 """Fixtures for the tests of every package."""
 
 import contextlib
+import dataclasses
 import functools
 import importlib.util
 import json
@@ -388,6 +389,29 @@ class Finished:
             self.summary["val_loss"] or 0.0, other.summary["val_loss"] or 0.0, **limits
         )
         torch.testing.assert_close(self.weights, other.weights, **limits)
+
+
+@pytest.fixture
+def dictate(monkeypatch):
+    """Makes every engine answer each prompt's ids with `answer(ids)`, and then stop. Returns the prompts so far."""
+
+    def script(answer):
+        import ft_models
+
+        prompts = []
+
+        def add(engine, request):
+            prompts.append(request.prompt)
+            return real(
+                engine, dataclasses.replace(request, forced=[*answer(request.prompt), min(request.stop_ids)])
+            )
+
+        real = getattr(ft_models.Engine.add, "real", ft_models.Engine.add)
+        add.real = real
+        monkeypatch.setattr(ft_models.Engine, "add", add)
+        return prompts
+
+    return script
 
 
 @pytest.fixture(scope="session")

@@ -37,18 +37,14 @@ def run(train):
 
 
 @pytest.fixture
-def scripted(monkeypatch, tiny_model):
+def scripted(dictate, tiny_model):
     """Makes every model write this text. Returns the prompts that they got."""
     tokenizer = ft_models.load_tokenizer(tiny_model())
 
     def script(text):
         prompts = []
 
-        def generate(model, prompt, **options):
-            prompts.append(tokenizer.decode(prompt))
-            return iter(tokenizer.encode(text))
-
-        monkeypatch.setattr(ft_models, "generate", generate)
+        dictate(lambda prompt: prompts.append(tokenizer.decode(prompt)) or tokenizer.encode(text))
         return prompts
 
     return script

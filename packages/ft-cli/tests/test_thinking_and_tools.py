@@ -54,18 +54,12 @@ def exported(run, tmp_path):
 
 
 @pytest.fixture
-def scripted(monkeypatch):
+def scripted(dictate):
     """Makes the model write these texts in turn. Returns the prompts that it got."""
 
     def script(folder, *texts):
-        tokenizer, waiting, prompts = ft_models.load_tokenizer(folder), iter(texts), []
-
-        def generate(model, prompt, max_new_tokens, **options):
-            prompts.append(prompt)
-            return iter(tokenizer.encode(next(waiting))[:max_new_tokens])
-
-        monkeypatch.setattr(ft_models, "generate", generate)
-        return prompts
+        tokenizer, waiting = ft_models.load_tokenizer(folder), iter(texts)
+        return dictate(lambda _: tokenizer.encode(next(waiting)))
 
     return script
 

@@ -26,17 +26,24 @@ typedef struct {
     const float *grad;
     float *of_query, *of_key, *of_value, *spare;
     int64_t parts;
+    /* Generation only. A document's queries are then the last of its `lengths` tokens, and `table` has a row for each
+     * document with the places of all its keys and values. */
+    const int64_t *table, *lengths;
+    int64_t table_stride;
 } attention;
 
 typedef struct {
-    int64_t count, start, prefix, key_head;
+    /* `lanes` is `count`, rounded up to whole vectors. */
+    int64_t count, lanes, start, prefix, key_head;
+    const int64_t *slots;
     /* Each query's row in a (tokens x heads) matrix, and its position in its document. */
     int64_t rows[QUERIES];
     int32_t positions[QUERIES];
 } queries;
 
 typedef struct {
-    int64_t position, count, offset;
+    int64_t position, count, offset, stride;
+    const float *key, *value;
 } keys;
 
 static int64_t bands_in(const attention *a, int64_t document) {
@@ -53,7 +60,12 @@ static queries find_band(const attention *a, int64_t band, int64_t key_head) {
     int64_t document = 0, group = a->heads / a->key_heads;
     for (; band >= bands_in(a, document); document++) band -= bands_in(a, document);
     int64_t start = a->offsets[document], all = (a->offsets[document + 1] - start) * group;
-    queries q = {least(QUERIES, all - band * QUERIES), start, document ? a->shared : 0, key_head, {0}, {0}};
+    int64_t count = least(QUERIES, all - band * QUERIES);
+    queries q = {count, round_up(count, LANES), start, document ? a->shared : 0, key_head, NULL, {0}, {0}};
+    if (a->table) {
+        q.prefix = a->lengths[document] - all / group;
+        q.slots = a->table + document * a->table_stride;
+    }
     for (int64_t i = 0; i < QUERIES; i++) {
         int64_t index = least(band * QUERIES + i, all - 1);
         q.rows[i] = (start + index / group) * a->heads + key_head * group + index % group;
@@ -62,51 +74,62 @@ static queries find_band(const attention *a, int64_t band, int64_t key_head) {
     return q;
 }
 
-/* The run of keys from this position on. It has none once the queries have seen all theirs. */
-static keys keys_from(const attention *a, const queries *q, int64_t position) {
+/* The run of keys from this position on. It has none once the queries have seen all theirs.
+ * Those that lie scattered in a cache are brought together in `copies`. */
+static keys keys_from(const attention *a, const queries *q, int64_t position, float *copies) {
+    int64_t stride = a->key_heads * a->width, end = q->positions[QUERIES - 1] + 1;
+    if (q->slots) {
+        keys k = {position, least(KEYS, end - position), 0, a->width, copies, copies + KEYS * a->width};
+        for (int64_t key = 0; key < k.count; key++)
+            for (int64_t j = 0, at = q->slots[position + key] * stride + q->key_head * a->width; j < a->width; j += LANES) {
+                store(copies + key * a->width + j, load(a->key + at + j));
+                store(copies + (KEYS + key) * a->width + j, load(a->value + at + j));
+            }
+        return k;
+    }
     int in_prefix = position < q->prefix;
-    int64_t end = in_prefix ? q->prefix : q->positions[QUERIES - 1] + 1, token = in_prefix ? position : q->start + position - q->prefix;
-    return (keys){position, least(KEYS, end - position), (token * a->key_heads + q->key_head) * a->width};
+    int64_t offset = (in_prefix ? position : q->start + position - q->prefix) * stride + q->key_head * a->width;
+    return (keys){position, least(KEYS, (in_prefix ? q->prefix : end) - position), offset, stride, a->key + offset, a->value + offset};
 }
 
-#define EACH_RUN(k, a, q) \
-    for (keys k = keys_from(a, q, most(0, (q)->positions[0] - (a)->window + 1)); k.count; k = keys_from(a, q, k.position + k.count))
+#define EACH_RUN(k, a, q, copies) \
+    for (keys k = keys_from(a, q, most(0, (q)->positions[0] - (a)->window + 1), copies); k.count; k = keys_from(a, q, k.position + k.count, copies))
 
 /* The queries' rows of a stream, as rows[QUERIES][width] and as columns[width][QUERIES]. */
 static void gather(const attention *a, const queries *q, const float *stream, float scale, float *rows, float *columns) {
-    for (int64_t i = 0; i < QUERIES; i++)
+    for (int64_t i = 0; i < q->lanes; i++)
         for (int64_t j = 0; j < a->width; j += LANES)
             store(rows + i * a->width + j, i < q->count ? load(stream + q->rows[i] * a->width + j) * scale : splat(0));
-    transpose(rows, a->width, columns, QUERIES, QUERIES, a->width);
+    transpose(rows, a->width, columns, QUERIES, q->lanes, a->width);
 }
 
 static void scatter(const attention *a, const queries *q, const float *columns, const float *scales, float *rows, float *stream) {
-    transpose(columns, QUERIES, rows, a->width, a->width, QUERIES);
+    transpose(columns, QUERIES, rows, a->width, a->width, q->lanes);
     for (int64_t i = 0; i < q->count; i++)
         for (int64_t j = 0; j < a->width; j += LANES) store(stream + q->rows[i] * a->width + j, load(rows + i * a->width + j) * scales[i]);
 }
 
 /* out[key][query] = stream[key] . columns[query] */
-static void against_keys(const attention *a, keys k, const float *stream, const float *columns, float *out) {
-    small_product((small_operands){stream + k.offset, a->key_heads * a->width, 1, columns, QUERIES, out, QUERIES}, k.count, QUERIES, a->width, 0);
+static void against_keys(const attention *a, const queries *q, keys k, const float *stream, const float *columns, float *out) {
+    small_product((small_operands){stream, k.stride, 1, columns, QUERIES, out, QUERIES}, k.count, q->lanes, a->width, 0);
 }
 
 /* columns[query] += the sum over the keys of weights[key][query] stream[key] */
-static void add_to_queries(const attention *a, keys k, const float *stream, const float *weights, float *columns) {
-    small_product((small_operands){stream + k.offset, 1, a->key_heads * a->width, weights, QUERIES, columns, QUERIES}, a->width, QUERIES, k.count, 1);
+static void add_to_queries(const attention *a, const queries *q, keys k, const float *stream, const float *weights, float *columns) {
+    small_product((small_operands){stream, 1, k.stride, weights, QUERIES, columns, QUERIES}, a->width, q->lanes, k.count, 1);
 }
 
 /* stream[key] += the sum over the queries of weights[key][query] rows[query] */
 static void add_to_keys(const attention *a, const queries *q, keys k, const float *weights, const float *rows, float *stream) {
-    small_product((small_operands){weights, QUERIES, 1, rows, a->width, stream + k.offset, a->key_heads * a->width}, k.count, a->width, q->count, 1);
+    small_product((small_operands){weights, QUERIES, 1, rows, a->width, stream + k.offset, k.stride}, k.count, a->width, q->count, 1);
 }
 
 static void score(const attention *a, const queries *q, keys k, const float *columns, float *scores) {
-    against_keys(a, k, a->key, columns, scores);
+    against_keys(a, q, k, k.key, columns, scores);
     for (int64_t key = 0; key < k.count; key++) {
         int32_t position = (int32_t)(k.position + key);
         if (position <= q->positions[0] && q->positions[QUERIES - 1] - position < a->window) continue;
-        for (int64_t i = 0; i < QUERIES; i += LANES) {
+        for (int64_t i = 0; i < q->lanes; i += LANES) {
             ivec distance = load_ints(q->positions + i) - position;
             float *at = scores + key * QUERIES + i;
             store(at, choose((distance >= 0) & (distance < (int32_t)a->window), load(at), splat(-INFINITY)));
@@ -117,15 +140,16 @@ static void score(const attention *a, const queries *q, keys k, const float *col
 static void forward_band(const void *job, int64_t task, void *scratch) {
     const attention *a = job;
     size_t bytes = QUERIES * (size_t)a->width * sizeof(float);
-    float *rows = carve(&scratch, bytes), *columns = carve(&scratch, bytes), *out = carve(&scratch, bytes), *scores = scratch;
+    float *rows = carve(&scratch, bytes), *columns = carve(&scratch, bytes), *out = carve(&scratch, bytes);
+    float *scores = carve(&scratch, KEYS * QUERIES * sizeof(float));
     float largest[QUERIES], total[QUERIES] = {0};
     queries q = find_band(a, task / a->key_heads, task % a->key_heads);
     gather(a, &q, a->query, (float)a->scale, rows, columns);
     memset(out, 0, bytes);
     for (int i = 0; i < QUERIES; i++) largest[i] = -3e38f;
-    EACH_RUN(k, a, &q) {
+    EACH_RUN(k, a, &q, scratch) {
         score(a, &q, k, columns, scores);
-        for (int64_t i = 0; i < QUERIES; i += LANES) {
+        for (int64_t i = 0; i < q.lanes; i += LANES) {
             vec top = load(largest + i), sum = splat(0);
             for (int64_t key = 0; key < k.count; key++) top = larger(top, load(scores + key * QUERIES + i));
             for (int64_t key = 0; key < k.count; key++) {
@@ -139,7 +163,7 @@ static void forward_band(const void *job, int64_t task, void *scratch) {
             store(total + i, fused(load(total + i), shrink, sum));
             store(largest + i, top);
         }
-        add_to_queries(a, k, a->value, scores, out);
+        add_to_queries(a, &q, k, k.value, scores, out);
     }
     for (int64_t i = 0; i < q.count; i++) {
         a->log_sum[q.rows[i]] = largest[i] + logf(total[i]);
@@ -157,24 +181,25 @@ static void backward_band(const attention *a, const queries *q, float *of_key, f
     gather(a, q, a->query, (float)a->scale, rows, columns);
     gather(a, q, a->grad, 1, grad_rows, grad_columns);
     memset(of_query, 0, bytes);
-    for (int64_t i = 0; i < QUERIES; i++) {
+    for (int64_t i = 0; i < q->lanes; i++) {
         vec sum = splat(0);
         for (int64_t j = 0; j < a->width; j += LANES) sum = fused(load(grad_rows + i * a->width + j), load(a->out + q->rows[i] * a->width + j), sum);
         mean[i] = sum_of(sum);
         log_sum[i] = i < q->count ? a->log_sum[q->rows[i]] : 0;
         scales[i] = (float)a->scale;
     }
-    EACH_RUN(k, a, q) {
+    EACH_RUN(k, a, q, NULL) {
         score(a, q, k, columns, weights);
-        against_keys(a, k, a->value, grad_columns, of_scores);
+        against_keys(a, q, k, k.value, grad_columns, of_scores);
         for (int64_t at = 0; at < k.count * QUERIES; at += LANES) {
+            if (at % QUERIES >= q->lanes) continue;
             vec own = exponential(load(weights + at) - load(log_sum + at % QUERIES));
             store(weights + at, own);
             store(of_scores + at, own * (load(of_scores + at) - load(mean + at % QUERIES)));
         }
         add_to_keys(a, q, k, weights, grad_rows, of_value);
         add_to_keys(a, q, k, of_scores, rows, of_key);
-        add_to_queries(a, k, a->key, of_scores, of_query);
+        add_to_queries(a, q, k, k.key, of_scores, of_query);
     }
     scatter(a, q, of_query, scales, rows, a->of_query);
 }
@@ -211,7 +236,7 @@ static size_t scratch_for(const attention *a, size_t streams, size_t scores) {
     return (streams * (size_t)a->width + scores * KEYS) * QUERIES * sizeof(float);
 }
 
-EXPORT int ft_attention(const attention *a) { return run_tasks(forward_band, a, all_bands(a) * a->key_heads, scratch_for(a, 3, 1)); }
+EXPORT int ft_attention(const attention *a) { return run_tasks(forward_band, a, all_bands(a) * a->key_heads, scratch_for(a, 5, 1)); }
 
 EXPORT int ft_attention_backward(const attention *a) {
     if (run_tasks(backward_part, a, a->parts * a->key_heads, scratch_for(a, 5, 2))) return 1;

@@ -307,3 +307,25 @@ def test_adamw_rounds_as_its_reference_does(count, step, decay, threads, seed):
     assert all(
         int((ours != theirs).sum()) <= 2 + count // 1000 for ours, theirs in zip(held, exact, strict=True)
     )
+
+
+@seeded
+@given(
+    st.lists(
+        st.tuples(st.sampled_from([1, 1, 2, 22, 70]), st.sampled_from([0, 1, 47, 48, 130])),
+        min_size=1,
+        max_size=5,
+    ),
+    st.sampled_from([(1, 1), (9, 3), (20, 1)]),
+    st.sampled_from([16, 80]),
+    st.sampled_from([1, 50, UNLIMITED]),
+    THREADS,
+)
+def test_attention_over_a_cache(texts, heads, width, window, threads):
+    torch.manual_seed(width)
+    counts, lengths = [new for new, _ in texts], [new + old for new, old in texts]
+    positions = torch.cat([torch.arange(old, new + old) for new, old in texts])
+    cache, table = torch.randn(2, 300, heads[1], width), torch.randint(300, (len(texts), max(lengths)))
+    query = torch.randn(len(positions), heads[0], width)
+    arguments = query, *cache, table, positions, counts, lengths, window, None, None
+    assert_same("ft_models::cached_attention", *arguments, threads=threads)

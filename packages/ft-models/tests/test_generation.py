@@ -1,4 +1,4 @@
-"""Generating with a cache gives what running the whole text again does."""
+"""Generating one text, and drawing its tokens."""
 
 import collections
 
@@ -30,26 +30,16 @@ def model(family_model):
     return ft_models.load_model(family_model("mistral"))
 
 
-@pytest.mark.parametrize("length", [1, 30])
-def test_each_cached_step_equals_running_the_whole_text(family, family_model, length):
-    model, steps = ft_models.load_model(family_model(family)), []
-    watch = model.register_forward_hook(lambda _, inputs, logits: steps.append((len(inputs[0]), logits)))
-    # Sampled, since a toy's likeliest text soon repeats one token. It outgrows the windows and Phi's short RoPE.
-    text = PROMPT[:length] + list(generate(model, PROMPT[:length], max_new_tokens=24, temperature=2, seed=0))
-    watch.remove()
+def test_greedy_text_equals_transformers(family, family_model, reference_model):
+    ours, theirs = ft_models.load_model(family_model(family)), reference_model(family_model(family))
+    # Phi's RoPE changes after 40 tokens, where transformers' own cache goes stale.
+    options = {"max_new_tokens": 14, "do_sample": False, "eos_token_id": None, "use_cache": False}
+    expected = [
+        theirs.generate(torch.tensor([PROMPT[:size]]), **options)[0, size:].tolist() for size in (30, 4)
+    ]
+    answers = ft_models.Engine(ours).run(ft_models.Request(PROMPT[:size], 14) for size in (30, 4))
 
-    sizes = [length] + [41 if family == "phi3" and length + i == 41 else 1 for i in range(1, 24)]
-    assert [size for size, _ in steps] == sizes
-    with torch.no_grad():
-        for end, (_, logits) in enumerate(steps, length):
-            torch.testing.assert_close(logits, model(torch.tensor(text[:end]))[-1], atol=3e-5, rtol=1e-4)
-
-
-def test_greedy_text_equals_transformers(model, family_model, reference_model):
-    theirs = reference_model(family_model("mistral"))
-    expected = theirs.generate(torch.tensor([PROMPT]), max_new_tokens=12, do_sample=False, eos_token_id=None)
-
-    assert list(generate(model, PROMPT, max_new_tokens=12)) == expected[0, len(PROMPT) :].tolist()
+    assert [answer.ids for answer in answers] == expected
 
 
 @pytest.mark.parametrize("plain", [False, True])

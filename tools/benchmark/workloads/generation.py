@@ -1,76 +1,40 @@
-"""Greedy generation with SmolLM2-135M-Instruct: ft against transformers' generate, with and without an adapter.
+"""Greedy generation with SmolLM2-135M-Instruct on GSM8K's questions: ft against transformers and llama.cpp.
 
-The candidates take turns in one process, and each is given its fastest turn. The time covers the prompt too.
+The candidates take turns, and each is given its fastest turn. The time covers the prompts too.
 """
 
+import contextlib
+import shutil
+import sys
 import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 
 import ft_models
 import ft_peft
-from ft_recipes.build.dtypes import DTYPES
-from ft_recipes.inference.conversation import Sampling, Speaker
-from ft_recipes.results.result import find_result
-from tools.benchmark.harness.machine import describe_hardware, versions
-from tools.benchmark.harness.options import MODEL, benchmark_parser, save_json
+from tools.benchmark.harness.machine import describe_hardware, has_native_bf16, versions
+from tools.benchmark.harness.options import MODEL, benchmark_parser, positive, save_json
+from tools.benchmark.harness.rows import read_jsonl
+from tools.benchmark.peers.generators import Generate, with_ft, with_transformers
+from tools.benchmark.peers.llama_server import llama_server
 
-PROMPT = "Write a long story about a lighthouse keeper who finds a message in a bottle."
-# What each one computes in, and whether it has an adapter.
-CANDIDATES = {
-    "ft-fp32": ("fp32", False),
-    "transformers-fp32": ("fp32", False),
-    "ft-bf16": ("bf16", False),
-    "transformers-bf16": ("bf16", False),
-    "ft-lora-fp32": ("fp32", True),
-    "peft-fp32": ("fp32", True),
+_PEER_DTYPES = ("fp32", "bf16") if has_native_bf16() else ("fp32",)
+# A peer's name ends in its dtype and, for transformers, its batch size.
+CANDIDATES = [
+    *("ft-auto", "ft-fp32", "ft-lora-auto", "llama.cpp-f16", f"peft-{_PEER_DTYPES[-1]}-64"),
+    *(f"transformers-{dtype}-{size}" for dtype in _PEER_DTYPES for size in (32, 64)),
+]
+PEERS = {
+    "ft-auto": ("transformers", "llama.cpp"),
+    "ft-fp32": ("transformers-fp32",),
+    "ft-lora-auto": ("peft",),
 }
-RATIOS = (
-    ("ft-fp32", "transformers-fp32"),
-    ("ft-bf16", "transformers-bf16"),
-    ("ft-fp32", "transformers-bf16"),
-    ("ft-lora-fp32", "peft-fp32"),
-)
-
-Generate = Callable[[list[int], int], list[int]]
-
-
-def with_ft(folder: Path, dtype: str, adapter: Path | None) -> Generate:
-    """What `ft generate` runs, the decoding to text included."""
-    speaker = Speaker(find_result(adapter or folder), device="cpu", compute_dtype=dtype)
-
-    def generate(prompt: list[int], tokens: int) -> list[int]:
-        reply = speaker.reply(prompt, Sampling(max_new_tokens=tokens))
-        list(reply)
-        return reply.ids
-
-    return generate
-
-
-def with_transformers(folder: Path, dtype: str, adapter: Path | None) -> Generate:
-    from peft import PeftModel
-    from transformers import AutoModelForCausalLM
-
-    model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=DTYPES[dtype])
-    if adapter:
-        model = PeftModel.from_pretrained(model, adapter)
-
-    def generate(prompt: list[int], tokens: int) -> list[int]:
-        ids = torch.tensor([prompt])
-        output = model.generate(
-            ids, attention_mask=torch.ones_like(ids), max_new_tokens=tokens, do_sample=False
-        )
-        return output[0, len(prompt) :].tolist()
-
-    return generate
 
 
 def write_adapter(base: Path, folder: Path) -> Path:
-    """Rank 8 on every projection, and too slight to end the story early."""
+    """Rank 8 on every projection."""
     model = ft_models.load_model(base)
     ft_peft.add_lora(model)
     torch.manual_seed(0)
@@ -81,43 +45,56 @@ def write_adapter(base: Path, folder: Path) -> Path:
     return folder
 
 
+def load(
+    name: str, folder: Path, adapter: Path, slots: int, context: int, stack: contextlib.ExitStack
+) -> Generate:
+    library, *settings = name.split("-")
+    if library == "ft":
+        return with_ft(adapter if "lora" in settings else folder, settings[-1])
+    if library == "llama.cpp":
+        return stack.enter_context(llama_server(folder, slots, context))
+    return with_transformers(folder, settings[0], int(settings[1]), adapter if library == "peft" else None)
+
+
 def main() -> None:
     parser = benchmark_parser(__doc__, CANDIDATES)
-    parser.add_argument("--tokens", type=int, default=64)
-    parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--data", type=Path, required=True, help="GSM8K's test.jsonl")
+    parser.add_argument("--prompts", type=positive, default=64, help="64 by default; 1 measures one stream")
+    parser.add_argument("--tokens", type=positive, default=64, help="new tokens for each, 64 by default")
+    parser.add_argument("--turns", type=positive, default=2)
     args = parser.parse_args()
+    if "llama.cpp-f16" in args.only and not shutil.which("llama-server"):
+        print("llama-server is not on the PATH, so llama.cpp is left out.", file=sys.stderr)
+        args.only.remove("llama.cpp-f16")
     folder = ft_models.model_folder(MODEL)
-    prompt = ft_models.load_tokenizer(folder).encode_prompt([{"role": "user", "content": PROMPT}])
-    candidates = {}
-    with tempfile.TemporaryDirectory() as scratch:
+    tokenizer, rows = ft_models.load_tokenizer(folder), read_jsonl(args.data)[: args.prompts]
+    prompts = [tokenizer.encode_prompt([{"role": "user", "content": row["question"]}]) for row in rows]
+    speeds, outputs, room = dict.fromkeys(args.only, 0.0), {}, max(map(len, prompts)) + args.tokens + 1
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         adapter = write_adapter(folder, Path(scratch))
-        for name in args.only:
-            dtype, adapted = CANDIDATES[name]
-            load = with_ft if name.startswith("ft-") else with_transformers
-            candidates[name] = load(folder, dtype, adapter if adapted else None)
-            candidates[name](prompt, 2)
-
-    speeds, outputs = dict.fromkeys(candidates, 0.0), {}
-    for _ in range(args.turns):
-        for name, generate in candidates.items():
+        candidates = {name: load(name, folder, adapter, len(prompts), room, stack) for name in args.only}
+        for generate in candidates.values():
+            generate(prompts[:2], 2)
+        for name, generate in [*candidates.items()] * args.turns:
             started = time.perf_counter()
-            outputs[name] = generate(prompt, args.tokens)
-            speeds[name] = max(speeds[name], len(outputs[name]) / (time.perf_counter() - started))
-    if len(set(map(len, outputs.values()))) > 1:
-        raise SystemExit("A candidate stopped early, so the ratios do not hold. Lower --tokens.")
+            outputs[name] = generate(prompts, args.tokens)
+            speeds[name] = max(speeds[name], len(prompts) * args.tokens / (time.perf_counter() - started))
+            if list(map(len, outputs[name])) != [args.tokens] * len(prompts):
+                raise SystemExit(f"{name} did not write {args.tokens} tokens for each prompt.")
 
-    print(f"## Generation: {args.tokens} tokens after a prompt of {len(prompt)}\n")
+    print(
+        f"## Generation: {args.tokens} tokens after {len(prompts)} prompts ({sum(map(len, prompts)):,} tokens)\n"
+    )
     print(f"{describe_hardware()}; {', '.join(f'{name} {number}' for name, number in versions().items())}.\n")
-    print("| Candidate | Tokens/s |\n|---|--:|")
+    print("| Candidate | New tokens/s |\n|---|--:|")
     print("".join(f"| {name} | {speed:.1f} |\n" for name, speed in speeds.items()))
-    for ours, theirs in RATIOS:
-        if ours in speeds and theirs in speeds:
-            same = "the same" if outputs[ours] == outputs[theirs] else "other"
-            print(
-                f"- Tokens/s, {ours} over {theirs}: {speeds[ours] / speeds[theirs]:.2f}×, with {same} tokens"
-            )
-    record = {"hardware": describe_hardware(), "versions": versions(), "tokens_per_s": speeds}
-    save_json(args.json, record)
+    for ours, peer in ((ours, peer) for ours, peers in PEERS.items() if ours in speeds for peer in peers):
+        if best := max(
+            (name for name in speeds if name.startswith(peer)), key=speeds.__getitem__, default=None
+        ):
+            same = sum(one == other for one, other in zip(outputs[ours], outputs[best], strict=True))
+            print(f"- {ours} over {best}: {speeds[ours] / speeds[best]:.2f}×; {same} answers are the same")
+    save_json(args.json, {"hardware": describe_hardware(), "versions": versions(), "tokens_per_s": speeds})
 
 
 if __name__ == "__main__":

@@ -85,10 +85,12 @@ def _embedding_forward(usual: torch.dtype) -> Callable[[nn.Embedding, Tensor], T
 def _converting_forward(layer: nn.Linear, input: Tensor) -> Tensor:
     if type(layer) is not nn.Linear:  # An adapter's layer converts by itself, until it is merged.
         return type(layer).forward(layer, input)
-    output = _ConvertingLinear.apply(input.reshape(-1, layer.in_features), layer.weight)
+    # An autograd function, or a view, costs about as much as one token's arithmetic.
+    product = _ConvertingLinear.apply if torch.is_grad_enabled() else _linear
+    output = product(input if input.ndim == 2 else input.reshape(-1, layer.in_features), layer.weight)
     if layer.bias is not None:
         output = output + layer.bias.to(input.dtype)
-    return output.view(*input.shape[:-1], layer.out_features)
+    return output if input.ndim == 2 else output.view(*input.shape[:-1], layer.out_features)
 
 
 class _ConvertingLinear(torch.autograd.Function):

@@ -1,6 +1,6 @@
 """Language models built from config.json, with their weights, tokenizers and chat templates."""
 
-from ft_models.api import Caching, Capabilities, Head, HeadLoss, LanguageModel, ModelDescription
+from ft_models.api import Capabilities, Head, HeadLoss, LanguageModel, ModelDescription
 from ft_models.build import Architecture, Model, build_model, load_model
 from ft_models.checkpoint.hub import model_folder
 from ft_models.checkpoint.weights import Weights, allocate, fill
@@ -8,7 +8,9 @@ from ft_models.config import ModelConfig, read_config
 from ft_models.decoder.model import CausalLM
 from ft_models.errors import ModelError
 from ft_models.foreign import ForeignConfig, ForeignLM, VisionLM
-from ft_models.generation import generate
+from ft_models.generation import Constraint, Engine, Generation, Request, generate
+from ft_models.generation.engine import cached_values
+from ft_models.generation.text_stream import TextStream
 from ft_models.graphs.replay import is_replaying, replay_blocks, replay_obstacle
 from ft_models.ops.attention import assuming_flash, has_flash_kernel
 from ft_models.save import save_model, save_settings
@@ -16,11 +18,13 @@ from ft_models.text import Tokenizer, load_tokenizer
 
 __all__ = [
     "Architecture",
-    "Caching",
     "Capabilities",
     "CausalLM",
+    "Constraint",
+    "Engine",
     "ForeignConfig",
     "ForeignLM",
+    "Generation",
     "Head",
     "HeadLoss",
     "LanguageModel",
@@ -28,12 +32,15 @@ __all__ = [
     "ModelConfig",
     "ModelDescription",
     "ModelError",
+    "Request",
+    "TextStream",
     "Tokenizer",
     "VisionLM",
     "Weights",
     "allocate",
     "assuming_flash",
     "build_model",
+    "cached_values",
     "fill",
     "generate",
     "has_flash_kernel",

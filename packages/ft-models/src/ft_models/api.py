@@ -5,7 +5,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -62,6 +62,10 @@ class Head(NamedTuple):
             tiles = [self.weight] if tile_rows is None else self.weight.split(tile_rows)
             parts = [F.linear(hidden, tile.to(hidden.dtype)) for tile in tiles]
             logits = parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+        return self.finished(logits, hidden, dtype)
+
+    def finished(self, logits: Tensor, hidden: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """From the product of `hidden` and `weight` to the logits."""
         if self.rows is not None:
             ids, values = self.rows
             logits = logits.index_copy(-1, ids, F.linear(hidden, values).to(logits.dtype))
@@ -179,14 +183,3 @@ class LanguageModel(Protocol):
 
     def check_paths(self) -> str | None:
         """Call it once the weights are loaded, on every process. Returns a line for the log, if there is one."""
-
-
-@runtime_checkable
-class Caching(Protocol):
-    """A model that can generate with a key-value cache, which its forward pass takes as `cache=`."""
-
-    def new_cache(self, capacity: int) -> Any:
-        """An empty cache with room for `capacity` tokens."""
-
-    def angles_agree(self, shorter: int, longer: int) -> bool:
-        """Whether RoPE is the same for texts of both lengths, so that one's cache stays valid for the other."""

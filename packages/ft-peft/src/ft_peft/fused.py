@@ -16,11 +16,12 @@ def products(
 ) -> list[Tensor]:
     """x W^T + scale x a^T b^T for each stored weight. All are stored alike, and all or none have factors."""
     stored = [part for weight in weights for part in weight]
-    if not factors:
-        return list(_Products.apply(x, None, scale, len(weights), *stored))
-    a = factors[0][0] if len(factors) == 1 else torch.cat([a for a, _ in factors])
-    bs = [b.to(x.dtype) for _, b in factors]
-    return list(_Products.apply(x, a.to(x.dtype), scale, len(weights), *bs, *stored))
+    a, bs = None, [b.to(x.dtype) for _, b in factors]
+    if factors:
+        a = (factors[0][0] if len(factors) == 1 else torch.cat([a for a, _ in factors])).to(x.dtype)
+    if not torch.is_grad_enabled():  # An autograd function costs about as much as one token's arithmetic.
+        return kernels.linear(x, stored, len(weights), a, bs, scale)[:-1]
+    return list(_Products.apply(x, a, scale, len(weights), *bs, *stored))
 
 
 class _Products(torch.autograd.Function):

@@ -40,8 +40,7 @@ def samples_of(folder):
 
 @pytest.fixture(autouse=True)
 def _short_samples(monkeypatch):
-    monkeypatch.setattr(samples, "NEW_TOKENS", 8)
-    monkeypatch.setattr(samples, "_SECONDS_EACH", 600)
+    monkeypatch.setattr(samples, "new_tokens", lambda _: 8)
 
 
 @pytest.fixture(scope="module")

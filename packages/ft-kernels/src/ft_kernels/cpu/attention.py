@@ -2,6 +2,8 @@
 
 import math
 import struct
+from array import array
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -11,7 +13,7 @@ from ft_kernels.cpu.library import address, all_fp32, call
 from ft_kernels.memory import empty
 
 # The fields of `attention` in attention.c.
-_FIELDS = struct.Struct("12qd6q")
+_FIELDS = struct.Struct("12qd9q")
 _WIDEST_VECTOR = 16
 
 
@@ -22,7 +24,7 @@ def attention(
         return NotImplemented
     out, log_sum = empty(query), query.new_empty(query.shape[:2])
     streams = [stream.contiguous() for stream in (query, key, value, out, log_sum, offsets)]
-    call("ft_attention", _FIELDS.pack(*_fields(streams, shared, *options[:2]), *[0] * 6))
+    call("ft_attention", _FIELDS.pack(*_fields(streams, shared, *options[:2]), *[0] * 9))
     return out, log_sum
 
 
@@ -37,8 +39,26 @@ def attention_backward(offsets: Tensor, shared: Tensor, grad: Tensor, *rest: Any
     of_key, of_value, spare = empty(key), empty(key), empty(key, 2 * (parts - 1), *key.shape)
     streams = [stream.contiguous() for stream in (query, key, value, out, log_sum, offsets)]
     gradients = map(address, (grad, of_query, of_key, of_value, spare))
-    call("ft_attention_backward", _FIELDS.pack(*_fields(streams, shared, window, scale), *gradients, parts))
+    call(
+        "ft_attention_backward",
+        _FIELDS.pack(*_fields(streams, shared, window, scale), *gradients, parts, 0, 0, 0),
+    )
     return of_query, of_key, of_value
+
+
+def cached_attention(query: Tensor, keys: Tensor, values: Tensor, table: Tensor, *rest: Any) -> Any:
+    _, counts, lengths, window, scale, softcap = rest
+    tokens, heads, width = query.shape
+    if not (all_fp32(query, keys, values) and softcap is None and width % _WIDEST_VECTOR == 0):
+        return NotImplemented
+    offsets, all_lengths = array("i", accumulate(counts, initial=0)), array("q", lengths)
+    streams = [each.contiguous() for each in (query, keys, values)]
+    out, log_sum, table = empty(query), query.new_empty(tokens, heads), table.contiguous()
+    sizes = len(counts), 0, min(window, 2**31 - 1), heads, keys.shape[1], width, scale or width**-0.5
+    cache = table.data_ptr(), all_lengths.buffer_info()[0], table.shape[1]
+    places = *map(address, (*streams, out, log_sum)), offsets.buffer_info()[0]
+    call("ft_attention", _FIELDS.pack(*places, *sizes, *[0] * 6, *cache))
+    return out
 
 
 def _takes(query: Tensor, key: Tensor, value: Tensor, offsets: Tensor, softcap: float | None) -> bool:

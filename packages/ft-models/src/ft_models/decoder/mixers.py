@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ft_models.decoder.norm import RMSNorm
 from ft_models.decoder.spec import AttentionSpec
-from ft_models.generation.cache import LayerCache
+from ft_models.generation.cache import Batch, KeyValueCache, LayerCache
 from ft_models.ops.attention import Documents, attend
 from ft_models.ops.projection import project
 from ft_models.ops.rope import rotate
@@ -16,11 +16,10 @@ from ft_models.ops.rope import rotate
 class Context(NamedTuple):
     """What a block needs besides the hidden states. Blocks that differ only in this share a compiled graph."""
 
-    documents: Documents
+    # A `Batch` if the tokens continue texts that `cache` holds.
+    documents: Documents | Batch
     cos: Tensor
     sin: Tensor
-    # The same rotation as one matrix. It is set, and used instead, when a single token continues a cache.
-    rotation: Tensor | None
     window: int
     cache: LayerCache | None
 
@@ -43,19 +42,20 @@ class Attention(nn.Module):
             self.q_norm = RMSNorm(spec.head_dim, norm.eps, dtype, norm.offset)
             self.k_norm = RMSNorm(spec.head_dim, norm.eps, dtype, norm.offset)
 
+    def new_cache(self) -> KeyValueCache:
+        return KeyValueCache(self.widths[1] // self.head_dim, self.head_dim)
+
     def forward(self, hidden: Tensor, context: Context) -> Tensor:
-        documents, cos, sin, rotation, window, cache = context
+        documents, cos, sin, window, cache = context
         query, key, value = self._heads(hidden)
-        if cache is not None and rotation is not None:
-            if self.qk_norm:
-                query, key = self.q_norm(query), self.k_norm(key)
-            heads = cache.attend(query @ rotation, key @ rotation, value, self.scale, self.softcap)
-            return self.o_proj(heads.flatten(1))
         query = (self.q_norm.rotated if self.qk_norm else rotate)(query, cos, sin)
         key = (self.k_norm.rotated if self.qk_norm else rotate)(key, cos, sin)
-        if cache is not None:
-            cache.start(key, value)
-        return self.o_proj(attend(query, key, value, documents, window, self.scale, self.softcap).flatten(1))
+        if isinstance(documents, Documents):
+            mixed = attend(query, key, value, documents, window, self.scale, self.softcap)
+        else:
+            assert isinstance(cache, KeyValueCache)
+            mixed = cache.attend(documents, query, key, value, window, self.scale, self.softcap)
+        return self.o_proj(mixed.flatten(1))
 
     def _heads(self, hidden: Tensor) -> list[Tensor]:
         if self.fused:

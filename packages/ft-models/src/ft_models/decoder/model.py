@@ -12,10 +12,8 @@ from ft_models.decoder.block import Block
 from ft_models.decoder.config import ModelConfig
 from ft_models.decoder.mixers import Context
 from ft_models.decoder.norm import RMSNorm
-from ft_models.decoder.rope import Rope
-from ft_models.generation.cache import Cache
+from ft_models.generation.cache import Batch, LayerCache, Step
 from ft_models.ops.attention import UNLIMITED, Documents, check_lengths
-from ft_models.ops.rope import rotation_matrix
 from ft_models.ops.tying import head_from
 
 
@@ -33,9 +31,11 @@ class Decoder(nn.Module):
             (self._ropes.index(mixer.rope), mixer.window or UNLIMITED) for mixer in mixers
         ]
 
-    def forward(self, input_ids: Tensor, documents: Documents, cache: Cache | None = None) -> Tensor:
+    def forward(
+        self, input_ids: Tensor, documents: Documents | Batch, caches: Sequence[LayerCache] = ()
+    ) -> Tensor:
         hidden = self.embed(input_ids)
-        for block, context in zip(self.layers, self.contexts(documents, hidden.dtype, cache), strict=True):
+        for block, context in zip(self.layers, self.contexts(documents, hidden.dtype, caches), strict=True):
             hidden = block(hidden, context)
         return self.norm(hidden)
 
@@ -44,19 +44,16 @@ class Decoder(nn.Module):
         # The scale is rounded to the activations' dtype first, as it was when Gemma was trained.
         return hidden if scale is None else hidden * hidden.new_full((), scale)
 
-    def contexts(self, documents: Documents, dtype: torch.dtype, cache: Cache | None = None) -> list[Context]:
+    def contexts(
+        self, documents: Documents | Batch, dtype: torch.dtype, caches: Sequence[LayerCache] = ()
+    ) -> list[Context]:
         """One for each block."""
-        head_dim = self.config.head_dim
-        stepping = cache is not None and cache.length > len(documents.positions)
-
-        def angles(rope: Rope) -> tuple[Tensor, Tensor, Tensor | None]:
-            in_fp32 = rope.tables(documents.positions, head_dim, documents.device_offsets)
-            cos, sin = (table.to(dtype) for table in in_fp32)
-            return cos, sin, rotation_matrix(cos, sin, head_dim) if stepping else None
-
-        tables = [angles(rope) for rope in self._ropes]
+        in_fp32 = (
+            rope.tables(documents.positions, self.config.head_dim, documents.ends) for rope in self._ropes
+        )
+        tables = [(cos.to(dtype), sin.to(dtype)) for cos, sin in in_fp32]
         return [
-            Context(documents, *tables[rope], window, None if cache is None else cache.layers[index])
+            Context(documents, *tables[rope], window, caches[index] if caches else None)
             for index, (rope, window) in enumerate(self._rope_and_window)
         ]
 
@@ -98,8 +95,8 @@ class CausalLM(nn.Module):
     def check_paths(self) -> None:
         """The native decoder has only one path, so there is nothing to check."""
 
-    def new_cache(self, capacity: int) -> Cache:
-        return Cache(capacity, [spec.mixer.window for spec in self.config.layers])
+    def new_cache(self) -> list[LayerCache]:
+        return [block.self_attn.new_cache() for block in self.model.layers]  # type: ignore[union-attr, operator]
 
     def untie_head(self) -> None:
         """Give a tied model a head of its own, which starts as a copy of the embedding."""
@@ -112,25 +109,22 @@ class CausalLM(nn.Module):
         lengths: Sequence[int] | None = None,
         loss_fn: LossFn | None = None,
         *,
-        cache: Cache | None = None,
+        cache: Step | None = None,
     ) -> Tensor:
         """Run documents of the given `lengths`, laid end to end in the 1-D `input_ids`.
 
         Returns the logits, or `loss_fn(hidden_states, head_weight)`, to which a model that soft-caps its
-        logits adds `softcap=`. With a `cache`, the ids continue the one document that it holds.
+        logits adds `softcap=`. With a `cache`, the ids continue the texts that it describes.
         """
+        if cache is not None:
+            hidden = self.model(input_ids, *cache)
+            return self.output_head(hidden).apply(hidden, loss_fn)
         lengths = [len(input_ids)] if lengths is None else lengths
         check_lengths(input_ids, lengths, self.config.max_position_embeddings)
-        replays = self.replay if self.training and torch.is_grad_enabled() and cache is None else None
+        replays = self.replay if self.training and torch.is_grad_enabled() else None
         if replays and (result := replays(self, input_ids, lengths, loss_fn)) is not None:
             return result
-        if cache is None:
-            hidden = self._hidden_states(input_ids, lengths)
-        else:
-            (length,) = lengths
-            documents = Documents.of(lengths, input_ids.device)
-            documents = documents._replace(positions=documents.positions + cache.advance(length))
-            hidden = self.model(input_ids, documents, cache)
+        hidden = self._hidden_states(input_ids, lengths)
         return self.output_head(hidden).apply(hidden, loss_fn)
 
     def angles_agree(self, shorter: int, longer: int) -> bool:

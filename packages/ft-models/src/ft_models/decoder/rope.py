@@ -1,6 +1,7 @@
 """Rotary position embeddings: their settings and their angles."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -49,23 +50,18 @@ class Rope:
             return frequencies.lerp(slowed, ((indices - first) / (last - first)).clamp(0, 1))
         return slowed
 
-    def tables(
-        self, positions: Tensor, head_dim: int, offsets: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
+    def tables(self, positions: Tensor, head_dim: int, ends: Callable[[], Tensor]) -> tuple[Tensor, Tensor]:
         """Cosines and sines, shaped (tokens, 1, angles). In fp32: bf16 cannot count past 256.
 
-        `offsets` bound the documents, if there are several.
+        `ends()` is, for each token, the last position of its document.
         """
         frequencies = self.frequencies(head_dim, positions.device)
         if self.stretches is not None:
             # Each document by its own length, so that its neighbours in the batch change nothing.
-            last = positions[-1:]
-            if offsets is not None:
-                last = positions[offsets[1:] - 1].repeat_interleave(
-                    offsets.diff(), output_size=len(positions)
-                )
             short, long = send(torch.tensor([self.stretches.short, self.stretches.long]), positions.device)
-            frequencies = frequencies / torch.where(last[:, None, None] >= self.stretches.limit, long, short)
+            frequencies = frequencies / torch.where(
+                ends()[:, None, None] >= self.stretches.limit, long, short
+            )
         angles = positions.float()[:, None, None] * frequencies
         return angles.cos() * self.amplitude, angles.sin() * self.amplitude
 

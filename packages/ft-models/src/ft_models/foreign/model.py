@@ -16,7 +16,8 @@ from ft_models.foreign.batching import Rows, packed_rows, padded_rows, similar_l
 from ft_models.foreign.config import ForeignConfig
 from ft_models.foreign.layout import ForeignLayout
 from ft_models.foreign.network import TiedHead, empty_network, standardise
-from ft_models.foreign.shortcuts import Paths, find_paths
+from ft_models.foreign.shortcuts import Paths, cache_agrees, find_paths
+from ft_models.foreign.text_cache import TextCache
 from ft_models.ops.attention import check_lengths
 from ft_models.ops.tying import head_from
 
@@ -35,6 +36,7 @@ class ForeignLM(nn.Module):
     """A `LanguageModel` with the modules and parameters of the transformers model `network`, under their names."""
 
     network: Any
+    _caches_images = False
 
     def __init__(self, config: ForeignConfig, dtype: torch.dtype) -> None:
         super().__init__()
@@ -49,6 +51,7 @@ class ForeignLM(nn.Module):
         vars(self).update(network=network, _modules=network._modules, _parameters=network._parameters)
         vars(self).update(_buffers=network._buffers, _non_persistent_buffers_set=set(network._buffers))
         self._buffers_on = torch.device("cpu")
+        self._caches: bool | None = None
 
     def _empty_network(self, dtype: torch.dtype) -> Any:
         return empty_network(self.config.transformers_config(), dtype, self.config.image_tokens is not None)
@@ -176,20 +179,36 @@ class ForeignLM(nn.Module):
         lengths: Sequence[int] | None = None,
         loss_fn: LossFn | None = None,
         images: Images | None = None,
+        cache: TextCache | None = None,
     ) -> Tensor:
         """Run documents of the given `lengths`, laid end to end in the 1-D `input_ids`.
 
         Returns the logits, or `loss_fn(hidden_states, head_weight)`; on the plain path `loss_fn(logits, None)`.
-        A vision model takes the paths of each document's `images`.
+        A vision model takes the paths of each document's `images`. With a `cache`, there is one document, and only
+        its last token gets logits.
         """
         lengths = [len(input_ids)] if lengths is None else list(lengths)
         images = images or [()] * len(lengths)
         self._check_input(input_ids, lengths, images)
         self._move_buffers(input_ids.device)
+        if cache is not None:
+            logits = cache.last_logits(input_ids, lambda ids: self._opening(ids, images))
+            return Head(None).apply(logits, loss_fn)
         paths = self._paths_in_use()
         fused = paths.fused and loss_fn is not None
         output = self._outputs(input_ids.split(lengths), images, paths.packed, fused)
         return (self.output_head(output) if fused else Head(None)).apply(output, loss_fn)
+
+    def new_text_cache(self, images: Sequence[str | Path] = ()) -> TextCache | None:
+        """For generating one text. None if a trial shows that transformers' cache does not work for this model."""
+        if self._caches is None:
+            trial = TextCache(self.network)
+            self._caches = trial.name is not None and cache_agrees(self, trial)
+        return TextCache(self.network) if self._caches and (self._caches_images or not images) else None
+
+    def _opening(self, ids: Tensor, images: Images) -> dict[str, Tensor]:
+        """The inputs of the first pass over a text that has a cache."""
+        return {"input_ids": ids[None]}
 
     def _paths_in_use(self) -> Paths:
         # A memory trace has fake weights, on which nothing can be checked, so it assumes the likely shortcuts.

@@ -33,7 +33,7 @@ class _Probed(LanguageModel, Protocol):
 
     @property
     def head(self) -> nn.Module: ...
-    def __call__(self, *inputs: Any) -> Tensor: ...
+    def __call__(self, *inputs: Any, **named: Any) -> Tensor: ...
     def train(self, mode: bool = True) -> nn.Module: ...
     def named_modules(self) -> Iterator[tuple[str, nn.Module]]: ...
     def compute_device(self) -> torch.device: ...
@@ -78,6 +78,23 @@ def find_paths(model: _Probed, candidate: Paths) -> Paths:
             )
     fused = fused and candidate.fused
     return Paths(fused, candidate.softcap if fused else None, packed)
+
+
+def cache_agrees(model: _Probed, cache: object) -> bool:
+    """Whether a text that grows a token at a time has, with this empty cache, the logits that it has whole."""
+    length = min(_TOKENS, model.config.max_position_embeddings)
+    text = torch.arange(1, length + 1, device=model.compute_device()) % model.config.vocab_size
+    with _undisturbed(model):
+        model.train(False)
+        whole = model(text)[length // 2 :]
+        try:
+            stepwise = torch.cat([model(text[: end + 1], cache=cache) for end in range(length // 2, length)])
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, TypeError, ValueError, AttributeError, IndexError, AssertionError):
+            return False
+    narrow = whole.dtype != torch.float32 or model.get_input_embeddings().weight.dtype != torch.float32
+    return bool(_change(whole, stepwise).median() <= (_HALF_NOISE if narrow else _FP32_NOISE)[1])
 
 
 def _head_is_last(model: _Probed, text: Tensor, softcap: float | None) -> tuple[bool, torch.dtype]:

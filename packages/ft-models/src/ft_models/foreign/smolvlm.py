@@ -5,12 +5,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ft_models.foreign.batching import Rows
+from ft_models.foreign.batching import Rows, padded_rows
 from ft_models.foreign.model import Images
 from ft_models.foreign.vision import VisionLM
 
 
 class SmolVLM(VisionLM):
+    _caches_images = True
+
     def _connector_paths(self) -> list[str]:
         return ["model.connector"]
 
@@ -23,6 +25,12 @@ class SmolVLM(VisionLM):
         if any(images) or self._sharded:
             embeddings = self._with_images(embeddings, rows, documents, images)
         return self.network(inputs_embeds=embeddings, position_ids=rows.positions, use_cache=False).logits
+
+    def _opening(self, ids: Tensor, images: Images) -> dict[str, Tensor]:
+        embeddings = self.get_input_embeddings()(ids[None])
+        if any(images):
+            embeddings = self._with_images(embeddings, padded_rows([ids]), [ids], images)
+        return {"inputs_embeds": embeddings}
 
     def _with_images(
         self, embeddings: Tensor, rows: Rows, documents: Sequence[Tensor], images: Images

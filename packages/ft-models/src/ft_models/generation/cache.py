@@ -1,60 +1,81 @@
-"""The keys and values of a text's tokens so far, so that generating one more costs one token's work."""
+"""What each layer keeps of the tokens so far, so that generating one more costs one token's work."""
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-
-class Cache:
-    """Room for `capacity` tokens of one text. It takes the whole prompt first, and then a token at a time."""
-
-    def __init__(self, capacity: int, windows: Sequence[int | None]) -> None:
-        """`windows` has each layer's sliding window, or None for a layer that sees the whole text."""
-        self.capacity, self.length = capacity, 0
-        self.layers = [LayerCache(min(capacity, window or capacity)) for window in windows]
-
-    def advance(self, tokens: int) -> int:
-        """Count these tokens in, and return the position of the first."""
-        if (self.length and tokens > 1) or self.length + tokens > self.capacity:
-            raise ValueError(
-                f"A cache of {self.capacity} tokens that holds {self.length} cannot take {tokens} at once."
-            )
-        self.length += tokens
-        return self.length - tokens
+from ft_models.ops.cached_attention import attend_to_cache
 
 
-class LayerCache:
-    """A ring buffer: a new token overwrites the one that has left the window. Attention ignores their order."""
+class Batch(NamedTuple):
+    """The new tokens of one forward pass, text after text. Texts with only one new token come first."""
 
-    def __init__(self, slots: int) -> None:
-        self.slots, self.length = slots, 0
+    # For each text: its new tokens, and all that it has with those.
+    counts: list[int]
+    lengths: list[int]
+    # For each new token, on the device: its position, its text's last position, and its slot.
+    positions: Tensor
+    last_positions: Tensor
+    slots: Tensor
+    # A row for each text, with the slots of all its tokens. A shorter text's row goes on with its first slot.
+    table: Tensor
+    # How many slots the cache must have by now, and how many it may ever need.
+    highest: int
+    capacity: int
 
-    def start(self, key: Tensor, value: Tensor) -> None:
-        """Allocate the buffers, and keep the last of the prompt's keys and values, (tokens, heads, head_dim) each."""
-        self.length, heads, head_dim = key.shape
-        self.keys, self.values = key.new_empty(2, 1, heads, self.slots, head_dim)
-        kept = min(self.length, self.slots)
-        places = torch.arange(self.length - kept, self.length, device=key.device) % self.slots
-        for ring, stream in ((self.keys, key), (self.values, value)):
-            ring[0].index_copy_(1, places, stream[-kept:].transpose(0, 1))
+    def ends(self) -> Tensor:
+        """As `Documents` has it."""
+        return self.last_positions
 
-    def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, softcap: float | None
-    ) -> Tensor:
-        """Add one token, and return its attention over all cached tokens."""
-        place = self.length % self.slots
-        self.keys.select(2, place).copy_(key)
-        self.values.select(2, place).copy_(value)
-        self.length += 1
-        held = min(self.length, self.slots)
-        keys, values = self.keys.narrow(2, 0, held), self.values.narrow(2, 0, held)
-        # Query heads that share a key head are treated as that head's queries, so the keys need no repeating.
-        queries = query.view(1, key.shape[1], -1, key.shape[2])
-        if softcap is None:
-            return F.scaled_dot_product_attention(queries, keys, values, scale=scale).reshape(query.shape)
-        scores = (
-            (queries @ keys.mT).float().mul_((scale or key.shape[2] ** -0.5) / softcap).tanh_().mul_(softcap)
+
+class LayerCache(Protocol):
+    """Each kind of mixer has its own. It is told where the tokens belong by the `Batch`."""
+
+    @property
+    def values_per_token(self) -> int: ...
+
+
+class Step(NamedTuple):
+    """What a model's forward pass takes as `cache=`."""
+
+    batch: Batch
+    layers: Sequence[LayerCache]
+
+
+@runtime_checkable
+class Batching(Protocol):
+    """A model that continues many texts in one forward pass."""
+
+    def new_cache(self) -> Sequence[LayerCache]:
+        """An empty cache for each layer. None takes memory before it is used."""
+
+    def angles_agree(self, shorter: int, longer: int) -> bool:
+        """Whether RoPE is the same for texts of both lengths, so that one's cache stays valid for the other."""
+
+
+class KeyValueCache:
+    """An attention layer's keys and values, a row for each slot. It grows with the slots in use."""
+
+    def __init__(self, heads: int, head_dim: int) -> None:
+        self.values_per_token = 2 * heads * head_dim
+        self._held: tuple[Tensor, ...] = ()
+
+    def attend(self, batch: Batch, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor:
+        """Keep the new tokens' keys and values, and return their attention over their texts."""
+        if not self._held or self._held[0].shape[0] < batch.highest:
+            self._grow(max(batch.highest, min(2 * batch.highest, batch.capacity)), key)
+        keys, values = self._held
+        keys.index_copy_(0, batch.slots, key)
+        values.index_copy_(0, batch.slots, value)
+        return attend_to_cache(
+            query, keys, values, batch.table, batch.positions, batch.counts, batch.lengths, *options
         )
-        return (scores.softmax(-1).to(values.dtype) @ values).view(query.shape)
+
+    def _grow(self, slots: int, like: Tensor) -> None:
+        with torch.inference_mode(False):
+            larger = tuple(like.new_empty(slots, *like.shape[1:]) for _ in range(2))
+        for new, old in zip(larger, self._held, strict=False):
+            new[: len(old)] = old
+        self._held = larger

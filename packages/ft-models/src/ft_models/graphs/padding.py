@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ft_models.api import IGNORED
 from ft_models.decoder.mixers import Context
+from ft_models.ops.attention import Documents
 from ft_models.transfer import send
 
 _TOKEN_STEP, _FEWEST_SLOTS = 512, 8
@@ -67,7 +68,7 @@ class Inputs(NamedTuple):
 
     def blank(self, capacity: Capacity) -> "Inputs":
         """Memory for inputs like these, all padding."""
-        hidden, documents = self.hidden, self.contexts[0].documents
+        hidden, documents = self.hidden, self._documents
         offsets = send(capacity.offsets([]), hidden.device)
         # The flash kernel reads nothing else of the documents.
         documents = documents._replace(offsets=offsets, device_offsets=offsets, longest=capacity.longest)
@@ -86,13 +87,18 @@ class Inputs(NamedTuple):
     @torch.no_grad()
     def fill(self, real: "Inputs", capacity: Capacity) -> None:
         """Copy `real` into the memory from `blank`."""
-        lengths = real.contexts[0].documents.offsets.diff().tolist()
-        self.contexts[0].documents.device_offsets.copy_(send(capacity.offsets(lengths), self.hidden.device))
+        lengths = real._documents.offsets.diff().tolist()
+        self._documents.device_offsets.copy_(send(capacity.offsets(lengths), self.hidden.device))
         for padded, table in zip(self._tables(), real._tables(), strict=True):
             padded[: len(table)] = table
         self.rows[: len(real.rows)] = real.rows
         fill(self.targets, real.targets, IGNORED)
         fill(self.hidden, real.hidden, 0)
+
+    @property
+    def _documents(self) -> Documents:
+        assert isinstance(self.contexts[0].documents, Documents)
+        return self.contexts[0].documents
 
     def _tables(self) -> list[Tensor]:
         """The distinct cosines and sines."""

@@ -39,6 +39,11 @@ class Documents(NamedTuple):
         on_device = send(offsets.clone(), device), send(torch.cat(positions), device)
         return cls(offsets, *on_device, max(lengths), torch.tensor(shared))
 
+    def ends(self) -> Tensor:
+        """For each token, the last position of its document."""
+        offsets, tokens = self.device_offsets, len(self.positions)
+        return self.positions[offsets[1:] - 1].repeat_interleave(offsets.diff(), output_size=tokens)
+
 
 def check_lengths(input_ids: Tensor, lengths: Sequence[int], most_tokens: int) -> None:
     if input_ids.ndim != 1 or sum(lengths) != len(input_ids) or min(lengths, default=0) < 1:

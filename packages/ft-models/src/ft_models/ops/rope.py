@@ -24,12 +24,6 @@ def rotate(
     return (_Rotation.apply if torch.is_grad_enabled() else _forward)(heads, cos, sin, weight, eps, offset)
 
 
-def rotation_matrix(cos: Tensor, sin: Tensor, head_dim: int) -> Tensor:
-    """One position's rotation as a factor on the right: a single operation, where `rotate` takes a dozen."""
-    identity = torch.eye(head_dim, dtype=cos.dtype, device=cos.device)
-    return _turn(identity[None], cos, sin)[0]
-
-
 def _turn(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     width = 2 * cos.shape[-1]
     if width < heads.shape[-1]:

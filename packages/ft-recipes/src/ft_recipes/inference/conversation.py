@@ -1,7 +1,8 @@
 """Prompting a result, and reading its reply as it is written."""
 
+import functools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,11 @@ import ft_models
 from ft_models.text import ChatError
 from ft_recipes.build.mechanics import choose_device
 from ft_recipes.data.messages import Message
-from ft_recipes.errors import InputError, RunError, as_input_error
-from ft_recipes.inference.decoding import decode_stream
+from ft_recipes.errors import InputError
 from ft_recipes.inference.image_prompt import image_prompt
 from ft_recipes.inference.replies import THOUGHT_TOKENS, read_reply
-from ft_recipes.inference.sampling import Sampling
-from ft_recipes.results.loading import load_result
+from ft_recipes.inference.sampling import Sampling, engine_errors
+from ft_recipes.results.loading import adapted_architecture, load_result
 from ft_recipes.results.result import Result
 
 logger = logging.getLogger(__name__)
@@ -32,32 +32,24 @@ class Reply:
         self,
         tokenizer: ft_models.Tokenizer,
         prompt: list[int],
-        tokens: Iterator[int],
-        most: int,
+        steps: Iterable[ft_models.Generation],
         tools: Sequence[Message],
     ) -> None:
-        self._tokenizer, self._tokens, self._most, self._tools = tokenizer, tokens, most, tools
+        self._tokenizer, self._steps, self._tools = tokenizer, steps, tools
         self.prompt = prompt
         self.ids: list[int] = []
         self.text = ""
+        self.cut = False
+        """Whether it met max_new_tokens or the end of the context, and no stop token."""
 
     def __iter__(self) -> Iterator[str]:
-        for piece in decode_stream(self._tokenizer, self._recorded(), self.prompt):
-            self.text += piece
-            yield piece
-
-    def _recorded(self) -> Iterator[int]:
-        try:
-            for token in self._tokens:
-                self.ids.append(token)
-                yield token
-        except FloatingPointError as error:
-            raise RunError(str(error)) from None
-
-    @property
-    def cut(self) -> bool:
-        """Whether it met max_new_tokens or the end of the context, and no stop token."""
-        return len(self.ids) == self._most
+        with engine_errors():
+            for generation in self._steps:
+                self.ids = generation.ids[:-1] if generation.finish_reason == "stop" else generation.ids
+                piece, self.text = generation.text[len(self.text) :], generation.text
+                self.cut = generation.finish_reason == "length"
+                if piece:
+                    yield piece
 
     def message(self, first_call: int = 0) -> Message:
         """What has been written so far, as a turn of the conversation."""
@@ -82,6 +74,10 @@ class Speaker:
         self._model: nn.Module | None = None
         self.tokenizer, self._tools = result.tokenizer, tools
         self.context: int = result.architecture.max_position_embeddings
+
+    @functools.cached_property
+    def _architecture(self) -> ft_models.Architecture:
+        return adapted_architecture(self.result)
 
     def load(self) -> nn.Module:
         if self._model is None:
@@ -137,14 +133,25 @@ class Speaker:
             )
         return prompt
 
+    def request(
+        self, prompt: list[int], sampling: Sampling, images: Sequence[Path] = (), **more: Any
+    ) -> ft_models.Request:
+        """Checked without the weights. `more` are further fields of the request."""
+        options = asdict(sampling) | {"max_new_tokens": sampling.max_new_tokens or self._usual_length(prompt)}
+        request = ft_models.Request(
+            prompt, stop_ids=self.tokenizer.stop_ids, images=images, **options, **more
+        )
+        with engine_errors():
+            request.check(self._architecture)
+        return request
+
+    def engine(self, **limits: int | None) -> ft_models.Engine:
+        """A new one, which loads the weights if need be. `limits` are the engine's."""
+        return ft_models.Engine(self.load(), self.tokenizer, **limits)  # type: ignore[arg-type]
+
     def reply(self, prompt: list[int], sampling: Sampling, images: Sequence[Path] = ()) -> Reply:
-        model, most = self.load(), sampling.max_new_tokens or self._usual_length(prompt)
-        options: dict[str, Any] = asdict(sampling) | {"max_new_tokens": most}
-        with as_input_error():
-            tokens = ft_models.generate(
-                model, prompt, stop_ids=self.tokenizer.stop_ids, images=images, **options
-            )
-        return Reply(self.tokenizer, prompt, tokens, min(most, self.context + 1 - len(prompt)), self._tools)
+        request = self.request(prompt, sampling, images)
+        return Reply(self.tokenizer, prompt, self.engine().stream(request), self._tools)
 
 
 def _checked(text: str) -> str:

@@ -14,6 +14,7 @@ from ft_recipes.errors import InputError
 from ft_recipes.inference.answers import Question, question_of
 from ft_recipes.inference.decoding import decode_after
 from ft_recipes.inference.replies import THOUGHT_TOKENS, read_reply
+from ft_recipes.inference.sampling import engine_errors
 
 logger = logging.getLogger(__name__)
 
@@ -47,21 +48,25 @@ class ExactMatch:
 
     def score(self, model: nn.Module, progress: Callable[[int], None]) -> dict[str, Any]:
         answers = []
-        for question in self._questions:
-            answers.append(self._answered(model, question))
-            progress(len(answers))
+        stops = self._tokenizer.stop_ids
+        requests = (
+            ft_models.Request(each.prompt, self._room(each), stops, images=each.images)
+            for each in self._questions
+        )
+        with engine_errors():
+            for question, generation in zip(
+                self._questions, ft_models.Engine(model).run(requests), strict=True
+            ):
+                answers.append(self._answered(question, generation))
+                progress(len(answers))
         if cut := sum(answer["cut"] for answer in answers):
             logger.warning(
                 "%d of %d replies were cut, and count as wrong; see max_new_tokens.", cut, len(answers)
             )
         return {"exact_match": sum(answer["match"] for answer in answers) / len(answers), "answers": answers}
 
-    def _answered(self, model: nn.Module, question: Question) -> dict[str, Any]:
-        prompt, answer, images = question
-        config: Any = model.config
-        most = min(self._room(question), config.max_position_embeddings + 1 - len(prompt))
-        stops = self._tokenizer.stop_ids
-        tokens = list(ft_models.generate(model, prompt, max_new_tokens=most, stop_ids=stops, images=images))
+    def _answered(self, question: Question, generation: ft_models.Generation) -> dict[str, Any]:
+        (prompt, answer, _), tokens, cut = question, generation.ids, generation.finish_reason == "length"
         (text, given), (right_text, right) = self._read(prompt, tokens), self._read(prompt, answer)
         # A thought that is never closed leaves no answer, which must not pass for an empty one.
         is_blank = not (given["content"].strip() or "tool_calls" in given)
@@ -72,8 +77,8 @@ class ExactMatch:
             "generated": _shown(text, given),
             "reasoning": given.get("reasoning_content"),
             "reference": _shown(right_text, right),
-            "cut": len(tokens) == most,
-            "match": same and len(tokens) < most,
+            "cut": cut,
+            "match": same and not cut,
         }
 
     def _room(self, question: Question) -> int:

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 import ft_models
 from ft_recipes.errors import InputError, did_you_mean
-from ft_recipes.inference.decoding import decode_stream
 from ft_recipes.paths import user_path
 
 Pair = tuple[list[int], list[int]]
@@ -119,9 +118,12 @@ class _Model(TemplateLM):  # type: ignore[misc]
         return [total(*request.args) for request in requests]
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
-        return [self._generated(seed, *request.args) for seed, request in enumerate(requests)]
+        engine = ft_models.Engine(self._network, self._text)
+        return [
+            each.text for each in engine.run(self._request(seed, *r.args) for seed, r in enumerate(requests))
+        ]
 
-    def _generated(self, seed: int, context: str, options: dict[str, Any]) -> str:
+    def _request(self, seed: int, context: str, options: dict[str, Any]) -> ft_models.Request:
         until = options.get("until") or []
         stops = [stop for stop in ([until] if isinstance(until, str) else until) if stop]
         lengths = (options.get(key) for key in ("max_gen_toks", "max_new_tokens", "max_tokens"))
@@ -131,15 +133,7 @@ class _Model(TemplateLM):  # type: ignore[misc]
         if options.get("do_sample"):
             drawing = {key: options.get(key) or None for key in ("top_k", "top_p")}
             drawing |= {"temperature": options.get("temperature", 1), "seed": seed}
-        tokens = ft_models.generate(
-            self._network, prompt, max_new_tokens=most, stop_ids=self._text.stop_ids, **drawing
-        )
-        text = ""
-        for piece in decode_stream(self._text, tokens, prompt):
-            text += piece
-            if ends := [text.index(stop) for stop in stops if stop in text]:
-                return text[: min(ends)]
-        return text
+        return ft_models.Request(prompt, most, self._text.stop_ids, stops, **drawing)
 
     @torch.no_grad()
     def _scores(self, pairs: list[Pair]) -> list[tuple[float, bool]]:

@@ -1,6 +1,8 @@
 """Drawing several answers to each prompt from a model, as ids that it can be trained on."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,6 @@ import ft_models
 from ft_recipes.data.messages import Message
 from ft_recipes.errors import InputError, RunError
 from ft_recipes.inference.answers import Question
-from ft_recipes.inference.decoding import decode_after
 
 Prompt = str | Sequence[Message] | Mapping[str, Any]
 """A user's text, a list of messages, or a row as in a data file."""
@@ -50,29 +51,40 @@ def draw(
     sampling: Sampling,
     entropy: Sequence[int],
     device: torch.device,
+    cache_tokens: int | None = None,
 ) -> list[list[Sample]]:
     """`n` answers to each question. Each has a seed of its own, which follows from `entropy` and its place."""
     if n < 1:
         raise InputError(f"n is the number of answers to each prompt, and must be at least 1, not {n}.")
 
-    def answer(question: Question, place: tuple[int, int]) -> Sample:
+    def request(question: Question, place: tuple[int, int]) -> ft_models.Request:
         seed = int(np.random.SeedSequence(entropy, spawn_key=place).generate_state(1)[0])
-        options, ids = asdict(replace(sampling, seed=seed)), []
-        for token in ft_models.generate(
-            model, question.prompt, images=question.images, device=device, **options
-        ):
-            ids.append(token)
-            if token in tokenizer.stop_ids:
-                break
-        text = decode_after(tokenizer, ids, question.prompt)
-        return Sample(
-            text, ids, question.prompt, question.images, cut=not set(ids[-1:]) & set(tokenizer.stop_ids)
+        options = asdict(replace(sampling, seed=seed))
+        return ft_models.Request(
+            question.prompt, stop_ids=tokenizer.stop_ids, images=question.images, **options
         )
 
-    try:
+    requests = (request(each, (index, number)) for index, each in enumerate(questions) for number in range(n))
+    with engine_errors():
+        answers = ft_models.Engine(model, tokenizer, device=device, cache_tokens=cache_tokens).run(requests)
         return [
-            [answer(each, (index, number)) for number in range(n)] for index, each in enumerate(questions)
+            [
+                Sample(
+                    each.text, each.ids, question.prompt, question.images, cut=each.finish_reason == "length"
+                )
+                for each in itertools.islice(answers, n)
+            ]
+            for question in questions
         ]
+
+
+@contextlib.contextmanager
+def engine_errors() -> Iterator[None]:
+    """Turns what the engine raises into InputError and RunError."""
+    try:
+        yield
+    except InputError:
+        raise
     except ValueError as error:
         raise InputError(str(error)) from None
     except FloatingPointError as error:

@@ -116,9 +116,10 @@ def _work(request: PlanRequest, variant: Variant, stepper: Stepper) -> None:
             stepper.measure(_batch(request, tokens, workload.longest_held_out, workload.documents_per_row))
             return
         batch = _batch(request, tokens, tokens, 1)
-        cache = {"cache": model.new_cache(tokens)} if isinstance(model, ft_models.Caching) else {}
+        cache = torch.empty(tokens * ft_models.cached_values(model), dtype=stepper.mechanics.compute_dtype)
         # Only the last token gets logits, which are too few to count.
-        model(batch.ids, batch.lengths, lambda hidden, *_, **__: hidden, **cache)
+        model(batch.ids, batch.lengths, lambda hidden, *_, **__: hidden)
+        del cache
 
 
 def _hold_gradients(model: nn.Module) -> None:

@@ -3,7 +3,6 @@
 import itertools
 import json
 import logging
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,7 @@ from torch import nn
 
 import ft_models
 from ft_recipes.build.mechanics import Mechanics
-from ft_recipes.build.sample_limits import LONGEST_PROMPT, NEW_TOKENS
+from ft_recipes.build.sample_limits import LONGEST_PROMPT, most_sampled_tokens, new_tokens
 from ft_recipes.data import Dataset
 from ft_recipes.inference.answers import Question, examples_of, question_of
 from ft_recipes.inference.decoding import decode_after
@@ -26,8 +25,6 @@ from ft_recipes.storage.sharing import quoting_mode
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-# An answer gets this long or, on a slow model, this many times what its first token took.
-_SECONDS_EACH, _PROMPT_TIMES = 3.0, 5
 _EXAMPLES_SEARCHED = 1000
 _TEXT_OPENING = 32
 _INSTEAD = "`ft generate RUN PROMPT --compare` shows the base model and the result side by side."
@@ -56,7 +53,7 @@ class Sampler:
             note, samples = self._obstacle(), []
             if not note:
                 known: Iterator[dict[str, Any]] = itertools.chain(earlier, itertools.repeat({}))
-                samples = [self._answered(each, model, stage, next(known)) for each in self._questions()]
+                samples = [self._entry(*each, stage, next(known)) for each in self._answers(model)]
             if not (note or samples):
                 note = f"No held-out prompt has at most {LONGEST_PROMPT} tokens. {_INSTEAD}"
             stored = {"format_version": FORMAT_VERSION, "note": note, "samples": samples}
@@ -90,29 +87,28 @@ class Sampler:
             if len(seen) == self.config.report_samples:
                 return
 
-    def _answered(
-        self, question: Question, model: nn.Module, stage: str, earlier: dict[str, Any]
+    def _answers(self, model: nn.Module) -> Iterator[tuple[Question, ft_models.Generation]]:
+        assert self.val is not None
+        questions, stops = list(self._questions()), self.tokenizer.stop_ids
+        room = most_sampled_tokens(self.config, self.mechanics, self.val.longest)
+        engine = ft_models.Engine(model, self.tokenizer, cache_tokens=room)
+        requests = (
+            ft_models.Request(q.prompt, new_tokens(len(q.answer)), stops, images=q.images) for q in questions
+        )
+        return zip(questions, engine.run(requests), strict=True)
+
+    def _entry(
+        self, question: Question, generation: ft_models.Generation, stage: str, earlier: dict[str, Any]
     ) -> dict[str, Any]:
         prompt, answer, images = question
         asked = {"prompt": self.tokenizer.decode(prompt), "images": [image.name for image in images]}
         # The held-out data may have changed before a resume.
         names = [Path(image).name for image in earlier.get("images", [])]
         known = earlier if asked == {"prompt": earlier.get("prompt"), "images": names} else {}
-        tokens, started, allowed = [], time.monotonic(), 0.0
-        cut = False
-        stops = self.tokenizer.stop_ids
-        for token in ft_models.generate(
-            model, prompt, max_new_tokens=NEW_TOKENS, stop_ids=stops, images=images
-        ):
-            tokens.append(token)
-            spent = time.monotonic() - started
-            allowed = allowed or max(_SECONDS_EACH, _PROMPT_TIMES * spent)
-            if cut := len(tokens) == NEW_TOKENS or spent > allowed:
-                break
-        shown = answer[: 2 * NEW_TOKENS]
+        shown = answer[: generation.request.max_new_tokens]
         return {
             **known,
             **asked,
             "reference": {"text": decode_after(self.tokenizer, shown, prompt), "cut": shown != answer},
-            stage: {"text": decode_after(self.tokenizer, tokens, prompt), "cut": cut},
+            stage: {"text": generation.text, "cut": generation.finish_reason == "length"},
         }

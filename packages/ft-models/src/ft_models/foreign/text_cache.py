@@ -1,0 +1,28 @@
+"""Continuing one text with transformers' own cache."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+# What models and versions of transformers call the cache, among its arguments and in its output.
+_NAMES = ("cache", "past_key_values", "cache_params")
+
+
+class TextCache:
+    def __init__(self, network: Any) -> None:
+        parameters = inspect.signature(network.forward).parameters
+        self._network, self.name = network, next((name for name in _NAMES if name in parameters), None)
+        self._options = {"logits_to_keep": 1} if "logits_to_keep" in parameters else {}
+        self._past: Any = None
+        self.length = 0
+
+    def last_logits(self, ids: Tensor, opening: Callable[[Tensor], dict[str, Tensor]]) -> Tensor:
+        """`ids` are the whole text, of which only the new are run. `opening` gives the inputs of a first pass."""
+        assert self.name is not None
+        onward = {"input_ids": ids[None, self.length :], self.name: self._past}
+        inputs = opening(ids) if self._past is None else onward
+        output = self._network(**inputs, use_cache=True, **self._options)
+        self._past, self.length = next((output[name] for name in _NAMES if name in output), None), len(ids)
+        return output.logits[0, -1:]

@@ -1,0 +1,160 @@
+"""The two ways in which the engine runs a model: all texts in one pass, or each in a pass of its own."""
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ft_models.api import HeadLoss
+from ft_models.generation.cache import Batch, Step
+from ft_models.generation.request import Generation
+from ft_models.generation.slots import Slots
+from ft_models.ops.logits import logits_of
+from ft_models.transfer import send
+
+
+class Runner(Protocol):
+    @property
+    def cached_tokens(self) -> int: ...
+
+    def admit(self, generation: Generation) -> bool:
+        """Set room aside for all that it may write, unless the cache lacks it. An empty cache takes any one text."""
+
+    def release(self, generation: Generation) -> None: ...
+
+    def is_stale(self, generation: Generation) -> bool:
+        """Whether what is cached for it no longer holds, so that it must be released and admitted again."""
+
+    def advance(self, generations: Sequence[Generation]) -> tuple[list[Generation], Tensor]:
+        """Run some of their tokens. Returns those whose last token has now run, and their next token's logits."""
+
+
+def _most_cached(generation: Generation) -> int:
+    """The last token of an answer is never run."""
+    return len(generation.request.prompt) + generation.most_tokens - 1
+
+
+@dataclass
+class _Text:
+    slots: "array[int]"
+    has_short_angles: bool
+    computed: int = 0
+
+
+class BatchRunner:
+    """For a model that is `Batching`. Prompts are run in chunks, beside the next tokens of the other texts."""
+
+    def __init__(self, model: Any, device: torch.device, capacity: int, chunk_tokens: int) -> None:
+        self._model, self._device, self._capacity, self._chunk_tokens = model, device, capacity, chunk_tokens
+        self._layers, self._slots = model.new_cache(), Slots()
+        self._texts: dict[Generation, _Text] = {}
+
+    @property
+    def cached_tokens(self) -> int:
+        return self._slots.taken
+
+    def admit(self, generation: Generation) -> bool:
+        # The last token is not shared, as each text needs its logits.
+        known, short = generation.tokens(0, generation.length - 1), self._has_short_angles(generation)
+        promised = sum(_most_cached(each) - len(text.slots) for each, text in self._texts.items())
+        needed = _most_cached(generation) - len(self._slots.shared(short, known))
+        if self._texts and self._slots.taken + promised + needed > self._capacity:
+            return False
+        self._texts[generation] = _Text(array("q", self._slots.take_shared(short, known)), short)
+        return True
+
+    def release(self, generation: Generation) -> None:
+        self._slots.release(self._texts.pop(generation).slots)
+
+    def is_stale(self, generation: Generation) -> bool:
+        return self._texts[generation].has_short_angles != self._has_short_angles(generation)
+
+    def _has_short_angles(self, generation: Generation) -> bool:
+        return bool(self._model.angles_agree(1, generation.length))
+
+    def advance(self, generations: Sequence[Generation]) -> tuple[list[Generation], Tensor]:
+        chunks = sorted(self._scheduled(generations), key=lambda chunk: chunk[2] - chunk[1] > 1)
+        ids = [token for generation, start, end in chunks for token in generation.tokens(start, end)]
+        batch, ends = self._batch(chunks), np.cumsum([end - start for _, start, end in chunks]) - 1
+        ready = [index for index, (generation, _, end) in enumerate(chunks) if end == generation.length]
+        rows = send(torch.from_numpy(ends[ready]), self._device)
+        last_logits = HeadLoss(lambda hidden, head: logits_of(hidden.index_select(0, rows), head))
+        logits = self._model(
+            send(torch.tensor(ids), self._device), None, last_logits, cache=Step(batch, self._layers)
+        )
+        return [chunks[index][0] for index in ready], logits
+
+    def _scheduled(self, generations: Sequence[Generation]) -> list[tuple[Generation, int, int]]:
+        """Each one's start and end. A shared token runs in only one text, as a layer writes before it reads."""
+        chunks, room, filled = [], self._chunk_tokens, self._slots.filled
+        for generation in generations:
+            text = self._texts[generation]
+            while text.computed < len(text.slots) and filled[text.slots[text.computed]]:
+                text.computed += 1
+            start, missing = text.computed, generation.length - text.computed
+            count = 1 if missing == 1 else min(missing, room)
+            if not count:
+                continue
+            room -= count * (missing > 1)
+            text.computed += count
+            if text.computed > len(text.slots):
+                text.slots.append(self._slots.take())
+            for slot in text.slots[start : text.computed]:
+                filled[slot] = True
+            chunks.append((generation, start, text.computed))
+        return chunks
+
+    def _batch(self, chunks: Sequence[tuple[Generation, int, int]]) -> Batch:
+        counts, lengths = [end - start for _, start, end in chunks], [end for _, _, end in chunks]
+        table = np.empty((len(chunks), max(lengths)), np.int64)
+        for row, (generation, _, end) in zip(table, chunks, strict=True):
+            row[:end] = self._texts[generation].slots[:end]
+            row[end:] = row[0]
+        positions = np.concatenate([np.arange(start, end) for _, start, end in chunks])
+        ends = np.repeat([generation.length - 1 for generation, _, _ in chunks], counts)
+        slots = table[np.repeat(np.arange(len(chunks)), counts), positions]
+        places = send(torch.from_numpy(np.stack([positions, ends, slots])), self._device)
+        on_device = send(torch.from_numpy(table), self._device)
+        return Batch(
+            counts, lengths, places[0], places[1], places[2], on_device, self._slots.highest, self._capacity
+        )
+
+
+class SeparateRunner:
+    """For any other model. One that has `new_text_cache` keeps a cache for each text; the rest run it all again."""
+
+    def __init__(self, model: Any, device: torch.device, capacity: int) -> None:
+        self._model, self._device, self._capacity = model, device, capacity
+        self._caches: dict[Generation, Any] = {}
+
+    @property
+    def cached_tokens(self) -> int:
+        return sum(cache.length for cache in self._caches.values() if cache)
+
+    def admit(self, generation: Generation) -> bool:
+        if self._caches and sum(map(_most_cached, [*self._caches, generation])) > self._capacity:
+            return False
+        new_cache = getattr(self._model, "new_text_cache", None)
+        self._caches[generation] = new_cache and new_cache(generation.request.images)
+        return True
+
+    def release(self, generation: Generation) -> None:
+        del self._caches[generation]
+
+    def is_stale(self, generation: Generation) -> bool:
+        return False
+
+    def advance(self, generations: Sequence[Generation]) -> tuple[list[Generation], Tensor]:
+        return list(generations), torch.cat([self._logits(generation) for generation in generations])
+
+    def _logits(self, generation: Generation) -> Tensor:
+        cache, images = self._caches[generation], generation.request.images
+        ids = torch.tensor(generation.tokens(0, generation.length), device=self._device)
+        extra = ({"images": [tuple(images)]} if images else {}) | ({"cache": cache} if cache else {})
+        return self._model(
+            ids, [len(ids)], HeadLoss(lambda hidden, head: logits_of(hidden[-1:], head)), **extra
+        )

@@ -1,0 +1,49 @@
+"""Models that transformers builds generate with its cache."""
+
+import pytest
+import torch
+
+import ft_models
+from ft_models.foreign.text_cache import TextCache
+
+
+def answers(model, prompts, images=()):
+    requests = (ft_models.Request(prompt, 8, temperature=1, seed=0, images=images) for prompt in prompts)
+    return [
+        (each.ids, pytest.approx(each.log_probs, abs=1e-4)) for each in ft_models.Engine(model).run(requests)
+    ]
+
+
+def loaded(folder):
+    model = ft_models.load_model(folder)
+    model.check_paths()
+    return model
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "granite", "vaultgemma", "mixtral", "bloom", "mamba", "lfm2"])
+def test_each_token_runs_once_and_gives_what_the_whole_text_does(toy, kind):
+    model, prompts, sizes = loaded(toy(kind)), [[5, 9, 30, 2, 77, 8], [3]], []
+    assert model.new_text_cache() is not None
+    with model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: sizes.append(ids[0].numel())):
+        cached = answers(model, prompts)
+    model.new_text_cache = lambda images: None
+
+    assert sum(sizes) == 7 + 2 * 7
+    assert [(ids, near.expected) for ids, near in cached] == answers(model, prompts)
+
+
+@pytest.mark.parametrize("kind", ["smolvlm", "mllama"])
+def test_an_image_is_seen_with_or_without_a_cache(toy, pictures, kind):
+    model, tokenizer = loaded(toy(kind)), ft_models.load_tokenizer(toy(kind))
+    prompts = [tokenizer.encode(f"a{model.config.image_tokens.expand(30, 30)}b")]
+    assert (model.new_text_cache(pictures[:1]) is not None) == (kind == "smolvlm")
+    first = answers(model, prompts, pictures[:1])
+    model.new_text_cache = lambda images: None
+
+    assert [(ids, near.expected) for ids, near in first] == answers(model, prompts, pictures[:1])
+
+
+def test_a_cache_that_gives_other_logits_is_not_used(toy, monkeypatch):
+    real = TextCache.last_logits
+    monkeypatch.setattr(TextCache, "last_logits", lambda *given: torch.roll(real(*given), 1, 1))
+    assert loaded(toy("gpt2")).new_text_cache() is None
