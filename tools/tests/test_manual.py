@@ -94,7 +94,7 @@ def test_your_own_loop(follow):
     )
 
 
-@pytest.mark.parametrize("page", ["docs/python.md", "packages/ft-recipes/README.md"])
+@pytest.mark.parametrize("page", ["docs/generation.md", "docs/python.md", "packages/ft-recipes/README.md"])
 def test_the_python_reference(follow, page):
     printed = follow(ROOT / page)
     assert printed

@@ -233,6 +233,15 @@ def test_the_kernels_pass_their_checks_and_change_no_result(train, family_model,
     assert_close_in_bf16(fused, plain, norm=0.15)
 
 
+def test_the_engine_draws_and_scores_as_on_the_cpu(family_model, family):
+    drawing = [{}, {"temperature": 1}, {"temperature": 2, "top_p": 0.9}]
+    requests = [ft_models.Request(range(3, 9 * n + 5), 20, seed=n, **each) for n, each in enumerate(drawing)]
+    model = ft_models.load_model(family_model(family))
+    on_cpu = list(ft_models.Engine(model).run(requests))
+    for ours, exact in zip(ft_models.Engine(model.cuda(), chunk_tokens=8).run(requests), on_cpu, strict=True):
+        assert (ours.ids, ours.log_probs) == (exact.ids, pytest.approx(exact.log_probs, abs=1e-3))
+
+
 def test_each_family_follows_the_cpu(train, base_settings, family_model, family):
     keys = (
         f"model={family_model(family)}",

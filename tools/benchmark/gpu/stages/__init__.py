@@ -1,11 +1,12 @@
 """The stages, most valuable first. Each ends within a few minutes."""
 
-from tools.benchmark.gpu.stages import graphs, plan, speed, tests
+from tools.benchmark.gpu.stages import generation, graphs, plan, speed, tests
 
 STAGES = {
     "peer": speed.AGAINST_PEER,
     "tests": tests.STAGE,
     "graphs": graphs.STAGE,
     "plan": plan.STAGE,
+    "generation": generation.STAGE,
     "compile": speed.COMPILED,
 }
