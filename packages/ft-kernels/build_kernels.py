@@ -20,7 +20,7 @@ INSTRUCTION_SETS = {
     "avx512": _AVX512,
     "avx512_vnni": (*_AVX512, "-mavx512vnni"),
 }
-_FLAGS = ("-std=gnu11", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-math-errno")
+_FLAGS = ("-std=gnu11", "-O2", "-shared", "-fPIC", "-pthread", "-fvisibility=hidden", "-fno-math-errno")
 WARNINGS_AS_ERRORS = ("-Wall", "-Wextra", "-Wshadow", "-Wconversion", "-Werror")
 
 

@@ -94,10 +94,15 @@ def test_your_own_loop(follow):
     )
 
 
-@pytest.mark.parametrize("page", ["docs/generation.md", "docs/python.md", "packages/ft-recipes/README.md"])
+@pytest.mark.parametrize("page", ["docs/python.md", "packages/ft-recipes/README.md"])
 def test_the_python_reference(follow, page):
     printed = follow(ROOT / page)
     assert printed
     for text in printed:
         (adapter,) = re.findall(r"\S+/adapter$", text, re.M)
         assert Path(adapter, "adapter_model.safetensors").is_file()
+
+
+def test_the_engines_example(follow):
+    (printed,) = follow(ROOT / "docs/generation.md")
+    assert len(re.findall(r" (?:stop|length) -\d", printed)) == 2

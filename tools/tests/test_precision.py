@@ -19,7 +19,7 @@ ROWS = [
 
 @pytest.mark.slow
 @pytest.mark.skipif(bool(ft_kernels.missing("cpu")), reason="needs the CPU's kernels")
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", ["135M", "360M", "gpt2"])
 def test_the_gradient_has_under_a_third_of_bf16s_error(name):
     found = errors(MODELS[name], ROWS)
     assert 0 < found["int16"][1] < found["bf16"][1] / 3

@@ -45,9 +45,8 @@ static void add_parts(const void *job, int64_t task, void *scratch) {
 
 /* `operands` has narrow, wide and out for each of `count` gradients. */
 EXPORT int ft_adapter_gradients(const matrix *operands, int64_t count) {
-    static _Thread_local area room;
     for (const matrix *m = operands; m < operands + 3 * count; m += 3) {
-        token_sum job = {m, m + 1, m + 2, reserve(&room, (size_t)(PARTS * m[0].columns * m[1].columns) * sizeof(float))};
+        token_sum job = {m, m + 1, m + 2, reserve(FOR_CALL, (size_t)(PARTS * m[0].columns * m[1].columns) * sizeof(float))};
         int64_t strips = parts_of(m[1].columns, TASK_COLUMNS);
         if (!job.sums || run_tasks(sum_part, &job, PARTS * strips, 0) || run_tasks(add_parts, &job, strips, 0)) return 1;
     }

@@ -13,10 +13,10 @@ static int64_t first_use(const term *terms, int64_t place) {
     return first;
 }
 
-static int run_in_int16(const term *terms, int64_t count, area *room) {
+static int run_in_int16(const term *terms, int64_t count) {
     size_t bytes = 0;
     for (int64_t i = 0; i < count; i++) bytes += first_use(terms, i) == i ? packed_bytes(&terms[i].left) + 64 : 0;
-    void *unused = reserve(room, bytes), *packed[count];
+    void *unused = reserve(FOR_CALL, bytes), *packed[count];
     if (!unused) return 1;
     for (int64_t i = 0, start = 0; i < count; i++) {
         int64_t first = first_use(terms, i);
@@ -29,10 +29,10 @@ static int run_in_int16(const term *terms, int64_t count, area *room) {
     return 0;
 }
 
-static int run_for_few_tokens(const term *terms, int64_t count, area *room) {
+static int run_for_few_tokens(const term *terms, int64_t count) {
     for (int64_t i = 0, start = 0; i < count; i++) {
         if (!terms[i].is_last) continue;
-        float *tokens = reserve(room, few_tokens_bytes(terms + start, i + 1 - start));
+        float *tokens = reserve(FOR_CALL, few_tokens_bytes(terms + start, i + 1 - start));
         if (!tokens || multiply_few_tokens(terms + start, i + 1 - start, tokens)) return 1;
         start = i + 1;
     }
@@ -46,7 +46,6 @@ static void keep_lines(matrix *m, int64_t first, int64_t count) {
 
 /* All left operands have the same number of lines. */
 EXPORT int ft_products(const term *terms, int64_t count, int few_tokens) {
-    static _Thread_local area room;
     int64_t lines = lines_of(&terms->left), runs = parts_of(lines, MOST_ROWS);
     for (int64_t run = 0; run < runs; run++) {
         term own[count];
@@ -56,7 +55,7 @@ EXPORT int ft_products(const term *terms, int64_t count, int few_tokens) {
             keep_lines(&own[i].left, first, taken);
             if (own[i].is_last) keep_lines(&own[i].out, first, taken);
         }
-        if ((few_tokens ? run_for_few_tokens : run_in_int16)(own, count, &room)) return 1;
+        if ((few_tokens ? run_for_few_tokens : run_in_int16)(own, count)) return 1;
     }
     return 0;
 }

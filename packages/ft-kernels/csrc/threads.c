@@ -1,6 +1,7 @@
 #include "threads.h"
 
 #include <immintrin.h>
+#include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 
@@ -37,22 +38,37 @@ EXPORT void ft_use_threads(void (*team)(void (*)(void *), void *, unsigned, unsi
 
 int64_t thread_count(void) { return most_threads(); }
 
-void *reserve(area *held, size_t bytes) {
+typedef struct {
+    void *start;
+    size_t bytes;
+} memory;
+
+static _Thread_local memory areas[AREAS];
+static pthread_key_t at_thread_exit;
+
+static void free_areas(void *own) {
+    for (memory *held = own; held < (memory *)own + AREAS; held++) free(held->start);
+}
+
+__attribute__((constructor)) static void watch_threads(void) { pthread_key_create(&at_thread_exit, free_areas); }
+
+void *reserve(area which, size_t bytes) {
+    memory *held = &areas[which];
 #ifdef __SANITIZE_ADDRESS__
     held->bytes = 0; /* An area of just the size that was asked for shows each overrun. */
 #endif
     if (bytes > held->bytes || !held->start) {
+        pthread_setspecific(at_thread_exit, areas);
         free(held->start);
-        *held = (area){NULL, bytes};
-        if (posix_memalign(&held->start, 64, bytes)) *held = (area){NULL, 0};
+        *held = (memory){NULL, bytes};
+        if (posix_memalign(&held->start, 64, bytes)) *held = (memory){NULL, 0};
     }
     return held->start;
 }
 
 static void work(void *argument) {
-    static _Thread_local area own_area;
     queue *tasks = argument;
-    void *scratch = reserve(&own_area, tasks->scratch_bytes);
+    void *scratch = reserve(FOR_TASK, tasks->scratch_bytes);
     if (!scratch) {
         tasks->failed = 1;
         return;

@@ -13,14 +13,11 @@ typedef void task_function(const void *job, int64_t task, void *scratch);
 int run_tasks(task_function *function, const void *job, int64_t count, size_t scratch_bytes);
 int64_t thread_count(void);
 
-/* Memory that is kept from call to call, so that it stays in the cache. */
-typedef struct {
-    void *start;
-    size_t bytes;
-} area;
+/* Each thread keeps these areas from call to call, so that they stay in its cache. They end with the thread. */
+typedef enum { FOR_TASK, FOR_CALL, AREAS } area;
 
 /* At least `bytes`, aligned to 64, or NULL. What the area held is lost. */
-void *reserve(area *held, size_t bytes);
+void *reserve(area which, size_t bytes);
 
 /* Takes the next part of a scratch area, which needs 64 spare bytes for each part. */
 static inline void *carve(void **scratch, size_t bytes) {

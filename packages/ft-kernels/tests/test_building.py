@@ -34,6 +34,12 @@ def test_without_a_compiler_the_build_goes_on_and_the_cause_is_named(tmp_path, m
         pass
 
 
+def test_a_library_from_older_sources_is_not_loaded(tmp_path, monkeypatch, fresh_library):
+    (tmp_path / "changed.c").touch()
+    monkeypatch.setattr(library, "_SOURCES", tmp_path)
+    assert "older sources" in ft_kernels.missing("cpu")
+
+
 @pytest.mark.parametrize(
     ("features", "chosen"),
     [

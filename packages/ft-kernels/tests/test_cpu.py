@@ -297,7 +297,7 @@ def test_adamw_rounds_as_its_reference_does(count, step, decay, threads, seed):
     torch.manual_seed(seed)
     grad, *held = torch.randn(4, count).bfloat16()
     held[2].square_()
-    grad[5:6] = torch.nan
+    grad[5:6], grad[6:7] = torch.nan, 1e4
     exact, starts = [each.clone() for each in held], torch.randint(2**16, (3,)).tolist()
     rest = grad, torch.tensor(float(step)), noise_on(grad.device), starts, 1e-2, 0.9, 0.99, 1e-8, decay
     kernel("ft_memory::adamw_in_bf16", held, *rest, threads=threads)
@@ -329,3 +329,38 @@ def test_attention_over_a_cache(texts, heads, width, window, threads):
     query = torch.randn(len(positions), heads[0], width)
     arguments = query, *cache, table, positions, counts, lengths, window, None, None
     assert_same("ft_models::cached_attention", *arguments, threads=threads)
+
+
+def test_a_confident_tokens_gradient_is_not_swamped_by_its_targets_rounding():
+    torch.manual_seed(0)
+    weight, targets = values(2000, 256).bfloat16(), torch.tensor([[3], [1999], [1536]])
+    hidden, ours = weight[targets[:, 0]].float() * 16 / 256, torch.empty(3, 256)
+    losses = kernel("ft_memory::head_losses", hidden, weight, targets, ours)
+    logits = hidden.double() @ weight.double().T
+    exact = logits.softmax(1) @ weight.double() - weight[targets[:, 0]].double()
+
+    assert losses.max() < 5e-3
+    assert ((ours - exact).norm(dim=1) < 1e-2 * exact.norm(dim=1)).all()
+
+
+def test_attention_with_an_outlier_or_an_empty_document():
+    torch.manual_seed(0)
+    grad, query, key, value = torch.randn(4, 70, 2, 16)
+    key[9, 0, 3], value[20, 1, 0] = 1e4, 1e4
+    places, options = (
+        (torch.tensor([0, 0, 55, 55, 70], dtype=torch.int32), torch.tensor(0)),
+        (UNLIMITED, None, None),
+    )
+    forward = "ft_models::attention", query, key, value, *places, *options
+    assert_same(*forward, error=1e-5)
+    backward = "ft_models::attention_backward", *places, grad, query, key, value
+    ours, exact = (
+        kernel(*backward, *kernel(*forward), *options),
+        reference(*backward, *reference(*forward), *options),
+    )
+    assert_near(ours, exact, 1e-2)
+
+
+def test_norms_of_no_tokens_are_empty():
+    with ft_kernels.enabled("cpu"):
+        assert torch.ops.ft_models.rms_norm(torch.empty(0, 8), torch.ones(8), 1e-5, 0.0).shape == (0, 8)

@@ -79,11 +79,11 @@ def enabled(device_type: str, *, int16: bool = False) -> Iterator[None]:
     for name in KERNELS.get(device_type, ()):
         if (name, device_type) not in _registered and _is_defined(name) and not missing(device_type):
             _registered[name, device_type] = _register(name, device_type)
-    state.modes.append(state.Mode(device_type, int16))
+    state.modes.append(mode := state.Mode(device_type, int16))
     try:
         yield
     finally:
-        state.modes.pop()
+        state.modes.remove(mode)
 
 
 def enable_in(model: nn.Module, device_type: str, *, int16: bool = False) -> None:

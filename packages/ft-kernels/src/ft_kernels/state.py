@@ -1,9 +1,10 @@
 """Which kernels are switched on. It holds for the process: a GPU's backward runs in a thread of torch's own."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 
-class Mode(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Mode:
     device_type: str
     int16: bool
 

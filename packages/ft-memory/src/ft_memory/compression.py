@@ -18,8 +18,9 @@ _GROUP, _LARGEST_CODE = 64, 32767
 def save_in_16_bits(blocks: Iterable[nn.Module]) -> None:
     """Keep the fp32 activations that the blocks save as int16, with an error of 1 in 65,000 of their group's largest.
 
-    Forward is unchanged. Apply it first: it gives way to checkpointing and offloading around it. No backward in the
-    blocks may compare a saved value with another, as that of `amax` does.
+    Forward is unchanged. Apply it first: it gives way to checkpointing and offloading around it. A value that is not finite
+    spoils its group, and a small one may become zero. So set `saved_exactly = True` on a tensor that backward divides
+    by, exponentiates or compares with another.
     """
     for block in blocks:
         wrap_forward(block, _compressing)
@@ -62,7 +63,8 @@ class _Compressor:
             return tensor.detach()
         storage = tensor.untyped_storage()
         size, key = storage.nbytes() // tensor.itemsize, (storage._cdata, tensor._version)
-        if tensor.stride(0) % _GROUP:  # Each token's values must have steps of their own.
+        # Each token's values must have steps of their own.
+        if tensor.stride(0) % _GROUP or size % _GROUP or getattr(tensor, "saved_exactly", False):
             return tensor.detach()
         whole = self._seen.get(key) or self._seen.setdefault(key, _Compressed(tensor, size))
         return _View(whole, (tensor.shape, tensor.stride(), tensor.storage_offset()))

@@ -110,3 +110,15 @@ def test_a_run_without_the_library_says_so_once_and_refuses_what_needs_it(train,
             ft_recipes.InputError, match=f"{key} cannot take effect, as there was no compiler"
         ):
             train(key)
+
+
+def test_keys_with_a_large_common_offset_do_not_leak_into_the_gradient(family_model):
+    def norm(**keys):
+        trainer = ft_recipes.Trainer(family_model("qwen2", head_dim=64), device="cpu", dtype="bf16", **keys)
+        for block in trainer.model.model.layers:
+            # As in Qwen2, where RoPE turns slowest.
+            block.self_attn.k_proj.bias.data[31::32], block.self_attn.q_proj.bias.data[31::32] = 400, 100
+        trainer.forward_backward([{"input": "What is this?", "output": "An answer of a few words."}])
+        return trainer.optim_step().grad_norm
+
+    assert norm(compute_dtype="int16") == pytest.approx(norm(compute_dtype="fp32"), rel=0.02)

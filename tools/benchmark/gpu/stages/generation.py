@@ -39,7 +39,11 @@ def _table(records: Records) -> str:
     for name, case in CASES.items():
         record, peer = records.get(name, {}), records.get(case._replace(library="transformers").name, {})
         if speed := record.get("tokens_per_s"):
-            ratio = f" ({speed / peer['tokens_per_s']:.2f}×)" if "tokens_per_s" in peer and peer is not record else ""
+            ratio = (
+                f" ({speed / peer['tokens_per_s']:.2f}×)"
+                if "tokens_per_s" in peer and peer is not record
+                else ""
+            )
             memory = workload.gib(record["peak_bytes"])
             rows.append([f"Qwen3-{case.shape}", case.library, case.prompts, f"{speed:,.0f}{ratio}", memory])
     return markdown(["Shape", "Library", "Prompts", "New tokens/s", "Peak GiB"], rows, 2)

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ import torch
 from torch import Tensor
 
 FOLDER = Path(__file__).parent
+# Only there in an editable install.
+_SOURCES = FOLDER.parents[2] / "csrc"
 _AVX2 = ("avx2", "fma3", "f16c")
 _AVX512 = (*_AVX2, "avx512_f", "avx512_bw", "avx512_dq", "avx512_vl")
 # What each library needs of the CPU, the fastest first.
@@ -50,14 +53,17 @@ def instruction_sets() -> list[str]:
 def instruction_set() -> str:
     """The one whose library is used. Raises Unavailable."""
     usable, asked = instruction_sets(), os.environ.get("FT_INSTRUCTION_SET")
-    if not usable:
-        raise Unavailable("ft's kernels need a CPU with AVX2")
+    if not usable or sys.platform != "linux":
+        raise Unavailable("ft's kernels need a CPU with AVX2, and Linux")
     if asked and asked not in usable:
         raise Unavailable(f"FT_INSTRUCTION_SET is {asked}, and this CPU has only {', '.join(usable)}")
     for name in [asked] if asked else usable:
-        if (FOLDER / f"lib{name}.so").exists():
-            return name
-    raise Unavailable("ft-kernels was installed without a C compiler; install gcc, then reinstall ft-kernels")
+        if not (file := FOLDER / f"lib{name}.so").exists():
+            continue
+        if any(source.stat().st_mtime > file.stat().st_mtime for source in _SOURCES.glob("*.[ch]")):
+            raise Unavailable("ft-kernels was built from older sources; run its build_kernels.py")
+        return name
+    raise Unavailable("ft-kernels was installed without a C compiler that works; get gcc, and reinstall it")
 
 
 @functools.cache

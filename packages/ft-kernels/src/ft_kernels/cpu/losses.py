@@ -41,13 +41,15 @@ def head_losses(hidden: Tensor, weight: Tensor, targets: Tensor, gradient: Tenso
         run = matrix(weight[start : start + _HEAD_ROWS])
         logits = room[:, : run.rows]
         in_int16([Sum(matrix(logits), [(matrix(hidden), run)])])
-        # The last run that starts at or before a target is the one that holds it.
-        chosen = torch.where(
-            targets >= start, logits.gather(1, (targets - start).clamp_(0, run.rows - 1)), chosen
-        )
+        places = (targets - start).clamp_(0, run.rows - 1)
+        elsewhere = places != targets - start
+        chosen = torch.where(elsewhere, chosen, logits.gather(1, places))
         call("ft_softmax_run", matrix(logits).fields, largest.data_ptr(), total.data_ptr(), sums)
         if gradient is not None:
+            # The target's own row is added exactly below. Its rounding would swamp a confident token's gradient.
+            logits.scatter_(1, places, logits.gather(1, places) * elsewhere)
             in_int16([Sum(matrix(gradient), [(matrix(logits), run.T)], add=True)])
+    losses = total.log() - (chosen - largest)
     if gradient is not None:
-        gradient.div_(total).sub_(target_rows)
-    return total.log() - (chosen - largest)
+        gradient.div_(total).addcmul_(target_rows, (-losses).expm1())
+    return losses

@@ -58,6 +58,7 @@ class FusedAdamW(LightOptimizer):
         starts = [noise_start(each, offset) for each in (draw, *(f"{draw} {key}" for key in MOMENTS))]
         held, options = [weight, *(state[key] for key in MOMENTS)], _options(self.param_groups[0])
         _in_bf16(held, grad.contiguous(), state["step"], noise_on(weight.device), starts, *options)
+        torch.autograd.graph.increment_version(weight)  # A kernel writes it without torch's knowing.
 
     def _state_of(self, weight: Tensor, like: Tensor | None = None) -> dict[str, Tensor]:
         state = self.state[weight]

@@ -94,7 +94,7 @@ class PiecewiseOptimizer(LightOptimizer):
         if together:
             self._step_pieces(together)
         for piece in pieces:
-            if piece.narrow and isinstance(self.inner, FusedAdamW):
+            if piece.narrow and self._elementwise and isinstance(self.inner, FusedAdamW):
                 piece.steps += 1
                 self.inner.step_in_bf16(piece.stand_in, *piece.weight_and_gradient(), *piece.draw)
             elif piece.narrow and self._elementwise:

@@ -28,8 +28,11 @@ def stored_dtype(
         )
     if config.dtype != "auto" or checkpoint != torch.float16:
         return DTYPES.get(config.dtype, checkpoint)
-    if config.compute_dtype == "bf16" or (config.compute_dtype == "auto" and _has_bf16(device, card)):
-        return torch.bfloat16  # Every product would round the weights to it anyway.
+    in_int16 = config.lora and config.kernels is not False and not int16_obstacle(device)
+    if config.compute_dtype == "bf16" or (
+        config.compute_dtype == "auto" and _has_bf16(device, card) and not in_int16
+    ):
+        return torch.bfloat16  # Products would round the weights to it anyway, or they train.
     return torch.float16 if config.lora else torch.float32
 
 
@@ -65,7 +68,7 @@ def uses_int16(config: Config, model: Architecture, dtype: torch.dtype, device: 
     if config.compute_dtype != "auto" or obstacle:
         return config.compute_dtype == "int16"
     narrow = dtype != torch.float32 or bool(config.lora and config.lora.quantize_base)
-    return narrow and int16_is_fastest(model, config.method.rounds_weights)
+    return narrow and int16_is_fastest(model, dtype, config.method.rounds_weights)
 
 
 def int16_obstacle(device: torch.device) -> str | None:
@@ -74,9 +77,9 @@ def int16_obstacle(device: torch.device) -> str | None:
     )
 
 
-def int16_is_fastest(model: Architecture, rounds_weights: bool) -> bool:
-    """On a CPU that has the kernels. It always beats fp32, and a vector unit's bf16 where they serve every layer."""
-    if not ft_memory.has_native_bf16("cpu"):
+def int16_is_fastest(model: Architecture, dtype: torch.dtype, rounds_weights: bool) -> bool:
+    """On a CPU that has the kernels. As measured on one, it beats fp32, and bf16 where they serve every layer."""
+    if dtype == torch.float16 or not ft_memory.has_native_bf16("cpu"):
         return True
     has_matrix_unit = torch.cpu.get_capabilities().get("amx_bf16")
     return model.capabilities.fuses and not (has_matrix_unit or rounds_weights)

@@ -115,12 +115,12 @@ def load_result(
     source = Source.open(result, dtype)
     int16 = _uses_int16(source, device, compute_dtype)
     compute = torch.float32 if int16 else _compute_dtype(source, device, compute_dtype)
-    kernels = not ft_kernels.missing(device.type)
+    kernels = int16 or (result.settings.get("kernels") is not False and not ft_kernels.missing(device.type))
     plain = dict(ft_models.build_model(result.architecture).named_parameters())
     # For a single token, torch takes longer to convert a weight than to use it. In fp32, merging loses nothing.
     widened = (
         for_generation
-        and not kernels
+        and not (kernels and result.architecture.capabilities.fuses)
         and (device.type, compute) == ("cpu", torch.float32)
         and 4 * sum(map(Tensor.numel, plain.values())) < _MOST_OF_FREE_MEMORY * free_host_memory()
     )
@@ -168,10 +168,10 @@ def _uses_int16(source: Source, device: torch.device, asked: str) -> bool:
     if asked == "int16" and obstacle:
         raise InputError(f"compute_dtype=int16 cannot take effect, as {obstacle}. Remove it.")
     chosen = result.settings.get("compute_dtype", "auto") if asked == "auto" else asked
-    if chosen != "auto" or obstacle:
+    if chosen != "auto" or obstacle or result.settings.get("kernels") is False:
         return chosen == "int16" and not obstacle
     narrow = source.dtype != torch.float32 or result.on_nf4
-    return narrow and int16_is_fastest(result.architecture, bool(result.quantized))
+    return narrow and int16_is_fastest(result.architecture, source.dtype, bool(result.quantized))
 
 
 def _compute_dtype(source: Source, device: torch.device, asked: str) -> torch.dtype:
