@@ -12,6 +12,7 @@
 
 #define QUERIES 64
 #define KEYS 48
+#define KEYS_AHEAD 6
 #define ADDED_VALUES 16384
 
 /* attention.py writes the same fields. LANES divides `width`, the size of a head. */
@@ -236,7 +237,53 @@ static size_t scratch_for(const attention *a, size_t streams, size_t scores) {
     return (streams * (size_t)a->width + scores * KEYS) * QUERIES * sizeof(float);
 }
 
-EXPORT int ft_attention(const attention *a) { return run_tasks(forward_band, a, all_bands(a) * a->key_heads, scratch_for(a, 5, 1)); }
+/* In generation, each text has one new token. Too few for the lanes, so those run along the head instead, and all
+ * heads are taken together, which reads each slot of the cache once and in order. */
+static void forward_token(const void *job, int64_t text, void *scratch) {
+    const attention *a = job;
+    int64_t width = a->width, group = a->heads / a->key_heads, stride = a->key_heads * width;
+    int64_t count = least(a->lengths[text], a->window), padded = round_up(count, LANES);
+    const int64_t *slots = a->table + text * a->table_stride + a->lengths[text] - count;
+    const float *query = a->query + text * a->heads * width;
+    float *scores = scratch, *out = a->out + text * a->heads * width;
+    for (int64_t key = 0; key < count; key++) {
+        const float *row = a->key + slots[key] * stride, *later = a->key + slots[least(key + KEYS_AHEAD, count - 1)] * stride;
+        for (int64_t j = 0; j < stride; j += 16) __builtin_prefetch(later + j);
+        for (int64_t head = 0, member = 0; head < a->heads; head++) {
+            vec sum = splat(0);
+            for (int64_t j = 0; j < width; j += LANES) sum = fused(load(query + head * width + j), load(row + j), sum);
+            scores[head * padded + key] = sum_of(sum) * (float)a->scale;
+            if (++member == group) row += width, member = 0;
+        }
+    }
+    for (float *own = scores; own < scores + a->heads * padded; own += padded) {
+        vec top = splat(-3e38f), sum = splat(0);
+        for (int64_t key = count; key < padded; key++) own[key] = -INFINITY;
+        for (int64_t key = 0; key < padded; key += LANES) top = larger(load(own + key), top);
+        top = splat(largest_of(top));
+        for (int64_t key = 0; key < padded; key += LANES) {
+            store(own + key, exponential(load(own + key) - top));
+            sum += load(own + key);
+        }
+        for (int64_t key = 0; key < padded; key += LANES) store(own + key, load(own + key) / sum_of(sum));
+    }
+    memset(out, 0, (size_t)(a->heads * width) * sizeof(float));
+    for (int64_t key = 0; key < count; key++) {
+        const float *row = a->value + slots[key] * stride, *later = a->value + slots[least(key + KEYS_AHEAD, count - 1)] * stride;
+        for (int64_t j = 0; j < stride; j += 16) __builtin_prefetch(later + j);
+        for (int64_t head = 0, member = 0; head < a->heads; head++) {
+            vec weight = splat(scores[head * padded + key]);
+            for (int64_t j = 0; j < width; j += LANES) store(out + head * width + j, fused(weight, load(row + j), load(out + head * width + j)));
+            if (++member == group) row += width, member = 0;
+        }
+    }
+}
+
+EXPORT int ft_attention(const attention *a) {
+    if (a->table && a->offsets[a->documents] == a->documents && a->documents >= thread_count())
+        return run_tasks(forward_token, a, a->documents, (size_t)(a->heads * round_up(a->table_stride, LANES)) * sizeof(float));
+    return run_tasks(forward_band, a, all_bands(a) * a->key_heads, scratch_for(a, 5, 1));
+}
 
 EXPORT int ft_attention_backward(const attention *a) {
     if (run_tasks(backward_part, a, a->parts * a->key_heads, scratch_for(a, 5, 2))) return 1;

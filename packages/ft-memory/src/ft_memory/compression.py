@@ -18,7 +18,7 @@ _GROUP, _LARGEST_CODE = 64, 32767
 def save_in_16_bits(blocks: Iterable[nn.Module]) -> None:
     """Keep the fp32 activations that the blocks save as int16, with an error of 1 in 65,000 of their group's largest.
 
-    Forward is unchanged. Apply it first: it gives way to checkpointing and offloading around it. A value that is not finite
+    Forward is unchanged. Apply it first: it gives way to checkpointing and offloading around it. An infinity or NaN
     spoils its group, and a small one may become zero. So set `saved_exactly = True` on a tensor that backward divides
     by, exponentiates or compares with another.
     """

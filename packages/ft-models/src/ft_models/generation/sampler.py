@@ -18,8 +18,10 @@ _COLDEST = 1e-30
 def choose(logits: Tensor, generations: Sequence[Generation]) -> list[Choice | None]:
     """For each row of fp32 logits. None where they are not finite, or a constraint allows nothing."""
     requests = [each.request for each in generations]
-    totals, permitted = logits.logsumexp(1, keepdim=True), _constrained(logits, requests)
-    largest, tokens = permitted.max(1, keepdim=True)
+    log_probs = logits.log_softmax(1)
+    permitted = _constrained(log_probs, requests)
+    tokens = permitted.argmax(1, keepdim=True)
+    largest = permitted.gather(1, tokens)
     groups: dict[bool, list[int]] = {}
     for row, (generation, request) in enumerate(zip(generations, requests, strict=True)):
         if len(generation.ids) < len(request.forced):
@@ -30,10 +32,9 @@ def choose(logits: Tensor, generations: Sequence[Generation]) -> list[Choice | N
         places = send(torch.tensor(rows), logits.device)
         scores = permitted.index_select(0, places).sub_(largest[places])
         tokens[places] = _drawn(scores, [generations[row] for row in rows], filtered)
-    top = logits.topk(max(request.top_log_probs for request in requests))
-    figures = torch.cat(
-        [totals + largest, logits.gather(1, tokens) - totals, top.values - totals], 1
-    ).tolist()
+    listed = max(request.top_log_probs for request in requests)
+    top = (log_probs if listed else log_probs[:, :1]).topk(listed)
+    figures = torch.cat([largest, log_probs.gather(1, tokens), top.values], 1).tolist()
     ids = torch.cat([tokens, top.indices], 1).tolist()
     return [
         Choice(token, own, list(zip(likeliest, theirs, strict=True))[: request.top_log_probs])

@@ -145,6 +145,8 @@ def load_result(
         ft_memory.compute_in(model, compute)
     if kernels:
         ft_kernels.enable_in(model, device.type, int16=int16)
+    if device.type == "cpu":
+        ft_memory.reuse_freed_memory()
     model.eval().requires_grad_(False)
     if hasattr(model, "check_paths"):
         model.check_paths()
