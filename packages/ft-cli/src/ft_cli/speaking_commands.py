@@ -55,13 +55,13 @@ _SPEAKING = [
 ]
 
 
-def _speaks(command: options.Command) -> options.Command:
+def speaks(command: options.Command) -> options.Command:
     for decorate in reversed(_SPEAKING):
         decorate(command)
     return command
 
 
-def _prepare(
+def prepare(
     target: str,
     compare: bool,
     base: str | None,
@@ -71,6 +71,7 @@ def _prepare(
     dtype: str,
     compute_dtype: str,
     temperature: float | None,
+    chat_template: str | None = None,
     **drawing: Any,
 ) -> tuple[dict[str, "Speaker"], "Sampling"]:
     narrowed = drawing["top_k"] is not None or drawing["top_p"] is not None
@@ -78,11 +79,11 @@ def _prepare(
         raise InputError("--top-k and --top-p have no effect at --temperature 0. Raise it, or remove them.")
     if not math.isfinite((temperature or 0) + (drawing["top_p"] or 0)):
         raise InputError("--temperature and --top-p must be finite numbers.")
-    kwargs = _template_kwargs(chat_template_kwargs)
+    kwargs = template_kwargs(chat_template_kwargs)
     from ft_recipes.inference import Sampling, Speaker, read_tools_file
 
     definitions = [] if tools is None else read_tools_file(user_path(tools))
-    result = find(target, base, compared=compare).prompted_with(kwargs)
+    result = find(target, base, compared=compare).prompted_with(kwargs, chat_template)
     results = {"base": result.untuned(kwargs), "tuned": result} if compare else {"tuned": result}
     speakers = {
         title: Speaker(each, tools=definitions, device=device, dtype=dtype, compute_dtype=compute_dtype)
@@ -97,7 +98,7 @@ def _prepare(
     return speakers, Sampling(temperature=float(narrowed) if temperature is None else temperature, **drawing)
 
 
-def _template_kwargs(text: str | None) -> dict[str, Any]:
+def template_kwargs(text: str | None) -> dict[str, Any]:
     # As YAML, which reads JSON, and the config's own {enable_thinking: false} too.
     kwargs = {} if text is None else yaml_text.parse(text, "--chat-template-kwargs")
     if not isinstance(kwargs, dict) or not all(isinstance(name, str) for name in kwargs):
@@ -115,7 +116,7 @@ def _system(given: str | None, result: "Result") -> str | None:
 
 
 @click.command()
-@_speaks
+@speaks
 @click.argument("prompt")
 @click.option("--raw", is_flag=True, help="Continue PROMPT as plain text, with no chat template.")
 @click.option("--image", multiple=True, metavar="FILE", help="For a vision model; may be repeated.")
@@ -131,7 +132,7 @@ def generate(
         raise InputError(
             "--raw leaves no place for --system, --tools, --chat-template-kwargs or --image. Keep one of them."
         )
-    speakers, sampling = _prepare(**settings)
+    speakers, sampling = prepare(**settings)
     from ft_recipes.inference import Dialogue
 
     if prompt == "-":
@@ -174,13 +175,13 @@ def _described(reply: "Reply") -> dict[str, Any]:
 
 
 @click.command()
-@_speaks
+@speaks
 def chat(system: str | None, **settings: Any) -> None:
     """Talk to a run's result, an adapter or a model.
 
     /tool RESULT answers a tool call, /reset forgets the conversation, and /exit or Ctrl-D ends it.
     """
-    speakers, sampling = _prepare(**settings)
+    speakers, sampling = prepare(**settings)
     from ft_recipes.inference import Dialogue
 
     opening = Dialogue.opening(_system(system, speakers["tuned"].result))

@@ -139,6 +139,11 @@ class Tokenizer:
         return self._vocabulary.size
 
     @property
+    def definition(self) -> bytes:
+        """The vocabulary as a tokenizer.json, with the added tokens."""
+        return self._vocabulary.definition
+
+    @property
     def bos_id(self) -> int | None:
         return self._vocabulary.id_of(self._names["bos_token"]) if "bos_token" in self._names else None
 

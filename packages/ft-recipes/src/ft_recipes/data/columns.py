@@ -11,6 +11,7 @@ from ft_recipes.settings.dataset import DatasetConfig, Format
 
 # Template kwargs that data sets give as columns of their own.
 THINKING_SETTINGS = ("enable_thinking", "reasoning_effort")
+ANSWER_ROLES = ("output", "chosen", "rejected", "reasoning", "label")
 _NAMES = {
     "messages": ("messages", "conversations", "conversation"),
     "instruction": ("instruction",),
@@ -116,6 +117,8 @@ def find_layout(
     mapped = {
         "messages" if role == "conversations" else role: _mapped_column(column, role, columns)
         for role, column in (config.column_map or {}).items()
+        # The map that a model was trained with also serves a file of its prompts alone.
+        if config.needs_answers or role not in ANSWER_ROLES or plain_name(column) in map(plain_name, columns)
     }
     free = [column for column in columns if column not in mapped.values()]
 
@@ -130,6 +133,8 @@ def find_layout(
     # A mapped input is the whole user turn, unless its name says that it only adds to an instruction.
     elif "instruction" not in mapped and plain_name(mapped["input"]) not in ("input", "context"):
         found["instruction"] = []
+    if not config.needs_answers:
+        found = _as_prompts(found, is_text=config.format == "text" or "text" in mapped)
 
     if pairs and not (found["chosen"] and found["rejected"]):
         raise BadRow(
@@ -170,6 +175,14 @@ def find_layout(
     return Layout(kind, chosen, unused, flags, needed)
 
 
+def _as_prompts(found: dict[str, list[str]], *, is_text: bool) -> dict[str, list[str]]:
+    """It does not matter which of several columns is the answer, and a lone text is what the user says."""
+    found = found | {role: [] for role in ANSWER_ROLES if len(found[role]) > 1}
+    if is_text or found["messages"] or found["instruction"] or found["input"]:
+        return found
+    return found | {"input": found["text"], "text": []}
+
+
 def _spare_names(kind: Format, chosen: Collection[str], mapped: Collection[str]) -> set[str]:
     """The columns that the user has passed over for another, or that usually add nothing."""
     spare = {name for role in mapped for name in _NAMES[role]}
@@ -203,10 +216,16 @@ def _mapped_column(column: str, role: str, columns: Collection[str]) -> str:
 def _choose_format(
     found: dict[str, list[str]], mapped: Collection[str], columns: Collection[str], config: DatasetConfig
 ) -> Format:
+    is_prompt_enough = not config.needs_answers and (
+        config.format == "instruct"
+        or "input" in mapped
+        or "instruction" in mapped
+        or not (found["messages"] or found["text"])
+    )
     fits: dict[Format, bool] = {
         "preference": bool(found["chosen"] and found["rejected"]),
         "chat": bool(found["messages"]),
-        "instruct": bool(found["output"] and (found["instruction"] or found["input"])),
+        "instruct": bool((found["output"] or is_prompt_enough) and (found["instruction"] or found["input"])),
         "text": bool(found["text"]),
     }
     if config.format != "auto":
@@ -222,7 +241,7 @@ def _choose_format(
     fitting = [kind for kind in fitting if set(mapped) <= set(_ROLES[kind])] or fitting
     if "preference" in fitting:
         return "preference"
-    if "chat" in fitting and "instruct" in fitting:
+    if "chat" in fitting and "instruct" in fitting and found["output"]:
         raise BadRow(
             f"the columns are {listed(columns)}, which fit both chat and instruct rows. Choose with "
             f"column_map: {{messages: {quoted(found['messages'][0])}}} or "
@@ -237,6 +256,11 @@ def _choose_format(
     half_a_pair = found["output"] or found["instruction"] or found["input"]
     if fitting and not (fitting == ["text"] and half_a_pair and "text" not in mapped):
         return fitting[0]
+    if not config.needs_answers:
+        raise BadRow(
+            f"the columns are {listed(columns)}, and the prompt cannot be told from these names. Name it with "
+            f"column_map: {{input: COLUMN}}, or {_EXAMPLES['chat']} for conversations."
+        )
     # It names no column: a guess that is pasted would train on the wrong one without a word.
     raise BadRow(
         f"the columns are {listed(columns)}, and their format cannot be told from these names. "

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from ft_recipes.data.columns import THINKING_SETTINGS, Layout
+from ft_recipes.data.columns import ANSWER_ROLES, THINKING_SETTINGS, Layout
 from ft_recipes.data.flags import truth
 from ft_recipes.data.messages import (
     ImageSource,
@@ -13,6 +13,7 @@ from ft_recipes.data.messages import (
     as_text,
     from_json,
     is_empty,
+    is_turn,
     read_images,
     read_message,
     read_messages,
@@ -73,19 +74,54 @@ def read_conversation(
     answers = [message for message in messages[answer_start:] if message["role"] == "assistant"]
     if answers and _is_filled(cells.get("reasoning")):
         _add_reasoning_cell(answers[-1], cells["reasoning"])
-    if _is_filled(cells.get("history")):
-        messages = _history(cells["history"]) + messages
-    if _is_filled(cells.get("system")):
-        messages = _with_system(messages, cells["system"])
+    messages = _with_opening(messages, cells)
 
     if not any(message["role"] == "assistant" and message.get("weight") != 0 for message in messages):
         field = (answer or cells["messages"]).field
         if answers:
             raise MarkedBad("every answer in it is marked as not to be trained on, so it is left out.", field)
         raise BadRow("there is no assistant turn to train on. Add one, or remove the row.", field)
+    return _conversation(messages, cells), len(messages) - answer_turns
+
+
+def read_prompt(values: dict[str, Any], layout: Layout) -> Conversation:
+    """The row without the answer that ends it, if one does. Raises BadRow."""
+    asking = {role: column for role, column in layout.columns.items() if role not in ANSWER_ROLES}
+    cells = _cells(values, layout._replace(columns=asking))
+    if "text" in cells:
+        cells["input"] = cells["text"]
+    if layout.format != "chat":
+        role = "chosen" if layout.format == "preference" else "output"
+        column = layout.columns.get(role, role)
+        # An answer matters only if it is made of turns, since some of those may belong to the prompt.
+        given = values[column] if role in layout.columns else None
+        is_turns = isinstance(given, list) and given and all(map(is_turn, given))
+        cells[role] = _Cell(given if is_turns or isinstance(given, str) else "", column)
+        check_limits(*cells[role])
+        _parse_spelt_turns(cells, role)
+    messages = read_messages(*cells["messages"]) if "messages" in cells else _prompt(cells)
+    if layout.format != "chat":
+        messages = _with_answer(messages, cells[role])[0]
+    if messages and messages[-1]["role"] == "assistant":
+        messages = messages[:-1]
+    prompt = _conversation(_with_opening(messages, cells), cells)
+    if not prompt.images and not any(
+        each["content"].strip() for each in messages if each["role"] != "system"
+    ):
+        raise BadRow("the prompt is empty. Fill it in, or remove the row.")
+    return prompt
+
+
+def _with_opening(messages: list[Message], cells: dict[str, _Cell]) -> list[Message]:
+    if _is_filled(cells.get("history")):
+        messages = _history(cells["history"]) + messages
+    return _with_system(messages, cells["system"]) if _is_filled(cells.get("system")) else messages
+
+
+def _conversation(messages: list[Message], cells: dict[str, _Cell]) -> Conversation:
     tools = read_tools(*cells["tools"]) if _is_filled(cells.get("tools")) else []
     images = read_images(*cells["images"]) if _is_filled(cells.get("images")) else []
-    return Conversation(messages, tools, images, _template_kwargs(cells)), len(messages) - answer_turns
+    return Conversation(messages, tools, images, _template_kwargs(cells))
 
 
 def _cells(values: dict[str, Any], layout: Layout) -> dict[str, _Cell]:

@@ -90,12 +90,12 @@ def spelt_turns(value: Any, field: str) -> list[Message] | None:
             raise
         return None
     turns = parsed if isinstance(parsed, list) else [parsed]
-    if not all(map(_is_turn, turns)):
+    if not all(map(is_turn, turns)):
         return None
     return turns if isinstance(parsed, list) or read_message(parsed, field)["role"] == "assistant" else None
 
 
-def _is_turn(value: Any) -> bool:
+def is_turn(value: Any) -> bool:
     turn = {key.strip().lower(): item for key, item in value.items()} if isinstance(value, dict) else {}
     speaker = str(turn.get("role") or turn.get("from")).strip().lower()
     return speaker in _ROLES and bool(turn.keys() & {"content", "value", "tool_calls", "function_call"})

@@ -73,11 +73,20 @@ class Renderer:
                 raise BadRow("the text is empty. Fill it in or remove the row.", layout.columns["text"])
         if self._pairs and len(documents) > len(rows):
             raise BadRow(_SEVERAL_EXAMPLES, layout.columns["chosen"])
+        self._check(documents)
+        return [document._replace(row=number) for document in documents]
+
+    def render_conversation(self, row: Conversation, layout: Layout, source: int) -> list[Document]:
+        """For a row that has been read already. Raises BadRow."""
+        documents = self._conversation(row, [row], layout, source)
+        self._check(documents)
+        return documents
+
+    def _check(self, documents: Sequence[Document]) -> None:
         for document in documents:
             _check_encodable(document.rendered.text)
             if self._image_writer:
                 self._image_writer.check(document.rendered.text, document.images)
-        return [document._replace(row=number) for document in documents]
 
     def encode(self, documents: Sequence[Document]) -> list[Tokenised]:
         finished = []

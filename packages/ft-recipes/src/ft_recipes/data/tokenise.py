@@ -6,17 +6,17 @@ from itertools import islice
 from typing import Any, Protocol
 
 from ft_recipes.data.cache import cache_key, cached_store
-from ft_recipes.data.columns import Layout, find_layout, holds_images, plain_name
+from ft_recipes.data.columns import Layout, find_layout, plain_name
 from ft_recipes.data.encoding import Encoding
 from ft_recipes.data.image_files import ImageReader
 from ft_recipes.data.lengths import Limits
-from ft_recipes.data.records import IF_MEANT, BadRow, Doubt, MarkedBad, Record, listed, printable, quoted
+from ft_recipes.data.records import IF_MEANT, BadRow, Doubt, MarkedBad, Record, listed, printable
 from ft_recipes.data.rendering import Document, Renderer
 from ft_recipes.data.row_flags import RowFlags
 from ft_recipes.data.sources import Source, find_sources
 from ft_recipes.data.store import Kind, Store, StoreWriter, Tokenised
 from ft_recipes.data.template_defaults import KwargsCount
-from ft_recipes.data.unread import advice, how_to_ignore, lost_columns
+from ft_recipes.data.unread import advice, check_images_are_read, how_to_ignore, lost_columns
 from ft_recipes.errors import InputError
 from ft_recipes.settings.dataset import DatasetConfig
 
@@ -212,7 +212,8 @@ class RowTokeniser:
             except BadRow:
                 self._check_has_columns_of_first_row(columns)
                 raise
-            self._check_images_are_read(layout)
+            if sees:
+                check_images_are_read(layout)
             if len(self._layouts) < _MOST_LAYOUTS:
                 self._layouts[columns] = layout
             self._introduce(layout)
@@ -226,16 +227,6 @@ class RowTokeniser:
         if layout.columns.items() < first.columns.items() and "instruction" not in layout.columns:
             self._check_has_columns_of_first_row(columns)
         return layout
-
-    def _check_images_are_read(self, layout: Layout) -> None:
-        unread = next(filter(holds_images, layout.unused), None)
-        if unread and self._encoding.image_tokens:
-            roles = "input: PROMPT, output: ANSWER, " if layout.format == "text" else ""
-            raise BadRow(
-                "it is not read, so the model would answer without its images. Set "
-                f"column_map: {{{roles}images: {quoted(unread)}}}, or ignore_columns: [{quoted(unread)}].",
-                unread,
-            )
 
     def _check_has_columns_of_first_row(self, columns: tuple[str, ...]) -> None:
         expected = self._first_layout.columns if self._first_layout else {}

@@ -6,7 +6,7 @@ from typing import Any
 
 from ft_recipes.data.columns import Layout, holds_answer, holds_images, holds_reasoning, plain_name
 from ft_recipes.data.messages import is_empty, read_messages
-from ft_recipes.data.records import check_limits, listed, quoted
+from ft_recipes.data.records import BadRow, check_limits, listed, quoted
 
 # A word or two, such as the value of `reasoning_type` or `thinking_tokens`, only describes a reasoning.
 _TAG = re.compile(r"\S{0,20}|[\w-]{1,20} [\w:-]{1,20}", re.ASCII)
@@ -26,6 +26,17 @@ def lost_columns(values: dict[str, Any], layout: Layout, *, only_prompt: bool) -
             continue
         if layout.format == "text" or not _is_repeat(column, values, layout):
             yield column
+
+
+def check_images_are_read(layout: Layout) -> None:
+    """For a vision model. Raises BadRow."""
+    if unread := next(filter(holds_images, layout.unused), None):
+        roles = "input: PROMPT, output: ANSWER, " if layout.format == "text" else ""
+        raise BadRow(
+            "it is not read, so the model would answer without its images. Set "
+            f"column_map: {{{roles}images: {quoted(unread)}}}, or ignore_columns: [{quoted(unread)}].",
+            unread,
+        )
 
 
 def advice(column: str, values: dict[str, Any], layout: Layout, mapped: Mapping[Any, str]) -> str:

@@ -3,6 +3,20 @@
 from ft_recipes.inference.conversation import Reply, Speaker
 from ft_recipes.inference.dialogue import Dialogue, read_tools_file
 from ft_recipes.inference.evaluation import evaluate, load_eval_config
+from ft_recipes.inference.json_schema import read_schema_file
+from ft_recipes.inference.prediction.config import load_predict_config
+from ft_recipes.inference.prediction.job import predict
 from ft_recipes.inference.sampling import Sampling
 
-__all__ = ["Dialogue", "Reply", "Sampling", "Speaker", "evaluate", "load_eval_config", "read_tools_file"]
+__all__ = [
+    "Dialogue",
+    "Reply",
+    "Sampling",
+    "Speaker",
+    "evaluate",
+    "load_eval_config",
+    "load_predict_config",
+    "predict",
+    "read_schema_file",
+    "read_tools_file",
+]

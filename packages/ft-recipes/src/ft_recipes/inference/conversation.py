@@ -70,7 +70,7 @@ class Speaker:
         compute_dtype: str = "auto",
     ) -> None:
         self.result, self._device = result, choose_device(device)
-        self._dtypes = {"dtype": dtype, "compute_dtype": compute_dtype}
+        self.dtypes = {"dtype": dtype, "compute_dtype": compute_dtype}
         self._model: nn.Module | None = None
         self.tokenizer, self._tools = result.tokenizer, tools
         self.context: int = result.architecture.max_position_embeddings
@@ -79,9 +79,13 @@ class Speaker:
     def _architecture(self) -> ft_models.Architecture:
         return adapted_architecture(self.result)
 
+    @property
+    def tools(self) -> Sequence[Message]:
+        return self._tools
+
     def load(self) -> nn.Module:
         if self._model is None:
-            self._model = load_result(self.result, self._device, for_generation=True, **self._dtypes)
+            self._model = load_result(self.result, self._device, for_generation=True, **self.dtypes)
         return self._model
 
     def text_prompt(self, text: str) -> list[int]:
@@ -137,7 +141,9 @@ class Speaker:
         self, prompt: list[int], sampling: Sampling, images: Sequence[Path] = (), **more: Any
     ) -> ft_models.Request:
         """Checked without the weights. `more` are further fields of the request."""
-        options = asdict(sampling) | {"max_new_tokens": sampling.max_new_tokens or self._usual_length(prompt)}
+        options: dict[str, Any] = asdict(sampling) | {
+            "max_new_tokens": sampling.max_new_tokens or self._usual_length(prompt)
+        }
         request = ft_models.Request(
             prompt, stop_ids=self.tokenizer.stop_ids, images=images, **options, **more
         )

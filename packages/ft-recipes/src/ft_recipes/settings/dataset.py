@@ -3,7 +3,7 @@
 import codecs
 import os
 import sys
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
@@ -38,6 +38,8 @@ def row_length(max_seq_len: int | None, context: int = sys.maxsize) -> int:
 
 class DatasetConfig(Section):
     """One source of rows, and how to read it."""
+
+    needs_answers: ClassVar[bool] = True
 
     path: str = Field(min_length=1, description="A file, a folder, a glob or a hub dataset.")
     format: Literal["auto", Format] = Field(default="auto", description="auto goes by the columns.")
@@ -121,3 +123,9 @@ class DatasetConfig(Section):
         if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
             raise ValueError("must be one character other than a quote or a line end, or the word tab")
         return delimiter
+
+
+class PromptsConfig(DatasetConfig):
+    """Rows for a model to answer, which need no answer of their own."""
+
+    needs_answers: ClassVar[bool] = False

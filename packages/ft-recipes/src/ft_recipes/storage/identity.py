@@ -36,7 +36,12 @@ def identity(weights: ft_models.Weights) -> dict[str, Any]:
     files = weights.stored_files
     config = flattened(json.loads((files[0].parent / "config.json").read_bytes()))
     settings = {key: value for key, value in config.items() if not key.endswith(_WITHOUT_EFFECT)}
-    return {"weights": f"{sum(_checksums(files)) % 2**128:032x}", "config": settings}
+    return {"weights": checksum_of(files), "config": settings}
+
+
+def checksum_of(files: list[Path]) -> str:
+    """Of the tensors in these safetensors files."""
+    return f"{sum(_checksums(files)) % 2**128:032x}"
 
 
 def adapter_identity(adapter: Path) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from ft_recipes.data.readers.arrow import read_parquet
 from ft_recipes.data.readers.delimited import find_dialect, read_delimited
 from ft_recipes.data.readers.json_rows import read_json
 from ft_recipes.data.readers.opening import marked_encoding, open_bytes, open_text
-from ft_recipes.data.readers.plain import read_plain
+from ft_recipes.data.readers.plain import read_lines, read_plain
 from ft_recipes.data.readers.tables import HEADER_SEARCH_ROWS
 from ft_recipes.data.readers.workbook import read_workbook
 from ft_recipes.data.records import BadFile, Doubt, Note, Record
@@ -72,7 +72,7 @@ def read_file(path: Path, config: DatasetConfig, note: Note) -> Iterator[Record]
             report_unused("plain text", "sheet")
             if config.format != "text" and _has_even_tabs(file):
                 note(_MAY_BE_A_TABLE)
-            yield from read_plain(file, note)
+            yield from read_plain(file, note) if config.needs_answers else read_lines(file)
         else:
             report_unused("CSV", "sheet")
             yield from read_delimited(file, config, "\t" if suffix == ".tsv" else ",", note)

@@ -1,9 +1,9 @@
-"""A text file as one document."""
+"""A text file as one document, or as a prompt on each line."""
 
 from collections.abc import Iterator
 from typing import TextIO
 
-from ft_recipes.data.records import Note, Record
+from ft_recipes.data.records import MAX_ROW_CHARACTERS, BadFile, Note, Record, too_large
 
 _LONGEST_DOCUMENT = 1_000_000
 
@@ -22,3 +22,13 @@ def read_plain(file: TextIO, note: Note) -> Iterator[Record]:
             yield Record(f"line {line}", {"text": document + "\n"}, whole_file=True)
         line += text.count("\n", 0, end)
         text = text[end:]
+
+
+def read_lines(file: TextIO) -> Iterator[Record]:
+    """A row for each line that is not blank."""
+    file.seek(0)
+    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+        if len(line) > MAX_ROW_CHARACTERS:
+            raise BadFile(too_large(), f"line {number}")
+        if text := line.strip(" \t\n\ufeff\x1a"):
+            yield Record(f"line {number}", {"text": text})

@@ -1,0 +1,1 @@
+"""Answering every row of a file: `ft predict`."""
