@@ -16,6 +16,7 @@ from ft_cli import (
     profile_command,
     result_commands,
     run_view,
+    serve_command,
     speaking_commands,
 )
 from ft_cli.collection import without_collection
@@ -159,6 +160,7 @@ for command in (
     predict_command.predict,
     profile_command.profile,
     profile_command.candidate,
+    serve_command.serve,
     *speaking_commands.COMMANDS,
     *result_commands.COMMANDS,
 ):

@@ -23,6 +23,7 @@ from ft_recipes.machine.environment import free_host_memory
 from ft_recipes.results.from_checkpoint import weights_of
 from ft_recipes.results.one_token import spread_over_threads
 from ft_recipes.results.result import Result
+from ft_recipes.results.shared_weights import SharedWeights
 from ft_recipes.storage.identity import is_other_base
 
 logger = logging.getLogger(__name__)
@@ -110,8 +111,12 @@ def load_result(
     dtype: str = "auto",
     compute_dtype: str = "auto",
     for_generation: bool = False,
+    shared: SharedWeights | None = None,
 ) -> nn.Module:
-    """The model that the run's last validation measured, in evaluation mode. Raises InputError and ModelError."""
+    """The model that the run's last validation measured, in evaluation mode. Raises InputError and ModelError.
+
+    Models that are loaded with the same `shared` hold their base's weights once, so nothing may change those.
+    """
     source = Source.open(result, dtype)
     int16 = _uses_int16(source, device, compute_dtype)
     compute = torch.float32 if int16 else _compute_dtype(source, device, compute_dtype)
@@ -121,6 +126,7 @@ def load_result(
     widened = (
         for_generation
         and not (kernels and result.architecture.capabilities.fuses)
+        and shared is None
         and (device.type, compute) == ("cpu", torch.float32)
         and 4 * sum(map(Tensor.numel, plain.values())) < _MOST_OF_FREE_MEMORY * free_host_memory()
     )
@@ -134,9 +140,12 @@ def load_result(
         if result.quantized:
             ft_peft.load_quantized(model, result.folder, device)
         else:
-            stream = source.held(source.empty_model(source.dtype, on_nf4=result.on_nf4), list(plain))
+            base = result.folder.resolve(), source.dtype, result.on_nf4, *result.nf4_layers, device
+            filled = shared.share(base, model, result.adapter, device) if shared else set()
+            missing = [name for name in plain if name not in filled]
+            stream = source.held(source.empty_model(source.dtype, on_nf4=result.on_nf4), missing)
             ft_models.allocate(model, device)
-            ft_models.fill(model, ft_peft.quantized_weights(model, stream, device))
+            ft_models.fill(model, ft_peft.quantized_weights(model, stream, device), filled=filled)
         if result.adapter:
             ft_peft.load_adapter(model, result.adapter)
     if widened and (result.adapter or result.on_nf4):
