@@ -1,8 +1,10 @@
 """OpenAI's own client against a real server."""
 
 import json
+from typing import Literal
 
 import openai
+import pydantic
 import pytest
 import torch
 
@@ -135,6 +137,21 @@ def test_the_system_prompt_and_template_arguments_are_the_runs(serving, template
         tokenizer.encode_prompt(messages, template_kwargs={"reasoning_effort": effort})
         for messages, effort in ((system("Be brief."), "high"), (system("Rhyme."), "low"), (QUESTION, "low"))
     ]
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3_thinking_2507", "gptoss"])
+def test_a_random_model_is_held_to_a_schema(serving, template_model, name):
+    class Verdict(pydantic.BaseModel):
+        label: Literal["yes", "no"]
+        sure: bool
+
+    with serving(tiny=template_model(name)) as running:
+        answer = running.client.chat.completions.parse(
+            model="tiny", messages=QUESTION, response_format=Verdict, n=2, seed=0
+        )
+        assert [type(each.message.parsed) for each in answer.choices] == [Verdict] * 2
+        (choice,) = gathered(running, response_format={"type": "json_object"}, max_tokens=1).choices
+        assert choice.message.content == "{"
 
 
 def test_a_step_that_fails_ends_its_requests_and_not_the_server(tiny, monkeypatch):

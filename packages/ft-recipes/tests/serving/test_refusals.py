@@ -4,6 +4,7 @@ import pytest
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
 TOOL = {"type": "function", "function": {"name": "clock"}}
+BAD_SCHEMA = {"type": "json_schema", "json_schema": {"schema": {"$ref": "#/$defs/missing"}}}
 
 
 def said(content):
@@ -29,13 +30,16 @@ def said(content):
         ({"tools": [{"function": {"name": "clock", "strict": True}}]}, "tools", "strict"),
         ({"tools": [{}]}, "tools[0]", "names no function"),
         ({"reasoning_effort": "low"}, "reasoning_effort", "never reads"),
+        ({"response_format": {"type": "json_schema"}}, "response_format", "need each other"),
+        ({"response_format": {"type": "json_object"}, "tools": [TOOL]}, "response_format", "cannot call"),
+        ({"response_format": BAD_SCHEMA}, "response_format", "cannot be enforced"),
         ({"messages": []}, "messages", "at least 1"),
         ({"messages": [{"role": "king", "content": "Hi"}]}, "messages[0].role", "not a role"),
         (said([{"type": "image_url", "image_url": {"url": "cat.png"}}]), "messages[0]", "nothing is fetched"),
         (said("long " * 900), "messages", "Shorten"),
         (said("\ud800"), None, "not valid JSON"),
     ],
-    ids=range(21),
+    ids=range(24),
 )
 def test_what_cannot_take_effect_is_refused(tiny, change, param, words):
     status, body = tiny.ask("chat/completions", CHAT | change)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import ft_models
@@ -13,6 +14,7 @@ from ft_recipes.inference import Sampling, Speaker
 from ft_recipes.inference.replies import THOUGHT_TOKENS
 from ft_recipes.serving.errors import ApiError
 from ft_recipes.serving.parameters import ChatParameters, Parameters, TextParameters, unsupported
+from ft_recipes.serving.structured import lead_in, schema_of
 
 # The engine sets room aside for a whole answer, so a default of the whole context would leave none for others.
 _CHAT_TOKENS = 1024
@@ -48,19 +50,19 @@ def chat_requests(speaker: Speaker, asked: ChatParameters) -> tuple[list[ft_mode
         messages, tools = _messages(asked.messages, speaker.result.system_prompt), _tools(asked)
     except BadRow as bad:
         raise ApiError(f"{bad.field}: {bad}", bad.field) from None
-    kwargs = _template_kwargs(tokenizer, asked)
+    kwargs, schema = _template_kwargs(tokenizer, asked), schema_of(asked, tokenizer)
     try:
         # A call's arguments are JSON within the JSON, and may spell half a character.
         json.dumps(messages, ensure_ascii=False).encode()
         prompt = tokenizer.encode_prompt(messages, tools, template_kwargs=kwargs)
+        prompt += lead_in(tokenizer, kwargs) if schema else []
     except (ChatError, UnicodeError) as error:
         raise ApiError(f"The prompt cannot be used: {error}", "messages") from None
     chat = Chat(tokenizer.decode(prompt), tools, kwargs)
-    if asked.response_format and asked.response_format.type != "text":
-        raise unsupported("response_format can only be text here. Remove it.", "response_format")
     usual = _CHAT_TOKENS + THOUGHT_TOKENS * tokenizer.thinks(chat.prompt, kwargs)
     most = asked.max_completion_tokens or asked.max_tokens
-    return _requests(speaker, prompt, "messages", asked, most, usual), chat
+    requests = _requests(speaker, prompt, "messages", asked, most, usual)
+    return [replace(each, constraint=schema.constraint()) for each in requests] if schema else requests, chat
 
 
 def _requests(
