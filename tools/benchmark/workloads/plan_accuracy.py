@@ -56,7 +56,7 @@ def measure(setting: str, folder: Path, known_peak: int | None) -> dict[str, Any
         f"batch_size={rows}",
         *(override for switch in switches for override in SWITCHES[switch]),
     ]
-    predicted = plan_ft(*arguments, "device=cpu")
+    predicted = plan_ft(*arguments, "device=cpu", "--no-longest-row")
     measured = known_peak or run_ft(*arguments).peak_bytes
     return {"plan": predicted, "measured": measured, "error": predicted["peak_memory_bytes"] / measured - 1}
 

@@ -254,11 +254,11 @@ def test_rows_may_omit_empty_last_cells(lines, write, load, shown, caplog):
     assert not caplog.text
 
 
-def test_short_rows_that_may_have_lost_something_are_reported(write, load, caplog):
+def test_short_rows_that_may_have_lost_something_stop_the_run(write, load):
     with pytest.raises(InputError, match="line 3: its cells do not line up"):
         load(write("answer,question\nA,Q\nB\n", "rows.csv"))
-    load(write("question,answer,topic\nQ,A,T\nQ,one\ntwo,T\n", "rows.csv"))
-    assert "line 4: it is read as a row whose last cells are empty" in caplog.text
+    with pytest.raises(InputError, match="line 4: its cells do not line up"):
+        load(write("question,answer,topic\nQ,A,T\nQ,one\ntwo,T\n", "rows.csv"))
 
 
 @pytest.mark.parametrize("content", [{"system": "S", "data": ROWS}, {"data": ROWS, "system": "S"}])

@@ -13,10 +13,6 @@ _RAGGED = (
     "its cells do not line up with the header's columns. If a cell holds the separator or a line break, "
     "put quotes around it."
 )
-_MAYBE_BROKEN = (
-    "it is read as a row whose last cells are empty, like the one before. If the two are one row with a line "
-    "break in a cell, put quotes around that cell."
-)
 
 
 class Row(NamedTuple):
@@ -85,6 +81,8 @@ def read_table(
         has_unnamed = not is_blank(Row("", row.cells[named_width:]))
         # Some programs end every row but the header with a separator.
         is_ragged = separated and (has_unnamed or width < needed_width or len(names) < width != first_width)
+        # Two short rows that add up to a whole one may be one row, with a line break in an unquoted cell.
+        is_ragged |= separated and max(width, last_width) < named_width == last_width + width - 1
         if [name.casefold() for name in _names(row)[:named_width]] == folded:
             note("skipped as a repeat of the header.", row.place)
         elif separated and has_unnamed and width > len(names):
@@ -102,8 +100,6 @@ def read_table(
                 note("a cell beyond the last named column is not read.", row.place)
             elif is_ragged:
                 note(_RAGGED, row.place)
-            elif separated and max(width, last_width) < named_width == last_width + width - 1:
-                note(_MAYBE_BROKEN, row.place)
             omitted = [""] * (named_width - width) if separated and not is_ragged else []
             cells = zip(names, [*row.cells, *omitted], strict=False)
             yield Record(row.place, {name: cell for name, cell in cells if name})
