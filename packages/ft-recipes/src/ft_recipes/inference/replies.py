@@ -11,7 +11,7 @@ from ft_recipes.inference.tool_calls import split_calls
 THOUGHT_TOKENS = 2048
 """What a model that may think gets on top of the default length of a reply."""
 
-_syntax_of = functools.lru_cache(maxsize=2)(learn_syntax)
+_syntax_of = functools.lru_cache(maxsize=32)(learn_syntax)
 
 
 def read_reply(
