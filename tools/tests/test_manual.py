@@ -24,8 +24,10 @@ def blocks(page):
 
 def run_command(program, *arguments):
     if program == "ft":
-        if "exact_match=true" in arguments:  # A random model never ends an answer, which takes long.
-            arguments = (*arguments, "max_new_tokens=2")
+        # A random model never ends an answer, which takes long.
+        for key, limit in (("metrics=", "max_new_tokens=2"), ("val_metrics=", "val_max_new_tokens=2")):
+            if any(each.startswith(key) for each in arguments):
+                arguments = (*arguments, limit)
         done = CliRunner().invoke(main, arguments, catch_exceptions=False)
         assert done.exit_code == 0, done.stderr
     else:
@@ -68,8 +70,8 @@ def test_a_first_fine_tune(follow, finished):
 
 def test_a_classifier(follow):
     printed = follow(GUIDES / "classifier.md")
-    (figures,) = [json.loads(text) for text in printed if '"answers"' in text]
-    assert len(figures["answers"]) == 16
+    assert any("Macro F1" in text and "shipping" in text for text in printed)
+    assert len(Path("answers.jsonl").read_text(encoding="utf-8").splitlines()) == 16
 
 
 def test_sft_then_dpo(follow, finished):

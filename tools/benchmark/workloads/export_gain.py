@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import ft_models
-from ft_recipes.inference.evaluation import evaluate, load_eval_config
+from ft_recipes.inference import evaluate, load_eval_config
 from ft_recipes.results.export import export_gguf, export_hf
 from ft_recipes.results.result import Result, find_result
 from tools.benchmark.harness.options import MODEL, benchmark_parser, positive, save_json

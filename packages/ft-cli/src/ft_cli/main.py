@@ -10,6 +10,7 @@ import click
 import ft_recipes
 from ft_cli import (
     editing,
+    eval_command,
     launching,
     plan_command,
     predict_command,
@@ -156,6 +157,7 @@ def download(model: str) -> None:
 for command in (
     editing.completion,
     editing.schema,
+    eval_command.evaluate,
     plan_command.plan,
     predict_command.predict,
     profile_command.profile,

@@ -1,16 +1,10 @@
-"""The commands that measure, export and report on a run. torch is imported only once one of them runs."""
+"""The commands that export and report on a run. torch is imported only once one of them runs."""
 
-import contextlib
-import json
-import math
-import sys
-from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 import click
 
-from ft_cli import options
-from ft_cli.terminal import err, out, plain
+from ft_cli.terminal import out, plain
 from ft_recipes import InputError, user_path
 
 if TYPE_CHECKING:
@@ -29,57 +23,6 @@ def find(target: str, base: str | None, *, compared: bool = False) -> "Result":
     if base and not (compared or result.adapter or result.step):
         raise InputError(f"--base has no effect here, since {target} is a whole model. Remove it.")
     return result
-
-
-@click.command("eval")
-@click.argument("target", metavar="RUN_OR_MODEL")
-@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
-@base_option
-@options.as_json
-def evaluate(target: str, overrides: tuple[str, ...], base: str | None, as_json: bool) -> None:
-    """Measure a run's result, an adapter or a model. With no keys, a run on its own held-out rows.
-
-    \b
-    ft eval runs/a dataset.path=test.jsonl      loss and perplexity
-    ft eval runs/a exact_match=true limit=100   and generated answers
-    ft eval runs/a tasks=hellaswag,arc_easy     lm-eval's tasks
-    """
-    from ft_recipes import inference
-
-    config = inference.load_eval_config(overrides)
-    # lm-eval and the tasks that it runs print to stdout.
-    with contextlib.redirect_stdout(sys.stderr), _counting() as progress:
-        figures = inference.evaluate(find(target, base), config, progress)
-    if as_json:
-        click.echo(json.dumps(figures))
-        return
-    lines = []
-    if "loss" in figures:
-        counts = f"{figures['target_tokens']:,} target tokens in {figures['examples']:,} examples"
-        lines += [("Loss", f"{figures['loss']:.4f} over {counts}")]
-        lines += [("Perplexity", f"{figures['perplexity'] or math.inf:,.3f}")]
-    if "exact_match" in figures:
-        lines += [("Exact match", f"{figures['exact_match']:.1%} of {len(figures['answers']):,} answers")]
-    for task, metrics in figures.get("tasks", {}).items():
-        lines += [(f"{task} {metric}", f"{value:.4f}") for metric, value in metrics.items()]
-    width = max((len(label) for label, _ in lines), default=0)
-    for label, text in lines:
-        out.print(plain(f"{label:<{width}}  {text}"))
-
-
-@contextlib.contextmanager
-def _counting() -> Iterator[Callable[[str, int], None]]:
-    status = err.status("")
-
-    def show(what: str, done: int) -> None:
-        if err.is_terminal:
-            status.update(f"{what}: {done:,}")
-            status.start()
-
-    try:
-        yield show
-    finally:
-        status.stop()
 
 
 @click.command()
@@ -134,4 +77,4 @@ def report(run: str) -> None:
         ) from None
 
 
-COMMANDS = (evaluate, export, report)
+COMMANDS = (export, report)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from ft_cli.terminal import err, out, plain
+from ft_recipes.metrics import SHARES, as_text, before_and_after, title_of
 
 if TYPE_CHECKING:
     from ft_recipes import Overview, StepRecord
@@ -67,7 +68,16 @@ def follow(records: Iterable["StepRecord"], steps: int) -> None:
                 err.print(f"step {record.step}/{steps}  {status}")
                 shown = time.monotonic()
             if record.val_loss is not None and record.step < steps:
-                err.print(f"step {record.step}/{steps}  held-out loss {record.val_loss:.4f}")
+                err.print(
+                    f"step {record.step}/{steps}  held-out loss {record.val_loss:.4f}{_held_out(record)}"
+                )
+
+
+def _held_out(record: "StepRecord") -> str:
+    figures = {
+        key.removeprefix("val_"): value for key, value in record.figures.items() if key.startswith("val_")
+    }
+    return "".join(f"  {plain(name)} {as_text(value, name in SHARES)}" for name, value in figures.items())
 
 
 def _speed(tokens_per_s: float, peak_bytes: int, separator: str) -> str:
@@ -88,6 +98,13 @@ def show_close(summary: dict[str, Any]) -> None:
         out.print(f"Held-out loss: {summary['val_loss']:.4f}.")
     else:
         out.print(f"Held-out loss: {summary['val_loss_before']:.4f} before, {summary['val_loss']:.4f} after.")
+    for name, values, interval in before_and_after(summary):
+        change = f"{values[0]} before, {values[1]} after" if len(values) > 1 else values[0]
+        out.print(
+            plain(
+                f"{title_of(name)}: {change} (95% interval {interval}, on {summary['val_metrics_rows']:,} rows)."
+            )
+        )
     best = (
         f" (from step {summary['result_step']}, the best)"
         if summary["result_step"] != summary["steps"]

@@ -90,7 +90,8 @@ def test_runs_and_the_cache_are_not_data(pattern, folder, write, load, files, mo
 
 
 def test_a_run_inside_its_data_resumes_and_is_measured_on_the_test_file(folder, train):
-    from ft_recipes.inference.evaluation import EvalConfig, evaluate
+    from ft_recipes.inference.eval_config import EvalConfig
+    from ft_recipes.inference.evaluation import evaluate
     from ft_recipes.results.result import find_result
 
     path = folder("train.jsonl", "test.jsonl")

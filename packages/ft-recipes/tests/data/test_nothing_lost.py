@@ -11,7 +11,8 @@ from ft_recipes.data.encoding import Encoding
 from ft_recipes.data.in_memory import RowReader
 from ft_recipes.data.lengths import Limits
 from ft_recipes.errors import InputError
-from ft_recipes.inference.evaluation import EvalConfig, evaluate
+from ft_recipes.inference.eval_config import EvalConfig
+from ft_recipes.inference.evaluation import evaluate
 from ft_recipes.results.result import find_result
 from ft_recipes.settings import yaml_text
 

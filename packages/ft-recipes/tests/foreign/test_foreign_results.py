@@ -5,8 +5,8 @@ import json
 import pytest
 
 from ft_recipes import InputError
+from ft_recipes.inference import evaluate, load_eval_config
 from ft_recipes.inference.conversation import Sampling, Speaker
-from ft_recipes.inference.evaluation import evaluate, load_eval_config
 from ft_recipes.results.export import export_gguf, export_hf
 from ft_recipes.results.result import find_result
 

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from ft_recipes.errors import InputError
-from ft_recipes.inference.evaluation import evaluate, load_eval_config
+from ft_recipes.inference import evaluate, load_eval_config
 from ft_recipes.results.result import find_result
 
 pytestmark = pytest.mark.slow

@@ -13,7 +13,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import ft_peft
 import ft_recipes
 from ft_recipes import InputError
-from ft_recipes.inference.evaluation import EvalConfig, evaluate
+from ft_recipes.inference.eval_config import EvalConfig
+from ft_recipes.inference.evaluation import evaluate
 from ft_recipes.results import find_result
 from ft_recipes.results.export.formats import export_hf
 

@@ -84,7 +84,7 @@ class Tokenizer:
         self._check_kwargs()
 
     def _new_chats(self) -> Chats:
-        kind = RawTurns if self._is_raw else Turns
+        kind = RawTurns if self.is_raw else Turns
         turns = kind(ChatTemplate(self._templates, self._names), self._vocabulary, self._stop_tokens)
         return Chats(turns, self._vocabulary, self._kwargs, self._start_of_text)
 
@@ -101,7 +101,7 @@ class Tokenizer:
             )
 
     @property
-    def _is_raw(self) -> bool:
+    def is_raw(self) -> bool:
         return self._templates["default"] == self._start_of_text + RAW_SOURCE
 
     @property
@@ -225,7 +225,7 @@ class Tokenizer:
 
     def has_reasoning(self, messages: Sequence[Message]) -> bool:
         """Whether a turn that is trained has any. Raises ChatError."""
-        return not self._is_raw and self._chats.has_reasoning(messages)
+        return not self.is_raw and self._chats.has_reasoning(messages)
 
     def thinks(self, prompt: str, template_kwargs: Kwargs | None = None) -> bool:
         """Whether the model may reason after this text of `render_prompt`."""
@@ -237,10 +237,10 @@ class Tokenizer:
 
     def _start_before(self, text: str) -> tuple[int, ...]:
         """A template writes the start token itself. Without one, it is added as to any text."""
-        return self._start_ids if self._is_raw and not text.startswith(self._start_of_text) else ()
+        return self._start_ids if self.is_raw and not text.startswith(self._start_of_text) else ()
 
     def _with_start(self, rendered: Rendered) -> Rendered:
-        if not self._is_raw:
+        if not self.is_raw:
             return rendered
         earlier = tuple(map(self._with_start, rendered.earlier))
         return rendered._replace(first_ids=self._start_before(rendered.text), earlier=earlier)

@@ -68,19 +68,7 @@ def read_inputs(
     architecture, tokenizer = read_architecture(config), read_tokenizer(config)
     architecture = with_room(architecture, tokenizer.added_tokens)
     context = architecture.max_position_embeddings
-    train, val = load_data(
-        config.train_sets,
-        [like_training(each, config.train_sets) for each in config.val_sets],
-        tokenizer=tokenizer,
-        max_seq_len=config.max_seq_len,
-        context=context,
-        val_fraction=config.val_fraction,
-        val_split=config.val_split,
-        seed=config.seed,
-        progress=progress,
-        pairs=pairs,
-        image_tokens=getattr(architecture, "image_tokens", None),
-    )
+    train, val = _load(config, architecture, tokenizer, progress=progress, pairs=pairs)
     parts = [part for data in (train, val) if data for part in parts_of(data)]
     # Where every row fits the model, the higher limit would give the same rows.
     if (config.max_seq_len or 0) > context and any(
@@ -105,3 +93,29 @@ def read_inputs(
             json.dumps(train.template_defaults),
         )
     return Inputs(architecture, tokenizer.with_defaults(train.template_defaults), train, val)
+
+
+def read_questions(config: Config, inputs: Inputs) -> Dataset:
+    """The held-out rows, each as its last answer after the prompt that generation would send."""
+    _, questions = _load(
+        config, inputs.architecture, inputs.tokenizer, pairs=inputs.train.pairs, questions=True
+    )
+    assert questions is not None
+    return questions
+
+
+def _load(
+    config: Config, architecture: ft_models.Architecture, tokenizer: ft_models.Tokenizer, **options: Any
+) -> tuple[Dataset, Dataset | None]:
+    return load_data(
+        config.train_sets,
+        [like_training(each, config.train_sets) for each in config.val_sets],
+        tokenizer=tokenizer,
+        max_seq_len=config.max_seq_len,
+        context=architecture.max_position_embeddings,
+        val_fraction=config.val_fraction,
+        val_split=config.val_split,
+        seed=config.seed,
+        image_tokens=getattr(architecture, "image_tokens", None),
+        **options,
+    )

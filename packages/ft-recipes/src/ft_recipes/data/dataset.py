@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_128
 
 from ft_recipes.data.store import TARGET_BIT, Store
+from ft_recipes.settings.dataset import DatasetConfig
 
 IGNORE = -100
 
@@ -40,6 +41,7 @@ class Part(NamedTuple):
     truncated: int
     skipped: int
     packed: bool
+    config: DatasetConfig
 
 
 class Dataset(Sequence[list[Example]]):

@@ -344,4 +344,5 @@ def _part(selection: _Selection, size: float, limit: int, seed: int) -> Part:
         truncated,
         skipped,
         config.packed,
+        config,
     )

@@ -127,7 +127,7 @@ class Renderer:
             rendered = self._rendered(row._replace(messages=messages), sides)
         except ChatError as error:
             raise BadRow(printable(str(error)), layout.columns.get("messages")) from error
-        if any(message["role"] == "user" and _is_empty(message) for message in messages):
+        if any(message["role"] == "user" and is_empty_turn(message) for message in messages):
             notes.append(_EMPTY_PROMPT)
         self.only_plain_chats = self.only_plain_chats and self._is_plain(row, rendered)
         examples = rendered._replace(notes=(*notes, *rendered.notes)).examples
@@ -166,14 +166,14 @@ class Renderer:
         return Document(answer, Kind.CONVERSATION, prompts.of_text(row.text[: row.start]))
 
 
-def _is_empty(message: Message) -> bool:
+def is_empty_turn(message: Message) -> bool:
     return not message["content"].strip() and message.keys() <= {"role", "content", "weight"}
 
 
 def _mark_empty_answers(messages: list[Message]) -> bool:
     """Whether there were any. They stay as context. Raises MarkedBad if no other answer is left."""
     answers = [m for m in messages if m["role"] == "assistant" and m.get("weight") != 0]
-    empty = list(filter(_is_empty, answers))
+    empty = list(filter(is_empty_turn, answers))
     if empty and len(empty) == len(answers):
         raise MarkedBad(_EMPTY_ANSWER)
     for message in empty:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from ft_models.text import Encoded
+from ft_recipes.data.sources import Source
 
 # A stored token is its id, with the top bit set if it is a target.
 TARGET_BIT = np.uint32(1 << 31)
@@ -123,6 +124,8 @@ class Store:
 
     def __init__(self, folder: Path, source_folders: Sequence[Path]) -> None:
         self._folders = {**dict(enumerate(source_folders)), EMBEDDED: folder.absolute()}
+        self.sources: Sequence[Source] = ()
+        """The files whose rows the documents count, once `tokenised` has named them."""
         summary = json.loads((folder / "summary.json").read_bytes())
         self.report: dict[str, Any] = summary["report"]
         self.highest_id: int = summary["highest_id"]

@@ -58,6 +58,7 @@ def tokenised(
         RowTokeniser(config, encoding, images, writer, advance).run(sources)
 
     store = cached_store(cache_key(sources, config, encoding), sources, fill)
+    store.sources = sources
     if not (limits.cuts or config.skip_bad_rows):
         _check_conversations_fit(store, sources, limits)
     for note, (count, source, place) in store.report["notes"].items():

@@ -2,7 +2,8 @@
 
 from ft_recipes.inference.conversation import Reply, Speaker
 from ft_recipes.inference.dialogue import Dialogue, read_tools_file
-from ft_recipes.inference.evaluation import evaluate, load_eval_config
+from ft_recipes.inference.eval_config import load_eval_config
+from ft_recipes.inference.evaluation import evaluate
 from ft_recipes.inference.json_schema import read_schema_file
 from ft_recipes.inference.prediction.config import load_predict_config
 from ft_recipes.inference.prediction.job import predict

@@ -37,6 +37,7 @@ _WORKER = (sys.executable, "-m", "ft_recipes.profiling")
 _IDLE_KEYS = (
     *("output_dir", "overwrite", "resume_from_checkpoint", "save_every_n_steps", "keep_last_n_checkpoints"),
     *("run_val_every_n_steps", "early_stopping_patience", "metric_logger", "report_samples", "profiler"),
+    *("val_metrics", "val_metrics_limit", "val_answer_pattern", "val_max_new_tokens"),
 )
 _GROUPS = {"presets": tuple(PRESETS), "switches": tuple(SWITCHES)}
 

@@ -7,6 +7,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from ft_recipes.metrics.names import SHARES, before_and_after, title_of
 from ft_recipes.reporting.chart import Point, Series, line_chart
 from ft_recipes.reporting.html import escape, page, table
 from ft_recipes.storage import atomic, records
@@ -93,6 +94,8 @@ def _tiles(summary: dict[str, Any], steps: list[dict[str, Any]]) -> str:
         kept = summary.get("result_step")
         note = "before and after" if kept == summary.get("steps") else f"before, and at the best step, {kept}"
         tiles.append(("Held-out loss", f"{before:.3f} → {after:.3f}", note))
+    for name, figures, interval in before_and_after(summary):
+        tiles.append((escape(title_of(name)), " → ".join(figures), f"95% interval {interval}"))
     early = ", stopped early" if summary.get("stopped_early") else ""
     tiles += [
         ("Training loss", f"{steps[0]['loss']:.3f} → {steps[-1]['loss']:.3f}", "first and last step"),
@@ -124,6 +127,9 @@ def _charts(summary: dict[str, Any], steps: list[dict[str, Any]]) -> str:
     columns: dict[str, list[Point]] = {}
     if summary.get("val_loss_before") is not None:
         columns["val_loss"] = [(0, summary["val_loss_before"])]
+    for name, estimate in (summary.get("val_metrics_before") or {}).items():
+        if estimate["value"] is not None:
+            columns[f"val_{name}"] = [(0, estimate["value"])]
     for step in steps:
         for key, value in records.flattened(step).items():
             if isinstance(value, int | float):
@@ -141,7 +147,7 @@ def _charts(summary: dict[str, Any], steps: list[dict[str, Any]]) -> str:
     charts = [
         line_chart("Loss", with_held_out("loss"), wide=True),
         *(
-            line_chart(key.replace("_", " ").capitalize(), with_held_out(key))
+            line_chart(SHARES.get(key) or key.replace("_", " ").capitalize(), with_held_out(key))
             for key in further
             if key not in _KNOWN_FIGURES
         ),

@@ -12,7 +12,7 @@ from torch import nn
 
 import ft_models
 from ft_recipes.build.mechanics import Mechanics
-from ft_recipes.build.sample_limits import LONGEST_PROMPT, most_sampled_tokens, new_tokens
+from ft_recipes.build.sample_limits import LONGEST_PROMPT, new_tokens, sample_cache_tokens
 from ft_recipes.data import Dataset
 from ft_recipes.inference.answers import Question, examples_of, question_of
 from ft_recipes.inference.decoding import decode_after
@@ -90,7 +90,7 @@ class Sampler:
     def _answers(self, model: nn.Module) -> Iterator[tuple[Question, ft_models.Generation]]:
         assert self.val is not None
         questions, stops = list(self._questions()), self.tokenizer.stop_ids
-        room = most_sampled_tokens(self.config, self.mechanics, self.val.longest)
+        room = sample_cache_tokens(self.config, self.mechanics, self.val.longest)
         engine = ft_models.Engine(model, self.tokenizer, cache_tokens=room)
         requests = (
             ft_models.Request(q.prompt, new_tokens(len(q.answer)), stops, images=q.images) for q in questions

@@ -17,6 +17,7 @@ from ft_recipes.planning.auto import resolve
 from ft_recipes.runs.loggers import check_loggers
 from ft_recipes.runs.profiler import check_traced_steps
 from ft_recipes.runs.run_folder import RunFolder
+from ft_recipes.runs.val_metrics import ValMetrics
 from ft_recipes.settings import Config, Recipe
 
 
@@ -63,6 +64,7 @@ def check_config(config: Config, *, files: bool = True, recipe: str | None = Non
     if recipe is None:  # It may be an added one, which reads these.
         found = replace(found, keys=(*found.keys, "options", *(["teacher"] if config.teacher else [])))
     prepared = prepare_run(found, config, OneDevice(device), weights="if local")
+    ValMetrics(prepared)
     # What is free now says little of the time or the machine that the run will have, but a budget holds anywhere.
     if config.memory_budget and not found.distributed:
         resolve(prepared)

@@ -30,6 +30,7 @@ from ft_recipes.runs.resuming import check_agreement, check_resumable, result_se
 from ft_recipes.runs.run_folder import RunFolder, new_run_path
 from ft_recipes.runs.saver import Saver
 from ft_recipes.runs.trainer import Trainer, check_finite, train_on
+from ft_recipes.runs.val_metrics import ValMetrics
 from ft_recipes.settings import Config
 from ft_recipes.settings.warning_log import WarningLog
 from ft_recipes.storage.checkpoint import MODEL, Checkpoint, Progress, newest_intact
@@ -65,6 +66,7 @@ class Run:
         with self._checks.listening():
             placement = choose_placement(found, config, place)
             prepared = resolve(prepare_run(found, config, placement, progress=progress, reshape=reshape))
+            self._metrics = ValMetrics(prepared)
         inputs, schedule = prepared.setup.inputs, prepared.setup.schedule
         assert inputs and schedule
         self._prepared, self._inputs, self._schedule = prepared, inputs, schedule
@@ -120,12 +122,14 @@ class Run:
                     val_loss_before=trainer.stepper.validate(inputs.val)[0] if inputs.val else None
                 )
                 sampler.take(trainer.model, "before")
+            self._metrics.begin(trainer.stepper, checkpoint)
             loggers = stack.enter_context(
                 Loggers(config, folder.path, first_step=progress.step + 1, rank=placement.rank)
             )
 
             if not finished:
-                saver = Saver(folder.checkpoints, placement, config, settings, inputs.about(), warnings)
+                about = inputs.about() | self._metrics.about()
+                saver = Saver(folder.checkpoints, placement, config, settings, about, warnings)
                 stack.callback(saver.wait)
                 progress = yield from self._take_steps(trainer, folder, saver, loggers, progress, records)
             self.summary = self._finish(trainer, folder, sampler, records, progress, settings[MODEL])
@@ -237,6 +241,7 @@ class Run:
             record.val_loss, figures = stepper.validate(self._inputs.val)
             record.figures |= figures
             check_finite(record, "val_loss")
+            record.figures |= self._metrics.measure(stepper, record.step)
         return progress.after(record.step, record.val_loss)
 
     def _is_over(self, progress: Progress) -> bool:
@@ -263,11 +268,12 @@ class Run:
         inputs, config, placement = self._inputs, self._config, self._placement
         stepper = trainer.stepper
         kept = restore_best(stepper, folder, progress)
+        metrics = self._metrics.summary(stepper, kept.step)
         export(self._prepared, inputs.tokenizer, folder.result, base)
         sampler.take(stepper.model, "after")
         summary: dict[str, Any] = {"recipe": self._recipe, "result": str(folder.result)}
         summary |= stepper.objective.finish(stepper, folder.path)
-        summary |= summarise(stepper, inputs, self.overview, records, progress, kept)
+        summary |= summarise(stepper, inputs, self.overview, records, progress, kept) | metrics
         trainer.warn_if_over_budget(summary["peak_memory_bytes"])
         warn_if_worse(self._recipe, config, records, progress, kept)
         warnings = dict.fromkeys(self._checks.messages + self._warnings.messages)

@@ -19,6 +19,7 @@ from ft_recipes.storage.stages import settings_of, system_prompt_of
 _OF_A_WHOLE_RUN = (
     *("dataset_val", "val_fraction", "val_split", "epochs", "max_steps_per_epoch", "shuffle", "output_dir"),
     *("overwrite", "save_every_n_steps", "save_every_n_minutes", "keep_last_n_checkpoints", "report_samples"),
+    *("val_metrics", "val_metrics_limit", "val_answer_pattern", "val_max_new_tokens"),
     *(
         "resume_from_checkpoint",
         "run_val_every_n_steps",

@@ -19,6 +19,7 @@ _TEXT_KEYS = {
     "split",
     "subset",
     "delimiter",
+    "val_answer_pattern",
 }
 
 

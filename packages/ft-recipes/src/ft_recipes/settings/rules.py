@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from ft_recipes.credentials import is_masked
 from ft_recipes.errors import InputError
+from ft_recipes.settings.metrics import BUILT_IN
 from ft_recipes.settings.recipe import Recipe
 from ft_recipes.settings.schema import Config
 
@@ -69,6 +70,7 @@ def _conflicts(recipe: Recipe, config: Config) -> Iterator[str]:
         yield "run_val_every_n_steps has nothing to validate on. Set dataset_val.path or val_fraction."
     if config.early_stopping_patience is not None and not validates:
         yield "early_stopping_patience has nothing to validate on. Set dataset_val.path or val_fraction."
+    yield from _metric_conflicts(recipe, config, validates)
     if config.resume_from_checkpoint and config.output_dir is None:
         yield "resume_from_checkpoint needs the run's folder. Set output_dir."
     if config.resume_from_checkpoint and config.overwrite:
@@ -76,3 +78,20 @@ def _conflicts(recipe: Recipe, config: Config) -> Iterator[str]:
     for key, value in (config.options or {}).items():
         if is_masked(value):
             yield f"options.{key}={value} was stored without its password or token. Give the whole address again."
+
+
+def _metric_conflicts(recipe: Recipe, config: Config, validates: bool) -> Iterator[str]:
+    if not config.val_metrics:
+        for key in ("val_metrics_limit", "val_answer_pattern", "val_max_new_tokens"):
+            if getattr(config, key) != Config.model_fields[key].default:
+                yield f"{key} has no effect without val_metrics. Set val_metrics, or remove {key}."
+        return
+    if not validates:
+        yield "val_metrics has nothing to validate on. Set dataset_val.path or val_fraction."
+    if recipe.distributed:
+        yield (
+            "val_metrics does not combine with sharding, where every generated token would gather the whole model. "
+            "Remove it, and give `ft eval` the run or one of its checkpoints."
+        )
+    if config.val_answer_pattern and not set(config.val_metrics) & set(BUILT_IN):
+        yield "val_answer_pattern has no effect on a function, which gets the whole answer. Remove it."

@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PrivateAttr, field_validator
 
 from ft_recipes.settings.dataset import DatasetConfig, ValSplit
+from ft_recipes.settings.metrics import AnswerPattern, MetricNames
 from ft_recipes.settings.section import Section
 from ft_recipes.settings.warning_log import WarningLog
 from ft_recipes.sizes import parse_size
@@ -195,6 +196,10 @@ class Config(Section):
     resume_from_checkpoint: bool = False
     run_val_every_n_steps: Count | None = None
     early_stopping_patience: Count | None = None
+    val_metrics: MetricNames = Field([])
+    val_metrics_limit: Count = 200
+    val_answer_pattern: AnswerPattern | None = None
+    val_max_new_tokens: Count | None = None
     metric_logger: Annotated[list[str | dict[str, Any]], BeforeValidator(_as_list)] = Field([])
     report_samples: Natural = 3
     profiler: ProfilerConfig | None = None

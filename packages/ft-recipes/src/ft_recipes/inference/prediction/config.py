@@ -11,7 +11,7 @@ from ft_recipes.config.loading import validated
 from ft_recipes.data.records import printable
 from ft_recipes.data.sources import with_held_out_files
 from ft_recipes.errors import InputError
-from ft_recipes.inference.evaluation import _read_like_the_run
+from ft_recipes.inference.eval_data import read_like_the_run
 from ft_recipes.results.result import Result
 from ft_recipes.settings.dataset import DatasetConfig, PromptsConfig
 from ft_recipes.settings.messages import explain
@@ -50,7 +50,7 @@ def reading_of(rows: Rows, result: Result) -> PromptsConfig:
         raise InputError(f"dataset.{idle[0]} has an effect only on training. Remove it.")
     entry: DatasetConfig = PromptsConfig(**given.model_dump(exclude_unset=True), train_on_input=False)
     if result.run:
-        entry = _read_like_the_run(entry, validated(result.settings, result.run / "config.yaml"))
+        entry = read_like_the_run(entry, validated(result.settings, result.run / "config.yaml"))
     elif "system_prompt" not in given.model_fields_set:
         entry = entry.model_copy(update={"system_prompt": result.system_prompt})
     of_split = with_held_out_files(entry)

@@ -18,10 +18,10 @@ from ft_recipes.inference.conversation import Speaker
 from ft_recipes.inference.json_schema import JsonSchema
 from ft_recipes.inference.prediction.answering import Answer, Choosing, Method, Writing, answers
 from ft_recipes.inference.prediction.config import Rows, reading_of
-from ft_recipes.inference.prediction.formats import Format
 from ft_recipes.inference.prediction.output import OutputFile
 from ft_recipes.inference.prediction.prompts import Prompt, Prompter
 from ft_recipes.inference.prediction.rows import InputRows, Row
+from ft_recipes.inference.row_formats import Format
 from ft_recipes.inference.sampling import Sampling
 from ft_recipes.paths import user_path
 from ft_recipes.results.loading import Source

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from ft_recipes.data.sources import input_files
 from ft_recipes.errors import InputError, RunError
-from ft_recipes.inference.prediction.formats import FORMATS, Cells, Format
+from ft_recipes.inference.row_formats import FORMATS, Cells, Format
 from ft_recipes.paths import user_path
 from ft_recipes.settings.dataset import DatasetConfig
 from ft_recipes.storage import atomic

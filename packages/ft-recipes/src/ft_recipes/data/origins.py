@@ -1,0 +1,71 @@
+"""The rows of the files that a Dataset's examples came from, for what tokens do not keep."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from ft_recipes.data.columns import find_layout
+from ft_recipes.data.dataset import Dataset, Part, parts_of
+from ft_recipes.data.formats import Conversation, read_row
+from ft_recipes.data.messages import Message
+from ft_recipes.data.records import BadRow
+from ft_recipes.data.rendering import is_empty_turn
+from ft_recipes.settings.dataset import DatasetConfig
+
+
+class Origin(NamedTuple):
+    place: str
+    columns: dict[str, Any]
+    prompt: list[Message] | None
+    """The turns before the last answer. None for a row that has no turns."""
+
+
+def origins(data: Dataset, rows: Sequence[int]) -> Iterator[Origin]:
+    """Those of these rows, which are in order and not packed. Raises InputError."""
+    start = 0
+    for part in parts_of(data):
+        firsts = part.examples["row"][part.row_sizes.cumsum() - part.row_sizes]
+        numbers = [int(firsts[row - start]) for row in rows if start <= row < start + len(firsts)]
+        yield from map(_read(part, set(numbers)).__getitem__, numbers)
+        start += len(firsts)
+
+
+def _read(part: Part, numbers: set[int]) -> dict[int, Origin]:
+    found: dict[int, Origin] = {}
+    records = (
+        (source, record)
+        for source in part.store.sources
+        for record in source.records(lambda note, place="": None)
+    )
+    for number, (source, record) in enumerate(records if numbers else (), 1):
+        if number in numbers and isinstance(record.values, dict):
+            columns = {
+                name: None if isinstance(cell, BadRow) else cell for name, cell in record.values.items()
+            }
+            found[number] = Origin(
+                f"{source.name}, {record.place}", columns, _prompt(record.values, part.config)
+            )
+        if len(found) == len(numbers):
+            break
+    return found
+
+
+def _prompt(values: dict[str, Any], config: DatasetConfig) -> list[Message] | None:
+    try:
+        row = read_row(values, find_layout(tuple(values), config), train_on_input=False)
+    except BadRow:  # A pair of plain texts.
+        return None
+    if not isinstance(row, Conversation):
+        return None
+    answers = [
+        n for n, turn in enumerate(row.messages) if turn["role"] == "assistant" and turn.get("weight") != 0
+    ]
+    # An empty answer is not trained on, and so not asked for.
+    said = [n for n in answers if config.keep_empty_answers or not is_empty_turn(row.messages[n])]
+    turns = [
+        {key: value for key, value in turn.items() if key not in ("weight", "images")}
+        for turn in row.messages[: (said or answers)[-1]]
+    ]
+    if config.system_prompt:
+        rest = turns[1:] if turns and turns[0]["role"] == "system" else turns
+        return [{"role": "system", "content": config.system_prompt}, *rest]
+    return turns
