@@ -373,3 +373,16 @@ def test_a_schema_that_cannot_be_used_is_refused(refused, tmp_path, monkeypatch)
     assert "strng" in refused(numbered(1), "--json-schema", "schema.json")
     monkeypatch.setitem(sys.modules, "llguidance", None)
     assert "pip install llguidance" in refused(None, "--json-schema", "schema.json")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("template", ["gemma", "gptoss", "llama3", "qwen3"])
+def test_published_templates_prompt_as_in_generate(command, says, template_model, template):
+    folder = template_model(template)
+    prompts = says("yes", folder)
+    ft("generate", folder, "Hi")
+    command([{"prompt": "Hi"}], model=folder)
+    generated, predicted = prompts()
+    assert generated == predicted
+    done = command(None, "--choices", "yes,no", model=folder, output="labels.jsonl")
+    assert done.exit_code == 0, done.stderr
