@@ -70,7 +70,7 @@ class Speaker:
         compute_dtype: str = "auto",
     ) -> None:
         self.result, self._device = result, choose_device(device)
-        self.dtypes = {"dtype": dtype, "compute_dtype": compute_dtype}
+        self.dtypes: dict[str, Any] = {"dtype": dtype, "compute_dtype": compute_dtype}
         self._model: nn.Module | None = None
         self.tokenizer, self._tools = result.tokenizer, tools
         self.context: int = result.architecture.max_position_embeddings
