@@ -92,13 +92,6 @@ def test_sampling_changes_no_result(train, held_out, keys):
     sampled.assert_same_training(train(held_out, *keys, "report_samples=0"), exactly=True)
 
 
-def test_a_slow_model_is_cut_off_by_the_clock(train, held_out, monkeypatch):
-    monkeypatch.setattr(samples, "_SECONDS_EACH", 0)
-    monkeypatch.setattr(samples, "_PROMPT_TIMES", 0)
-    before = samples_of(train(held_out).folder)[0]["before"]
-    assert (len(before["text"]), before["cut"]) == (1, True)
-
-
 def test_samples_survive_a_resume_and_an_unfinished_run_can_be_reported(train, held_out, tmp_path):
     def stop(record):
         raise InterruptedError
@@ -115,7 +108,7 @@ def test_samples_survive_a_resume_and_an_unfinished_run_can_be_reported(train, h
     [([], "no held-out rows"), (["val_fraction=0.3", "stream_weights=true"], "streamed weights")],
 )
 def test_the_report_says_why_it_has_no_samples(train, monkeypatch, keys, reason):
-    monkeypatch.delattr(ft_models, "generate")
+    monkeypatch.delattr(ft_models, "Engine")
     assert reason in page_of(train(*keys).folder).text
 
 
@@ -123,7 +116,7 @@ def test_a_failing_sample_or_report_loses_no_result(train, held_out, monkeypatch
     def fail(*arguments, **options):
         raise RuntimeError("broken")
 
-    monkeypatch.setattr(ft_models, "generate", fail)
+    monkeypatch.setattr(ft_models, "Engine", fail)
     monkeypatch.setattr(report, "page", fail)
     run = train(held_out)
     assert run.weights

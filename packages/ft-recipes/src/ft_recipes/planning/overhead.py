@@ -9,6 +9,8 @@ from ft_recipes.planning.target import attention_kernels
 _MIB = 2**20
 # The code of the kernels that a step runs, the BLAS's buffers, and the tiles that weights are widened into.
 _CPU_KERNELS = 55 * _MIB
+# With int16, little of the BLAS and of torch's own kernels is ever read.
+_INT16_KERNELS = 20 * _MIB
 _NF4_KERNELS = 40 * _MIB
 # torch's checkpointing and FSDP import it too, as do bitsandbytes and torchao.
 _IMPORTED_COMPILER = 150 * _MIB
@@ -59,7 +61,7 @@ def overhead(request: PlanRequest, mechanics: Mechanics, tokens: int, activation
     hidden_state = tokens * request.architecture.hidden_size * mechanics.compute_dtype.itemsize
     return (
         request.resident
-        + _CPU_KERNELS
+        + (_INT16_KERNELS if mechanics.int16 else _CPU_KERNELS)
         + imports_bitsandbytes * _NF4_KERNELS
         + imports_compiler * _IMPORTED_COMPILER
         + mechanics.compile * _COMPILING
