@@ -68,6 +68,7 @@ def test_it_ends_before_a_stop_token_and_at_the_end_of_the_context(model):
         ({"top_k": 2}, [0.5, 0.3, 0, 0]),
         ({"top_p": 0.85}, [0.5, 0.3, 0.15, 0]),
         ({"top_p": 0.01}, [1, 0, 0, 0]),
+        ({"top_p": 1e-50}, [1, 0, 0, 0]),
         ({"top_k": 2, "top_p": 0.6}, [1, 0, 0, 0]),
         ({"top_k": 99, "top_p": 1}, [0.5, 0.3, 0.15, 0.05]),
     ],

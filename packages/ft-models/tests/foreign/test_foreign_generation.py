@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 
 import ft_models
 from ft_models.foreign.text_cache import TextCache
@@ -47,3 +48,20 @@ def test_a_cache_that_gives_other_logits_is_not_used(toy, monkeypatch):
     real = TextCache.last_logits
     monkeypatch.setattr(TextCache, "last_logits", lambda *given: torch.roll(real(*given), 1, 1))
     assert loaded(toy("gpt2")).new_text_cache() is None
+
+
+def test_a_text_that_grows_past_longropes_switch_is_run_again(tmp_path):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 32, "factor": 4.0}
+    rope |= {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.OlmoConfig(
+        vocab_size=64, max_position_embeddings=128, initializer_range=0.2, rope_parameters=rope, **sizes
+    )
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    model, prompts = loaded(tmp_path), [list(range(3, 32))]
+    assert model.new_text_cache() is not None
+    cached = answers(model, prompts)
+    model.new_text_cache = lambda images: None
+
+    assert [(ids, near.expected) for ids, near in cached] == answers(model, prompts)

@@ -15,12 +15,16 @@ class TextCache:
         parameters = inspect.signature(network.forward).parameters
         self._network, self.name = network, next((name for name in _NAMES if name in parameters), None)
         self._options = {"logits_to_keep": 1} if "logits_to_keep" in parameters else {}
+        rope = getattr(network.config.get_text_config(), "rope_parameters", None) or {}
+        self._longest_short_text = rope.get("original_max_position_embeddings", 0)
         self._past: Any = None
         self.length = 0
 
     def last_logits(self, ids: Tensor, opening: Callable[[Tensor], dict[str, Tensor]]) -> Tensor:
         """`ids` are the whole text, of which only the new are run. `opening` gives the inputs of a first pass."""
         assert self.name is not None
+        if self.length <= self._longest_short_text < len(ids):
+            self._past = None  # LongRoPE turns every key by other angles from here on.
         onward = {"input_ids": ids[None, self.length :], self.name: self._past}
         inputs = opening(ids) if self._past is None else onward
         output = self._network(**inputs, use_cache=True, **self._options)

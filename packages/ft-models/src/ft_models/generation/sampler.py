@@ -12,7 +12,8 @@ from ft_models.transfer import send
 
 # Sorting a whole vocabulary is slow, and `top_p` is nearly always reached among so many tokens.
 _USUAL_CANDIDATES = 512
-_COLDEST = 1e-30
+# A smaller temperature or `top_p` could round to zero in fp32.
+_TINY = 1e-30
 
 
 def choose(logits: Tensor, generations: Sequence[Generation]) -> list[Choice | None]:
@@ -59,9 +60,9 @@ def _drawn(scores: Tensor, generations: Sequence[Generation], filtered: bool) ->
     vocabulary, requests = scores.shape[1], [each.request for each in generations]
     settings = [
         [
-            max(request.temperature, _COLDEST),
+            max(request.temperature, _TINY),
             each.draws.random(),
-            request.top_p or 1,
+            max(request.top_p or 1, _TINY),
             request.top_k or vocabulary,
         ]
         for each, request in zip(generations, requests, strict=True)

@@ -36,12 +36,15 @@ class TextStream:
         if token >= self._tokenizer.vocab_size:  # Embeddings are often padded beyond the vocabulary.
             return False
         self._waiting.append(token)
-        if not (piece := self._piece()) or piece.endswith(_REPLACEMENT):
-            return False
-        self._context, self._waiting, new = self._waiting, [], self._held + piece
-        if ends := [new.index(stop) for stop in self._stops if stop in new]:
-            self.text, self._held = self.text + new[: min(ends)], ""
+        piece = self._piece()
+        new = self._held + piece
+        # A token may finish a stop and also begin a character.
+        if ends := [new.index(stop) for stop in self._stops if stop in new.rstrip(_REPLACEMENT)]:
+            self.text, self._held, self._waiting = self.text + new[: min(ends)], "", []
             return True
+        if not piece or piece.endswith(_REPLACEMENT):
+            return False
+        self._context, self._waiting = self._waiting, []
         doubtful = (
             start for start in range(len(new)) if any(stop.startswith(new[start:]) for stop in self._stops)
         )
