@@ -272,3 +272,24 @@ def test_metrics_that_a_run_cannot_track_are_refused(base_settings, recipe, keys
     done = ft("validate", recipe, *base_settings, *keys)
     assert done.exit_code == 2
     assert words in done.stderr
+
+
+def test_an_earlier_output_is_replaced_only_while_nobody_has_edited_it(tiny_model, rows, answering, tmp_path):
+    answering(*LABELS)
+    output = tmp_path / "out.csv"
+    command = ["eval", tiny_model(), f"dataset.path={rows}", "metrics=f1", "--output", output]
+    assert [ft(*command).exit_code for _ in range(2)] == [0, 0]
+    output.write_bytes(edited := output.read_bytes().replace(b"yes", b"yes (checked)"))
+    assert ft(*command).exit_code == 2
+    assert output.read_bytes() == edited
+
+
+def test_batch_size_limits_the_answers_that_are_written_at_once(tiny_model, rows, monkeypatch):
+    sizes, choose = [], ft_models.generation.engine.choose
+    monkeypatch.setattr(
+        ft_models.generation.engine,
+        "choose",
+        lambda logits, *more: sizes.append(len(logits)) or choose(logits, *more),
+    )
+    figures(tiny_model(), f"dataset.path={rows}", "metrics=f1", "max_new_tokens=2", "batch_size=3")
+    assert max(sizes) == 3

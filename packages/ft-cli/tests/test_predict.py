@@ -386,3 +386,8 @@ def test_published_templates_prompt_as_in_generate(command, says, template_model
     assert generated == predicted
     done = command(None, "--choices", "yes,no", model=folder, output="labels.jsonl")
     assert done.exit_code == 0, done.stderr
+
+
+def test_choices_that_the_model_would_never_write_are_warned_of_once(command):
+    done = command(numbered(3), "--choices", "alpha,beta")
+    assert done.stderr.count("all the choices together under 1%") == 1

@@ -144,3 +144,14 @@ def test_a_function_may_be_written_in_any_usual_way(tmp_path, source):
 def test_a_faulty_function_is_named_with_its_row(tmp_path, source, words):
     with pytest.raises(InputError, match=words):
         scores_of(tmp_path, source)
+
+
+def test_an_answer_that_calls_a_tool_has_its_name_as_the_label():
+    def calling(name):
+        calls = [{"type": "function", "function": {"name": name, "arguments": {}}}]
+        return Answer([1], name, {"role": "assistant", "content": "", "tool_calls": calls})
+
+    rows = [Row("line", "q", [1], (), calling(name), {}) for name in "ab"]
+    found = Scorecard(choose_metrics(["f1"], rows, None), [calling("a"), calling("z")]).results()
+    assert found["metrics"]["accuracy"]["value"] == 0.5
+    assert found["confusion"]["labels"] == ["a()", "b()"]

@@ -27,8 +27,19 @@ def parse() -> argparse.Namespace:
     )
     add = parser.add_argument
     add("stages", nargs="*", metavar="STAGE[:CASE,...]", help="the default is all of them")
-    add("--results", type=Path, default=ROOT / "runs/gpu", metavar="DIR", help="for results.json and log.txt")
-    add("--minutes", type=float, default=math.inf, help="stop by then, and name the cases that are left")
+    add(
+        "--results",
+        type=Path,
+        default=ROOT / "runs/gpu",
+        metavar="DIR",
+        help="for results.json and log.txt (default: runs/gpu)",
+    )
+    add(
+        "--minutes",
+        type=float,
+        default=math.inf,
+        help="stop by then, and name the cases that are left (default: no limit)",
+    )
     add("--rehearse", action="store_true", help="run on the CPU, with toy models")
     add(
         "--weights",

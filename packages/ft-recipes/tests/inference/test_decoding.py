@@ -23,3 +23,16 @@ def test_streamed_pieces_add_up_to_the_text_and_split_no_character(model, reques
 
     assert stream.text == text
     assert len(seen) > 10 and all(map(text.startswith, seen))
+
+
+def test_a_stop_is_found_in_a_token_that_also_begins_a_character():
+    class Pieces:
+        vocab_size = 2
+
+        def decode(self, ids):
+            return b"".join([b"a", b"\n\xe2"][each] for each in ids).decode(errors="replace")
+
+    stream = ft_models.TextStream(Pieces(), stops=["\n"])
+    assert [stream.add(0), stream.add(1)] == [False, True]
+    stream.close()
+    assert stream.text == "a"

@@ -2,6 +2,8 @@
 
 import pytest
 
+import ft_models
+
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
 TOOL = {"type": "function", "function": {"name": "clock"}}
 BAD_SCHEMA = {"type": "json_schema", "json_schema": {"schema": {"$ref": "#/$defs/missing"}}}
@@ -94,3 +96,12 @@ def test_a_key_is_needed_once_there_is_one(serving, tiny_model):
         assert running.ask("nothing")[0] == 401
         assert running.ask("nothing", Authorization="Bearer sesame")[0] == 404
         assert running.ask("models", Authorization="Bearer sesame", Host="box.example:9")[0] == 200
+
+
+def test_a_thought_is_refused_beside_an_answer_that_must_be_json(tiny, monkeypatch):
+    monkeypatch.setattr(ft_models.Tokenizer, "thinking_switch", "think")
+    monkeypatch.setattr(ft_models.Tokenizer, "unused_kwargs", lambda *_: [])
+    both = {"response_format": {"type": "json_object"}, "chat_template_kwargs": {"think": True}}
+    status, body = tiny.ask("chat/completions", CHAT | both)
+    assert status == 400
+    assert "Remove think" in body["error"]["message"]

@@ -100,6 +100,8 @@ def _check_asked(
         logger.warning("compute_dtype=bf16 is emulated on this CPU, and many times slower than fp32.")
     if asked == "fp16" and (obstacle := _scaling_obstacle(config)):
         raise InputError(f"compute_dtype=fp16 cannot take effect, as {obstacle}. Remove one of them.")
+    if asked == "fp16" and device.type == "cpu":
+        logger.warning("compute_dtype=fp16 is for GPUs. On most CPUs it is many times slower than auto.")
     if asked != "fp32" and (obstacle := _widening_norms(model, dtype, DTYPES[asked])):
         logger.warning("compute_dtype=%s has little effect, as %s. Set dtype=%s.", asked, obstacle, asked)
 

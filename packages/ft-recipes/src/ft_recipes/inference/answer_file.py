@@ -1,7 +1,6 @@
 """Each row's prompt, answer and scores: for `ft eval --json`, and as the file of `--output`."""
 
-import os
-import re
+import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,6 @@ from ft_recipes.storage import atomic
 
 _OF_A_ROW, _OF_AN_ANSWER = ("row", "prompt", "reference"), ("generated", "reasoning", "cut")
 COLUMNS = (*_OF_A_ROW, *_OF_AN_ANSWER)
-_OWN_FIRST_LINE = re.compile(rb'row,prompt,reference,generated,|\{"row": ".*"generated": ')
 
 
 def described(rows: Sequence[Row], answers: Sequence[Answer], card: Scorecard | None) -> list[dict[str, Any]]:
@@ -42,7 +40,9 @@ def check(path: Path) -> None:
     if obstacle := atomic.obstacle(path.parent):
         raise InputError(f"--output {path}: {obstacle}. Choose another.")
     if path.exists() and not _may_be_replaced(path):
-        raise InputError(f"--output {path} exists, and `ft eval` did not write it. Choose another name.")
+        raise InputError(
+            f"--output {path} exists, and `ft eval` did not write it as it is now. Choose another name."
+        )
 
 
 def write(path: Path, entries: Sequence[dict[str, Any]], of_base: Sequence[dict[str, Any]] = ()) -> None:
@@ -61,14 +61,26 @@ def write(path: Path, entries: Sequence[dict[str, Any]], of_base: Sequence[dict[
         file.write(form.header)
         for index, entry in enumerate(entries):
             file.write(form.start({key: entry[key] for key in _OF_A_ROW}) + form.end(answered(index)))
+    atomic.write_text(_checksum_file(path), _checksum(path))
 
 
 def _may_be_replaced(path: Path) -> bool:
-    if not (path.is_file() and os.access(path, os.R_OK)):
+    """People review answers in the file itself, so any change to it may be their work."""
+    try:
+        return path.is_file() and (
+            not path.stat().st_size or _checksum_file(path).read_bytes() == _checksum(path).encode()
+        )
+    except OSError:
         return False
+
+
+def _checksum_file(path: Path) -> Path:
+    return path.with_name(f".{path.name}.ft-eval")
+
+
+def _checksum(path: Path) -> str:
     with path.open("rb") as file:
-        line = file.readline()
-    return not line or bool(_OWN_FIRST_LINE.match(line))
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _prompt_text(row: Row) -> str:

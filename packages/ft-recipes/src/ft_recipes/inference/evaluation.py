@@ -31,6 +31,8 @@ from ft_recipes.results.result import Result
 logger = logging.getLogger(__name__)
 
 _MICRO_BATCH_TOKENS = 1024
+# Each answer that is being written holds a row of logits.
+_MOST_ANSWERS_AT_ONCE = 64
 Progress = Callable[[str, int], None]
 """Gets what is being done, and how many items of it are finished."""
 
@@ -109,7 +111,7 @@ def _measure(
     load = functools.cache(
         lambda: load_result(result, device, **dtypes, for_generation=bool(exam or config.tasks))
     )
-    known = result.tokenizer.vocab_size
+    known, at_once = result.tokenizer.vocab_size, min(config.batch_size, _MOST_ANSWERS_AT_ONCE)
 
     def respell(ids: list[int]) -> list[int]:
         return ids if max(ids) < known else result.tokenizer.encode(tokenizer.decode(ids))
@@ -121,7 +123,7 @@ def _measure(
         options = config.model_dump(include={"limit", "num_fewshot", "apply_chat_template"})
         longest = min(config.max_seq_len or context, context)
         figures["tasks"] = run_tasks(
-            config.tasks, config.task_path, load, result.tokenizer, longest, **options
+            config.tasks, config.task_path, load, result.tokenizer, longest, at_once, **options
         )
     if data and known < tokenizer.vocab_size and known <= data.rows.highest_id:
         logger.warning("The base model gets no loss, since the rows have tokens that the run added.")
@@ -131,7 +133,7 @@ def _measure(
     if exam is None:
         return figures, []
     counted = functools.partial(progress, "Generating answers")
-    return figures, exam.answers(ft_models.Engine(load()), counted, respell=respell)
+    return figures, exam.answers(ft_models.Engine(load(), batch_size=at_once), counted, respell=respell)
 
 
 def _add_scores(

@@ -112,7 +112,10 @@ class Exam:
 def warn_if_cut(answers: Sequence[Answer], key: str, whose: str = "replies") -> None:
     """`key` is the setting that gives them more room."""
     if cut := sum(answer.cut for answer in answers):
-        logger.warning("%d of %d %s were cut, and count as wrong; see %s.", cut, len(answers), whose, key)
+        logger.warning(
+            "%d of %d %s were cut, and count as wrong. If right answers can be so long, raise %s.",
+            *(cut, len(answers), whose, key),
+        )
 
 
 def warn_if_never_answered(results: dict[str, Any]) -> None:
@@ -120,6 +123,7 @@ def warn_if_never_answered(results: dict[str, Any]) -> None:
     classes = results.get("classes", {})
     if never := [label for label, figures in classes.items() if figures["precision"]["value"] is None]:
         logger.warning(
-            "The model never answers %s. If it was trained for this task, train longer or add rows of each such class.",
+            "The model never answers %s. If it was trained for this task, raise epochs or optimizer.lr, or add rows "
+            "of each such class.",
             listed(never),
         )

@@ -29,10 +29,11 @@ def run_tasks(
     load: Callable[[], nn.Module],
     tokenizer: ft_models.Tokenizer,
     context: int,
+    answers_at_once: int,
     **options: Any,
 ) -> dict[str, dict[str, float]]:
     """Each task's and group's metrics. `load` is called only once the tasks have their data."""
-    manager, model = _manager(names, task_path), _Model(load, tokenizer, context)
+    manager, model = _manager(names, task_path), _Model(load, tokenizer, context, answers_at_once)
     try:
         found = lm_eval.simple_evaluate(
             model, tasks=list(names), task_manager=manager, log_samples=False, **options
@@ -70,9 +71,16 @@ def _manager(names: Sequence[str], task_path: str | None) -> Any:
 
 
 class _Model(TemplateLM):  # type: ignore[misc]
-    def __init__(self, load: Callable[[], nn.Module], tokenizer: ft_models.Tokenizer, context: int) -> None:
+    def __init__(
+        self,
+        load: Callable[[], nn.Module],
+        tokenizer: ft_models.Tokenizer,
+        context: int,
+        answers_at_once: int,
+    ) -> None:
         super().__init__()
         self._load, self._text, self._context = load, tokenizer, context
+        self._answers_at_once = answers_at_once
         self._start = list(tokenizer.render_text("a").first_ids)
         self.started = False
 
@@ -118,7 +126,7 @@ class _Model(TemplateLM):  # type: ignore[misc]
         return [total(*request.args) for request in requests]
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
-        engine = ft_models.Engine(self._network, self._text)
+        engine = ft_models.Engine(self._network, self._text, batch_size=self._answers_at_once)
         return [
             each.text for each in engine.run(self._request(seed, *r.args) for seed, r in enumerate(requests))
         ]

@@ -16,7 +16,7 @@ class Labels:
     names = ("accuracy", "macro_f1")
 
     def __init__(self, rows: Sequence[Row], pattern: str | None) -> None:
-        references = [row.reference_part(pattern) for row in rows]
+        references = [_called(row.reference, pattern) or row.reference_part(pattern) for row in rows]
         self._pattern, self._labels = pattern, sorted(set(references))
         if len(self._labels) > _MOST_CLASSES:
             raise InputError(
@@ -28,7 +28,8 @@ class Labels:
 
     def score(self, answers: Sequence[Answer]) -> Scores:
         size = len(self._labels)
-        given = np.array([self._numbers.get(answer.part(self._pattern), size) for answer in answers])
+        said = (_called(answer, self._pattern) or answer.part(self._pattern) for answer in answers)
+        given = np.array([self._numbers.get(label, size) for label in said])
         counts = np.zeros((size, size + 1), dtype=np.int64)
         np.add.at(counts, (self._true, given), 1)
         confusion = {
@@ -60,3 +61,9 @@ class Labels:
             figures["classes", label, "recall"] = Ratio(hits, own, is_share=True)
             figures["classes", label, "f1"] = Ratio(2 * hits, own + said)
         return figures
+
+
+def _called(answer: Answer, pattern: str | None) -> str:
+    """The label of an answer that calls tools is their names, unless a pattern picks it from the text."""
+    calls = answer.message.get("tool_calls", ()) if pattern is None and not answer.cut else ()
+    return ", ".join(f"{call['function']['name']}()" for call in calls)

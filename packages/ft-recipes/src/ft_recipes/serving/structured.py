@@ -22,6 +22,8 @@ def schema_of(asked: ChatParameters, tokenizer: ft_models.Tokenizer) -> JsonSche
         return None
     if asked.tools and asked.tool_choice != "none":
         raise ApiError("An answer that must be JSON cannot call tools. Keep one of them.", "response_format")
+    if asked.chat_template_kwargs.get(switch := tokenizer.thinking_switch or "") is True:
+        raise ApiError(f"An answer that must be JSON has no thought. Remove {switch}.", "response_format")
     schema = wish.json_schema.definition if wish.json_schema else {"type": "object"}
     try:
         return _compiled(json.dumps(schema), tokenizer)

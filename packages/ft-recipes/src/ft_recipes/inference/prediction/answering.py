@@ -1,6 +1,7 @@
 """The ways to answer a prompt: in free text, within a JSON Schema, or with the likeliest of some labels."""
 
 import itertools
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -14,6 +15,9 @@ from ft_recipes.inference.prediction.prompts import Prompt
 from ft_recipes.inference.replies import read_reply
 from ft_recipes.inference.sampling import Sampling, engine_errors
 
+logger = logging.getLogger(__name__)
+
+_UNLIKELY = 0.01
 Answer = dict[str, Any]
 """The output's columns for one row."""
 
@@ -52,12 +56,13 @@ class Writing:
         return answer | {"prediction": message["content"], "text": generation.text} | found
 
 
-@dataclass(frozen=True)
+@dataclass
 class Choosing:
     """Each label is scored with the end of its turn, so that one gains nothing by being the start of another."""
 
     speaker: Speaker
     labels: Sequence[str]
+    _has_warned: bool = False
 
     def requests(self, prompt: Prompt, seed: int) -> list[ft_models.Request]:
         ids = [*prompt.ids, *prompt.lead_in]
@@ -69,6 +74,12 @@ class Choosing:
     def answer(self, prompt: Prompt, generations: Iterator[ft_models.Generation]) -> Answer:
         scores = np.array([sum(next(generations).log_probs) for _ in self.labels])
         best, weights = int(scores.argmax()), np.exp(scores - scores.max())
+        if np.exp(scores).sum() < _UNLIKELY and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "For some rows, the model gives all the choices together under 1%, so their probabilities say "
+                "little. Check that each is spelt as the model learnt it: a run without --choices shows its answers."
+            )
         return {
             "prediction": self.labels[best],
             "completion_tokens": len(prompt.lead_in) + len(prompt.labels[best]),
