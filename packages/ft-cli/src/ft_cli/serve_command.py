@@ -51,7 +51,8 @@ def serve(
         if base and not any(each.adapter or each.step for each in results.values()):
             raise InputError("--base has no effect here, since only whole models are named. Remove it.")
         server = Server(results, listener, **loading)
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        for number in (signal.SIGINT, signal.SIGTERM):  # A shell's background job starts with SIGINT ignored.
+            signal.signal(number, signal.default_int_handler)
         with contextlib.suppress(KeyboardInterrupt):
             err.print(plain(f"Serving {', '.join(targets)} at {listener.url} until Ctrl-C."))
             server.run()
