@@ -36,7 +36,8 @@ def with_transformers(
         model = PeftModel.from_pretrained(model, adapter)
 
     def generate(prompts: list[list[int]], tokens: int) -> list[list[int]]:
-        order, answers = sorted(range(len(prompts)), key=lambda index: len(prompts[index])), {}
+        order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
+        answers: dict[int, list[int]] = {}
         for start in range(0, len(order), batch_size):
             batch = order[start : start + batch_size]
             width = len(prompts[batch[-1]])

@@ -95,7 +95,7 @@ class Generation:
         self.error: Exception | None = None
         # Its own, so that its draws depend neither on other requests nor on torch's generators.
         self.draws = random.Random(request.seed)
-        self._stream = tokenizer and TextStream(tokenizer, request.prompt, request.stop)
+        self._stream = None if tokenizer is None else TextStream(tokenizer, request.prompt, request.stop)
 
     @property
     def text(self) -> str:

@@ -200,7 +200,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
     # Backward makes the softmax again. It would not add up to one if these were rounded on the way, and keys with
     # a large common offset, as Qwen2 has, would then leak into the gradient.
     for tensor in (*inputs[:2], output[1]):
-        tensor.saved_exactly = True  # type: ignore[attr-defined]
+        tensor.saved_exactly = True  # type: ignore[union-attr]
     ctx.save_for_backward(*inputs[:5], *output)
     ctx.options = inputs[5:]
 
